@@ -1,0 +1,386 @@
+//===- GraphOps.td - The operations of the graph dialect ---*- tablegen -*-===//
+
+#ifndef AUTOCHUNK_GRAPH_OPS_TD
+#define AUTOCHUNK_GRAPH_OPS_TD
+
+include "Graph/GraphBase.td"
+include "Graph/GraphInterfaces.td"
+include "mlir/IR/BuiltinAttributeInterfaces.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+class Graph_Op<string mnemonic, list<Trait> traits = []>
+    : Op<Graph_Dialect, mnemonic, !listconcat([Pure], traits)> {
+  let results = (outs Graph_Tensor:$result);
+  let hasVerifier = 1;
+
+  // Shared parts of assembly formats.
+  string Types = " attr-dict `:` functional-type(operands, results)";
+  string ResultType = " attr-dict `:` type($result)";
+  string Epilogue = " (`bias` $bias^)? (`residual` $residual^)? "
+                    "(`then` $activation^)? ";
+}
+
+class Ruled<list<string> methods = []>
+    : DeclareOpInterfaceMethods<Graph_RuleOpInterface, methods>;
+class Step<list<string> methods = []>
+    : DeclareOpInterfaceMethods<Graph_StepOpInterface, methods>;
+defvar View = DeclareOpInterfaceMethods<Graph_ViewOpInterface>;
+// An op that can be computed element by element inside a kernel.
+def Fusible : NativeOpTrait<"Fusible"> {
+  let cppNamespace = "::autochunk::graph";
+}
+
+//===----------------------------------------------------------------------===//
+// Sources
+//===----------------------------------------------------------------------===//
+
+def Graph_WeightOp : Graph_Op<"weight"> {
+  let summary = "A tensor of the model's weights file";
+  let description = [{
+    With `order`, the result is the stored tensor transposed by that
+    permutation, which happens once, when the weights are loaded.
+  }];
+  let arguments = (ins StrAttr:$key, OptionalAttr<DenseI64ArrayAttr>:$order);
+  let assemblyFormat = "$key (`order` $order^)?" # ResultType;
+}
+
+def Graph_ConstantOp : Graph_Op<"constant", [
+    Fusible, Ruled<>, AllTypesMatch<["value", "result"]>]> {
+  let summary = "A splat, or a small table that becomes part of the program";
+  let arguments = (ins ElementsAttr:$value);
+  let assemblyFormat = "attr-dict $value";
+}
+
+def Graph_IotaOp : Graph_Op<"iota", [Fusible, Ruled<>]> {
+  let summary = "Each element's index along one dimension";
+  let arguments = (ins I64Attr:$dim);
+  let assemblyFormat = "`dim` $dim" # ResultType;
+}
+
+//===----------------------------------------------------------------------===//
+// Arithmetic
+//===----------------------------------------------------------------------===//
+
+def Graph_MapOp : Graph_Op<"map", [Fusible, Ruled<>]> {
+  let summary = "A scalar function, element by element";
+  let description = [{
+    An operand has rank 0, or the result's rank with size 1 where it is
+    broadcast. Operands and result share an element type, except that `f32`
+    mixes with a half type, that comparisons, `isnan` and `isinf` give `i1`,
+    and that `select` takes an `i1` first.
+
+    `round` breaks ties to even. `max`, `min` and `relu` pass NaN on. On
+    integers `div` truncates, and division by zero gives zero. `rem` has the
+    dividend's sign and `mod` the divisor's. `not`, `and`, `or` and `xor` are
+    bitwise. The functions from `floor` to `isinf`, and `atan2`, need floats.
+  }];
+  let arguments = (ins Graph_Function:$function, Variadic<Graph_Tensor>:$inputs);
+  let assemblyFormat = "$function $inputs" # Types;
+}
+
+def Graph_CastOp : Graph_Op<"cast", [
+    Fusible, Ruled<>, SameOperandsAndResultShape]> {
+  let summary = "Converts elements as C does; to `i1`, tests for non-zero";
+  let arguments = (ins Graph_Tensor:$input);
+  let assemblyFormat = "$input" # Types;
+  let hasVerifier = 0;
+  let hasFolder = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// Data movement
+//===----------------------------------------------------------------------===//
+
+class Graph_MoveOp<string mnemonic, list<Trait> traits>
+    : Graph_Op<mnemonic, !listconcat(
+          [Fusible, SameOperandsAndResultElementType], traits)> {
+  let hasFolder = 1;
+}
+
+def Graph_ReshapeOp : Graph_MoveOp<"reshape", [Ruled<>, View]> {
+  let summary = "The same elements in row-major order, in another shape";
+  let arguments = (ins Graph_Tensor:$input);
+  let assemblyFormat = "$input" # Types;
+}
+
+def Graph_TransposeOp : Graph_MoveOp<"transpose", [Ruled<>, View]> {
+  let summary = "Result dimension `i` is the operand's `permutation[i]`";
+  let arguments = (ins Graph_Tensor:$input, DenseI64ArrayAttr:$permutation);
+  let assemblyFormat = "$input $permutation" # Types;
+}
+
+def Graph_BroadcastOp : Graph_MoveOp<"broadcast", [Ruled<>, View]> {
+  let summary = "Repeats a rank-0 tensor, or the dimensions of size 1";
+  let arguments = (ins Graph_Tensor:$input);
+  let assemblyFormat = "$input" # Types;
+}
+
+def Graph_SliceOp : Graph_MoveOp<"slice", [Ruled<["adaptToTile"]>, View]> {
+  let summary = "`result[i] = input[starts + i * steps]`; a step may be negative";
+  let arguments = (ins Graph_Tensor:$input, DenseI64ArrayAttr:$starts,
+                       DenseI64ArrayAttr:$steps);
+  let assemblyFormat = "$input `starts` $starts `steps` $steps" # Types;
+}
+
+def Graph_ConcatOp : Graph_MoveOp<"concat", [Ruled<>]> {
+  let summary = "Joins tensors along one dimension";
+  let arguments = (ins Variadic<Graph_Tensor>:$inputs, I64Attr:$dim);
+  let assemblyFormat = "`dim` $dim $inputs" # Types;
+}
+
+def Graph_PadOp : Graph_Op<"pad", [
+    Fusible, Ruled<>, SameOperandsAndResultElementType]> {
+  let summary = "Adds elements before and after each dimension";
+  let description = [{
+    The mode `constant`, and no other, takes a rank-0 `value`. `reflect` does
+    not repeat the edge, and adds fewer elements on a side than there are.
+  }];
+  let arguments = (ins Graph_PadMode:$mode, Graph_Tensor:$input,
+                       Optional<Graph_Tensor>:$value, DenseI64ArrayAttr:$low,
+                       DenseI64ArrayAttr:$high);
+  let assemblyFormat =
+      "$mode $input (`,` $value^)? `low` $low `high` $high" # Types;
+}
+
+def Graph_GatherOp : Graph_Op<"gather", [Fusible, Ruled<>]> {
+  let summary = "Reads elements at computed positions";
+  let description = [{
+    `dims` has an entry for each dimension of the input: the result dimension
+    that it follows, or -1 if the next tensor of `indices` picks its position.
+    Indices broadcast to the result as `graph.map`'s operands do. A negative one
+    counts from the end, and one out of range fails the call.
+
+    ```mlir
+    // An embedding: result[b, t, c] = table[ids[b, t, 0], c]
+    graph.gather %table[%ids] dims [-1, 2]
+        : (tensor<100x8xf32>, tensor<2x5x1xi64>) -> tensor<2x5x8xf32>
+    ```
+  }];
+  let arguments = (ins Graph_Tensor:$input, Variadic<Graph_IndexTensor>:$indices,
+                       DenseI64ArrayAttr:$dims);
+  let assemblyFormat = "$input `[` $indices `]` `dims` $dims" # Types;
+}
+
+def Graph_ResizeOp : Graph_Op<"resize", [
+    Fusible, Ruled<>, SameOperandsAndResultElementType]> {
+  let summary = "Resamples one dimension";
+  let description = [{
+    Element `i` samples the input at `(i + before) * scale + after`, computed in
+    `f32` unless the elements are `f64`. `nearest` takes the floor of that;
+    `cubic` has the coefficient -0.75. Taps past an edge read the edge.
+  }];
+  let arguments = (ins Graph_Interpolation:$interpolation, Graph_Tensor:$input,
+                       I64Attr:$dim, F64Attr:$scale, F64Attr:$before,
+                       F64Attr:$after);
+  let assemblyFormat = "$interpolation $input `dim` $dim `scale` $scale "
+                       "`before` $before `after` $after" # Types;
+  let extraClassDeclaration = [{
+    /// The factor n if the op just repeats each element n times.
+    std::optional<int64_t> getRepeats();
+  }];
+}
+
+//===----------------------------------------------------------------------===//
+// Reductions and windows
+//===----------------------------------------------------------------------===//
+
+def Graph_ReduceOp : Graph_Op<"reduce", [Ruled<>]> {
+  let summary = "Reduces `dims`, in ascending order, to size 1";
+  let description = [{
+    `max` and `min` pass NaN on, and are "any" and "all" on `i1`. `argmax` and
+    `argmin` take one dimension and give the first such position as `i64`.
+
+    Two reducers give statistics, stacked along a new first dimension:
+    `moments` the count, the mean and the sum of squared deviations; `expsum`
+    the maximum and the sum of `exp(x - maximum)`.
+  }];
+  let arguments = (ins Graph_Reducer:$reducer, Graph_Tensor:$input,
+                       DenseI64ArrayAttr:$dims);
+  let assemblyFormat = "$reducer $input `dims` $dims" # Types;
+}
+
+def Graph_PoolOp : Graph_Op<"pool", [Fusible, Ruled<>]> {
+  let summary = "The `sum`, `max` or `argmax` of a sliding window";
+  let description = [{
+    Each array has an entry for every dimension. Element `i` reduces the taps
+    `i * strides + t * dilations - low`, for `t` within `window`, that lie in
+    the input. `argmax` gives the row-major number of the first largest tap
+    within its window, as `i64`.
+  }];
+  let arguments = (ins Graph_Reducer:$reducer, Graph_Tensor:$input,
+                       DenseI64ArrayAttr:$window, DenseI64ArrayAttr:$strides,
+                       DenseI64ArrayAttr:$dilations, DenseI64ArrayAttr:$low);
+  let assemblyFormat = "$reducer $input `window` $window `strides` $strides "
+                       "`dilations` $dilations `low` $low" # Types;
+}
+
+def Graph_NormOp : Graph_Op<"norm", [AllTypesMatch<["input", "result"]>]> {
+  let summary = "`(x - mean) / sqrt(variance + epsilon)` over `dims`";
+  let description = [{
+    The variance is the biased one. With `groups`, the dimension `group_dim`,
+    one of `dims`, falls into that many runs, each with its own statistics.
+  }];
+  let arguments = (ins Graph_FloatTensor:$input, DenseI64ArrayAttr:$dims,
+                       F64Attr:$epsilon, OptionalAttr<I64Attr>:$groups,
+                       OptionalAttr<I64Attr>:$group_dim);
+  let assemblyFormat = "$input `dims` $dims (`groups` $groups^ `along` "
+                       "$group_dim)? `epsilon` $epsilon" # ResultType;
+}
+
+def Graph_SoftmaxOp : Graph_Op<"softmax", [
+    AllTypesMatch<["input", "result"]>]> {
+  let summary = "The softmax along `dim`, or with `log` its logarithm";
+  let arguments = (ins Graph_FloatTensor:$input, I64Attr:$dim, UnitAttr:$log);
+  let assemblyFormat = "(`log` $log^)? $input `dim` $dim" # ResultType;
+}
+
+//===----------------------------------------------------------------------===//
+// Library calls
+//===----------------------------------------------------------------------===//
+
+defvar EpilogueArguments = (ins
+    Optional<Graph_FloatTensor>:$bias, Optional<Graph_FloatTensor>:$residual,
+    DefaultValuedAttr<Graph_Activation, "Activation::None">:$activation);
+
+def Graph_ConvOp : Graph_Op<"conv", [
+    AttrSizedOperandSegments, SameOperandsAndResultElementType,
+    Ruled<["adaptToTile"]>, Step<["acceptsStrides", "canOverwrite"]>]> {
+  let summary = "A channels-last convolution in 1, 2 or 3 dimensions";
+  let description = [{
+    The input is `[batch, spatial..., channels]` and the filter
+    `[out channels, window..., channels / groups]`, which implies the number of
+    groups. `low` and `high` add zeros. The result is
+    `activation(convolution + bias + residual)`, with a bias of rank 1.
+  }];
+  let arguments = !con(
+      (ins Graph_FloatTensor:$input, Graph_FloatTensor:$filter,
+           DenseI64ArrayAttr:$strides, DenseI64ArrayAttr:$dilations,
+           DenseI64ArrayAttr:$low, DenseI64ArrayAttr:$high), EpilogueArguments);
+  let assemblyFormat = "$input `,` $filter" # Epilogue # "`strides` $strides "
+      "`dilations` $dilations `low` $low `high` $high" # Types;
+  let extraClassDeclaration = "int64_t getGroups();";
+}
+
+def Graph_ConvTransposeOp : Graph_Op<"conv_transpose", [
+    SameOperandsAndResultElementType]> {
+  let summary = "A channels-last transposed convolution";
+  let description = [{
+    The filter is `[channels, window..., out channels / groups]`. Input element
+    `i` and tap `t` add to result element `i * strides + t * dilations - low`.
+    The result's spatial sizes are free: what falls outside them is dropped.
+  }];
+  let arguments = (ins Graph_FloatTensor:$input, Graph_FloatTensor:$filter,
+                       DenseI64ArrayAttr:$strides, DenseI64ArrayAttr:$dilations,
+                       DenseI64ArrayAttr:$low);
+  let assemblyFormat = "$input `,` $filter `strides` $strides "
+                       "`dilations` $dilations `low` $low" # Types;
+}
+
+def Graph_MatmulOp : Graph_Op<"matmul", [
+    AttrSizedOperandSegments, Ruled<["adaptToTile"]>,
+    Step<["acceptsStrides", "canOverwrite"]>]> {
+  let summary = "`[batch..., m, k]` times `[batch..., k, n]`";
+  let description = [{
+    Operands have one rank, and batch dimensions of size 1 broadcast. The result
+    is `activation(product + bias + residual)`, with a bias of rank 1. Half
+    operands may give an `f32` result if there is no bias or activation.
+  }];
+  let arguments = !con((ins Graph_Tensor:$lhs, Graph_Tensor:$rhs),
+                       EpilogueArguments);
+  let assemblyFormat = "$lhs `,` $rhs" # Epilogue # Types;
+}
+
+def Graph_AttentionOp : Graph_Op<"attention", [
+    SameOperandsAndResultElementType, Ruled<>, Step<["acceptsStrides"]>]> {
+  let summary = "`softmax(scale * query * key' + biases) * value`";
+  let description = [{
+    Query, key, value and result are `[batch, token, head, feature]`; a key head
+    may serve several consecutive query heads. Each of up to two biases
+    broadcasts to `[batch, head, query, key]`. With `causal`, query `i` sees
+    keys 0 to `i`. A row whose scores are all `-inf` gives NaN, or with
+    `zero_masked` zeros.
+  }];
+  let arguments = (ins Graph_FloatTensor:$query, Graph_FloatTensor:$key,
+                       Graph_FloatTensor:$value,
+                       Variadic<Graph_FloatTensor>:$biases, F64Attr:$scale,
+                       UnitAttr:$causal, UnitAttr:$zero_masked);
+  let assemblyFormat = "$query `,` $key `,` $value (`biases` $biases^)? "
+      "`scale` $scale (`causal` $causal^)? (`zero_masked` $zero_masked^)?"
+      # Types;
+}
+
+def Graph_ScanOp : Graph_Op<"scan", [
+    AllTypesMatch<["input", "result"]>, Ruled<>, Step<>]> {
+  let summary = "The running `sum`, `product`, `max` or `min` along `dim`";
+  let arguments = (ins Graph_Combiner:$combiner, Graph_Tensor:$input,
+                       I64Attr:$dim);
+  let assemblyFormat = "$combiner $input `dim` $dim" # ResultType;
+}
+
+def Graph_ArgsortOp : Graph_Op<"argsort", [
+    SameOperandsAndResultShape, Ruled<>, Step<>]> {
+  let summary = "The positions that stably sort `dim`; NaN is the largest";
+  let arguments = (ins Graph_Tensor:$input, I64Attr:$dim, UnitAttr:$descending);
+  let results = (outs Graph_IndexTensor:$result);
+  let assemblyFormat = "$input `dim` $dim (`descending` $descending^)?" # Types;
+}
+
+def Graph_ScatterOp : Graph_Op<"scatter", [
+    AllTypesMatch<["input", "result"]>, AllShapesMatch<["indices", "updates"]>,
+    AllElementTypesMatch<["input", "updates"]>, Ruled<>, Step<>]> {
+  let summary = "Combines `updates` into the input at `indices` along `dim`";
+  let description = [{
+    Indices and updates have the input's shape, but for `dim`. A negative index
+    counts from the end, and one out of range is skipped.
+  }];
+  let arguments = (ins Graph_Combiner:$combiner, Graph_Tensor:$input,
+                       Graph_IndexTensor:$indices, Graph_Tensor:$updates,
+                       I64Attr:$dim);
+  let assemblyFormat =
+      "$combiner $input `[` $indices `]` `,` $updates `dim` $dim" # Types;
+}
+
+//===----------------------------------------------------------------------===//
+// Kernels
+//===----------------------------------------------------------------------===//
+
+def Graph_KernelOp : Graph_Op<"kernel", [
+    AttrSizedOperandSegments, IsolatedFromAbove, SingleBlock,
+    Ruled<["adaptToTile"]>, Step<["acceptsStrides", "canOverwrite"]>]> {
+  let summary = "Fused ops that run as one generated kernel";
+  let description = [{
+    The body holds fusible ops, perhaps ending in a `graph.reduce`. None of its
+    values is stored, other than the one that it yields.
+
+    The body always speaks of whole tensors. A kernel that computes one tile has
+    the tile's loop `extents`, and `origins`: maps from the `chunks` indices to
+    where the tile begins, first in the loops and then in each input. A tile of
+    a split reduction merges its result with an `accumulator`.
+  }];
+  let arguments = (ins Variadic<Graph_Tensor>:$inputs,
+                       Optional<Graph_Tensor>:$accumulator,
+                       Variadic<Index>:$chunks,
+                       OptionalAttr<DenseI64ArrayAttr>:$extents,
+                       OptionalAttr<AffineMapArrayAttr>:$origins);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = [{
+    `(` $inputs `)` (`into` $accumulator^ `:` type($accumulator))?
+    (`tile` $extents^ `at` $origins `(` $chunks `)`)? attr-dict
+    `:` functional-type($inputs, $result) $bodyRegion
+  }];
+  let hasVerifier = 0;
+  let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The value that the body yields.
+    ::mlir::Value getRoot();
+  }];
+}
+
+def Graph_YieldOp : Op<Graph_Dialect, "yield", [
+    Pure, Terminator, HasParent<"KernelOp">]> {
+  let summary = "Ends a kernel's body";
+  let arguments = (ins Graph_Tensor:$value);
+  let assemblyFormat = "$value attr-dict `:` type($value)";
+}
+
+#endif // AUTOCHUNK_GRAPH_OPS_TD

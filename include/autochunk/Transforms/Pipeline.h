@@ -1,0 +1,57 @@
+//===- Pipeline.h - From an imported graph to an allocated program --------===//
+
+#ifndef AUTOCHUNK_TRANSFORMS_PIPELINE_H
+#define AUTOCHUNK_TRANSFORMS_PIPELINE_H
+
+#include "autochunk/Analysis/Report.h"
+#include "autochunk/Runtime/Problems.h"
+#include "mlir/IR/BuiltinOps.h"
+#include "llvm/Support/Error.h"
+
+#include <functional>
+#include <string>
+
+namespace autochunk {
+
+struct PipelineOptions {
+  /// Any form of `--max-memory`; empty for no limit.
+  std::string maxMemory;
+  /// How much slower than the unchunked program a `min` plan may be.
+  double maxSlowdown = 2;
+  rt::Device device = rt::Device::Cuda;
+  bool convTF32 = false;
+  bool matmulTF32 = false;
+  /// Whether weights must stay row-major. If so, a convolution's filter is
+  /// rearranged during each call, within the limit.
+  bool keepWeightLayout = false;
+  /// Gives the device's free bytes, for `auto`.
+  std::function<llvm::Expected<int64_t>()> freeBytes;
+};
+
+/// No plan fits. The message names the minimum and the operations at the peak.
+class MemoryLimitError : public llvm::ErrorInfo<MemoryLimitError> {
+public:
+  MemoryLimitError(std::string text, int64_t minimumBytes)
+      : text(std::move(text)), minimumBytes(minimumBytes) {}
+
+  void log(llvm::raw_ostream &os) const override { os << text; }
+  std::error_code convertToErrorCode() const override {
+    return std::make_error_code(std::errc::not_enough_memory);
+  }
+  int64_t getMinimumBytes() const { return minimumBytes; }
+
+  static char ID;
+
+private:
+  std::string text;
+  int64_t minimumBytes;
+};
+
+/// Simplifies, fuses, chunks and allocates `module`, which is then ready to be
+/// emitted. Errors in the IR are also reported as diagnostics.
+llvm::Expected<Report> runPipeline(mlir::ModuleOp module,
+                                   const PipelineOptions &options);
+
+} // namespace autochunk
+
+#endif // AUTOCHUNK_TRANSFORMS_PIPELINE_H
