@@ -1,0 +1,165 @@
+/*===- autochunk.h - Run a compiled model ---------------------------*- C
+-*-===*\
+|*                                                                            *|
+|* The caller supplies the stream and all the memory of a call. Any number of *|
+|* threads may run one model at once, each with its own arena and outputs.    *|
+|*                                                                            *|
+\*===----------------------------------------------------------------------===*/
+
+#ifndef AUTOCHUNK_RUNTIME_AUTOCHUNK_H
+#define AUTOCHUNK_RUNTIME_AUTOCHUNK_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define AUTOCHUNK_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// NOLINTBEGIN(modernize-*,readability-identifier-naming,performance-enum-size)
+
+typedef enum autochunk_status {
+  AUTOCHUNK_OK = 0,
+  /** A null, misaligned or overlapping pointer, or a wrong count or size. */
+  AUTOCHUNK_INVALID_ARGUMENT = 1,
+  /** A file cannot be opened, read or written. */
+  AUTOCHUNK_IO_ERROR = 2,
+  /** A file is truncated, malformed or does not match the model. */
+  AUTOCHUNK_INVALID_FILE = 3,
+  /** The model has a newer format, or is for another GPU or processor. */
+  AUTOCHUNK_INCOMPATIBLE = 4,
+  /** A device, driver or library is missing. */
+  AUTOCHUNK_UNAVAILABLE = 5,
+  /** The host or the device is out of memory. The model stays usable. */
+  AUTOCHUNK_OUT_OF_MEMORY = 6,
+  /** An index that the model computed or was given lies outside its tensor. */
+  AUTOCHUNK_INDEX_OUT_OF_RANGE = 7,
+  /** A kernel or a library call failed. */
+  AUTOCHUNK_DEVICE_ERROR = 8,
+  AUTOCHUNK_INTERNAL_ERROR = 9
+} autochunk_status;
+
+typedef enum autochunk_target {
+  AUTOCHUNK_CPU = 0,
+  AUTOCHUNK_CUDA = 1
+} autochunk_target;
+
+typedef enum autochunk_dtype {
+  AUTOCHUNK_F16 = 0,
+  AUTOCHUNK_BF16 = 1,
+  AUTOCHUNK_F32 = 2,
+  AUTOCHUNK_F64 = 3,
+  /** One byte, 0 or 1. */
+  AUTOCHUNK_BOOL = 4,
+  AUTOCHUNK_I8 = 5,
+  AUTOCHUNK_I16 = 6,
+  AUTOCHUNK_I32 = 7,
+  AUTOCHUNK_I64 = 8,
+  AUTOCHUNK_U8 = 9,
+  AUTOCHUNK_U16 = 10,
+  AUTOCHUNK_U32 = 11,
+  AUTOCHUNK_U64 = 12
+} autochunk_dtype;
+
+typedef enum autochunk_role {
+  AUTOCHUNK_INPUT = 0,
+  AUTOCHUNK_OUTPUT = 1,
+  AUTOCHUNK_WEIGHT = 2
+} autochunk_role;
+
+enum {
+  /** The alignment, in bytes, of each input and weight. */
+  AUTOCHUNK_INPUT_ALIGNMENT = 16,
+  /** The alignment, in bytes, of the arena and of each output. */
+  AUTOCHUNK_OUTPUT_ALIGNMENT = 256
+};
+
+typedef struct autochunk_model autochunk_model;
+
+/** Describes one packed tensor. The model owns what it points to. */
+typedef struct autochunk_tensor_info {
+  const char *name;
+  autochunk_dtype dtype;
+  size_t rank;
+  const int64_t *shape;
+  /** The dimensions from outermost to innermost in memory. Only a weight's can
+   *  differ from 0, 1, 2, ... */
+  const int64_t *order;
+  size_t bytes;
+} autochunk_tensor_info;
+
+/** The memory of one call, all on the model's device and all the caller's. It
+ *  must stay valid until the call's work is done; the arrays of pointers only
+ *  until autochunk_model_run returns. A pointer to no bytes may be null. */
+typedef struct autochunk_call {
+  const void *const *inputs;
+  size_t num_inputs;
+  void *const *outputs;
+  size_t num_outputs;
+  /** Borrowed weights, each in its `order`; or null for those that
+   *  autochunk_model_load_weights read. */
+  const void *const *weights;
+  size_t num_weights;
+  /** Scratch memory. What it holds before and after a call means nothing. */
+  void *arena;
+  size_t arena_bytes;
+  /** A cudaStream_t. Ignored on the CPU. */
+  void *stream;
+} autochunk_call;
+
+/** The runtime's version, such as "0.1.0". */
+AUTOCHUNK_API const char *autochunk_version(void);
+
+/** Explains this thread's latest failure. Valid until its next one. */
+AUTOCHUNK_API const char *autochunk_last_error(void);
+
+/** Opens the compiled model in the folder `path`, without its weights. That
+ *  runs native code from the folder. `device_index` picks the GPU, and is 0 for
+ *  the CPU. The caller owns `*model`, which is null after a failure. */
+AUTOCHUNK_API autochunk_status autochunk_model_open(const char *path,
+                                                    int device_index,
+                                                    autochunk_model **model);
+
+/** Frees `model`, which may be null. The work of its calls must be done. */
+AUTOCHUNK_API void autochunk_model_close(autochunk_model *model);
+
+/** Copies the weights to device memory that the model owns, in place of any
+ *  loaded before. `path` is a safetensors file, the JSON index of a sharded
+ *  one, or null for the model's own. No call may be in progress. */
+AUTOCHUNK_API autochunk_status
+autochunk_model_load_weights(autochunk_model *model, const char *path);
+
+AUTOCHUNK_API autochunk_target
+autochunk_model_target(const autochunk_model *model);
+
+AUTOCHUNK_API size_t autochunk_model_arena_bytes(const autochunk_model *model);
+
+AUTOCHUNK_API size_t autochunk_model_num_tensors(const autochunk_model *model,
+                                                 autochunk_role role);
+
+AUTOCHUNK_API autochunk_status
+autochunk_model_tensor_info(const autochunk_model *model, autochunk_role role,
+                            size_t index, autochunk_tensor_info *info);
+
+/** Runs the model on the CPU, or enqueues it on `call->stream`. It writes only
+ *  the arena and the outputs.
+ *
+ *  On CUDA, an index out of range shows only once the kernel has run. Then
+ *  autochunk_model_check reports it, or else the next call, in place of
+ *  running. */
+AUTOCHUNK_API autochunk_status autochunk_model_run(autochunk_model *model,
+                                                   const autochunk_call *call);
+
+/** Reports, once, an index out of range in work that the GPU has finished. It
+ *  does not wait: synchronise the stream first. */
+AUTOCHUNK_API autochunk_status autochunk_model_check(autochunk_model *model);
+
+// NOLINTEND(modernize-*,readability-identifier-naming,performance-enum-size)
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* AUTOCHUNK_RUNTIME_AUTOCHUNK_H */
