@@ -1,0 +1,3 @@
+if(AUTOCHUNK_BUILD_COMPILER)
+  add_subdirectory(autochunk-opt)
+endif()

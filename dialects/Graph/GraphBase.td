@@ -33,12 +33,17 @@ def Graph_Dialect : Dialect {
   let hasOperationAttrVerify = 1;
 }
 
-def Graph_Float : AnyTypeOf<[F16, BF16, F32, F64]>;
-def Graph_Element : AnyTypeOf<[Graph_Float, I1, I8, I16, I32, I64,
-                               UI8, UI16, UI32, UI64], "a number or i1">;
-def Graph_Tensor : StaticShapeTensorOf<[Graph_Element]>;
-def Graph_FloatTensor : StaticShapeTensorOf<[Graph_Float]>;
-def Graph_IndexTensor : StaticShapeTensorOf<[I64]>;
+def Graph_Tensor : Type<
+    CPred<"::autochunk::graph::isModelTensor($_self)">,
+    "a tensor of numbers with a static shape, a rank of at most 16 and at most "
+    "2^48 elements", "::mlir::RankedTensorType">;
+class Graph_TensorOf<list<Type> elements, string summary>
+    : ConfinedType<Graph_Tensor, [RankedTensorOf<elements>.predicate], summary,
+                   "::mlir::RankedTensorType">;
+def Graph_FloatTensor
+    : Graph_TensorOf<[AnyFloat], "a tensor of floats with a static shape">;
+def Graph_IndexTensor
+    : Graph_TensorOf<[I64], "a tensor of i64 with a static shape">;
 
 // An enum whose cases are given as [C++ name, keyword].
 class Graph_Enum<string name, string summary, list<list<string>> cases>

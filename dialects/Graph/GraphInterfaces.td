@@ -41,9 +41,10 @@ def Graph_StepOpInterface : OpInterface<"StepOpInterface"> {
     call or a generated kernel.
   }];
   let methods = [
-    InterfaceMethod<"Whether the step can read an operand with these strides.",
+    InterfaceMethod<"Whether an operand can be read with these strides.",
       "bool", "acceptsStrides",
-      (ins "unsigned":$operand, "::llvm::ArrayRef<int64_t>":$strides), "", [{
+      (ins "unsigned":$operand, "::llvm::ArrayRef<int64_t>":$strides,
+           "::autochunk::rt::Device":$device), "", [{
         return ::autochunk::graph::isPacked(
             ::autochunk::graph::shapeOf($_op->getOperand(operand)), strides);
       }]>,

@@ -1,0 +1,17 @@
+autochunk_tablegen(
+  GraphBaseIncGen GraphBase.td GraphDialect.h.inc:-gen-dialect-decls
+  GraphDialect.cpp.inc:-gen-dialect-defs GraphEnums.h.inc:-gen-enum-decls
+  GraphEnums.cpp.inc:-gen-enum-defs)
+autochunk_tablegen(
+  GraphInterfacesIncGen GraphInterfaces.td
+  GraphInterfaces.h.inc:-gen-op-interface-decls
+  GraphInterfaces.cpp.inc:-gen-op-interface-defs)
+autochunk_tablegen(GraphOpsIncGen GraphOps.td GraphOps.h.inc:-gen-op-decls
+                   GraphOps.cpp.inc:-gen-op-defs)
+
+autochunk_add_layer(
+  AutoChunkGraph
+  SOURCES Builder.cpp Dialect.cpp Layouts.cpp Rules.cpp Verifiers.cpp
+  DEPENDS GraphBaseIncGen GraphInterfacesIncGen GraphOpsIncGen
+  LINKS AutoChunkPlanning MLIRAffineDialect MLIRArithDialect MLIRFuncDialect
+        MLIRSCFDialect MLIRTensorDialect)

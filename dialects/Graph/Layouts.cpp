@@ -1,0 +1,181 @@
+//===- Layouts.cpp - Which memory views describe, and steps accept --------===//
+
+#include "Graph/Graph.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+
+using namespace mlir;
+using namespace autochunk;
+using namespace autochunk::graph;
+
+Layout Layout::packed(ArrayRef<int64_t> shape) {
+  Layout layout{Shape(shape.size(), 1)};
+  for (int64_t dim = std::ssize(shape) - 1; dim > 0; --dim)
+    layout.strides[dim - 1] = layout.strides[dim] * shape[dim];
+  return layout;
+}
+
+bool graph::isPacked(ArrayRef<int64_t> shape, ArrayRef<int64_t> strides) {
+  int64_t expected = 1;
+  for (int64_t dim = std::ssize(shape) - 1; dim >= 0; --dim) {
+    if (shape[dim] != 1 && strides[dim] != expected)
+      return false;
+    expected *= shape[dim];
+  }
+  return true;
+}
+
+SmallVector<ReshapeGroup> graph::getReshapeGroups(ArrayRef<int64_t> from,
+                                                  ArrayRef<int64_t> to) {
+  SmallVector<ReshapeGroup> groups;
+  if (llvm::is_contained(from, 0))
+    return groups;
+  int64_t i = 0, j = 0;
+  while (true) {
+    while (i < std::ssize(from) && from[i] == 1)
+      ++i;
+    while (j < std::ssize(to) && to[j] == 1)
+      ++j;
+    if (i == std::ssize(from))
+      return groups;
+    int64_t fromBegin = i, toBegin = j, left = from[i++], right = to[j++];
+    while (left != right) {
+      if (left < right)
+        left *= from[i++];
+      else
+        right *= to[j++];
+    }
+    groups.push_back({{fromBegin, i}, {toBegin, j}});
+  }
+}
+
+//===----------------------------------------------------------------------===//
+// Views
+//===----------------------------------------------------------------------===//
+
+std::optional<Layout> ReshapeOp::getLayout(const Layout &source) {
+  ArrayRef<int64_t> from = shapeOf(getInput()), to = shapeOf(*this);
+  Layout layout{Shape(to.size(), 0), source.offset};
+  for (ReshapeGroup group : getReshapeGroups(from, to)) {
+    int64_t innermost = source.strides[group.from.end - 1], stride = innermost;
+    for (int64_t dim = group.from.end - 1; dim >= group.from.begin; --dim) {
+      if (from[dim] != 1 && source.strides[dim] != stride)
+        return std::nullopt;
+      stride *= from[dim];
+    }
+    stride = innermost;
+    for (int64_t dim = group.to.end - 1; dim >= group.to.begin; --dim) {
+      layout.strides[dim] = stride;
+      stride *= to[dim];
+    }
+  }
+  return layout;
+}
+
+std::optional<Layout> TransposeOp::getLayout(const Layout &source) {
+  return Layout{
+      Shape(applyPermutation(ArrayRef(source.strides), getPermutation())),
+      source.offset};
+}
+
+std::optional<Layout> BroadcastOp::getLayout(const Layout &source) {
+  Layout layout{Shape(rankOf(*this), 0), source.offset};
+  for (auto [dim, size] : llvm::enumerate(shapeOf(getInput())))
+    if (size != 1)
+      layout.strides[dim] = source.strides[dim];
+  return layout;
+}
+
+std::optional<Layout> SliceOp::getLayout(const Layout &source) {
+  Layout layout = source;
+  for (auto [stride, start, step] :
+       llvm::zip(layout.strides, getStarts(), getSteps())) {
+    layout.offset += start * stride;
+    stride *= step;
+  }
+  return layout;
+}
+
+//===----------------------------------------------------------------------===//
+// Steps
+//===----------------------------------------------------------------------===//
+
+static bool isPackedOperand(Operation *op, unsigned operand,
+                            ArrayRef<int64_t> strides) {
+  return isPacked(shapeOf(op->getOperand(operand)), strides);
+}
+
+static bool runsForward(ArrayRef<int64_t> strides) {
+  return llvm::all_of(strides, [](int64_t stride) { return stride >= 0; });
+}
+
+/// The residual, if there is one, is the last operand.
+template <typename OpT>
+static bool isResidual(OpT op, unsigned operand) {
+  return op.getResidual() && operand == op->getNumOperands() - 1;
+}
+
+bool ConvOp::acceptsStrides(unsigned operand, ArrayRef<int64_t> strides,
+                            rt::Device device) {
+  if (operand == 1 && device == rt::Device::Cpu) {
+    auto dims = llvm::zip(shapeOf(getFilter()), strides);
+    return llvm::all_of(dims, [](auto dim) {
+      return std::get<0>(dim) == 1 || std::get<1>(dim) > 0;
+    });
+  }
+  return isPackedOperand(*this, operand, strides);
+}
+
+bool ConvOp::canOverwrite(unsigned operand) {
+  return isResidual(*this, operand);
+}
+
+bool MatmulOp::acceptsStrides(unsigned operand, ArrayRef<int64_t> strides,
+                              rt::Device) {
+  if (operand > 1)
+    return isPackedOperand(*this, operand, strides);
+  ArrayRef<int64_t> sizes = shapeOf(getOperand(operand)).take_back(2);
+  ArrayRef<int64_t> steps = strides.take_back(2);
+  auto isInnermost = [&](int dim) {
+    return (sizes[dim] == 1 || steps[dim] == 1) &&
+           (sizes[1 - dim] == 1 || steps[1 - dim] >= sizes[dim]);
+  };
+  return runsForward(strides) && (isInnermost(0) || isInnermost(1));
+}
+
+bool MatmulOp::canOverwrite(unsigned operand) {
+  return isResidual(*this, operand);
+}
+
+bool AttentionOp::acceptsStrides(unsigned operand, ArrayRef<int64_t> strides,
+                                 rt::Device) {
+  bool isBias = operand > 2;
+  return runsForward(strides) && (isBias || strides.back() == 1 ||
+                                  shapeOf(getOperand(operand)).back() == 1);
+}
+
+bool KernelOp::acceptsStrides(unsigned operand, ArrayRef<int64_t> strides,
+                              rt::Device) {
+  return operand < getInputs().size() ||
+         isPackedOperand(*this, operand, strides);
+}
+
+bool KernelOp::canOverwrite(unsigned operand) {
+  if (operand >= getInputs().size())
+    return getOperand(operand) == getAccumulator();
+  Value input = getOperand(operand);
+  if (sizeOf(input) != sizeOf(*this) || bytesOf(input) != bytesOf(*this))
+    return false;
+  // Whatever depends on the input must keep each element's row-major position.
+  llvm::SmallDenseSet<Value> derived = {getBody()->getArgument(operand)};
+  int64_t size = sizeOf(getBody()->getArgument(operand));
+  for (Operation &op : getBody()->without_terminator()) {
+    if (llvm::none_of(op.getOperands(),
+                      [&](Value value) { return derived.contains(value); }))
+      continue;
+    if (!isa<MapOp, CastOp, ReshapeOp>(op) || sizeOf(op.getResult(0)) != size)
+      return false;
+    derived.insert(op.getResult(0));
+  }
+  return true;
+}
