@@ -1,0 +1,1 @@
+"""From a PyTorch module to the text of a graph-dialect module."""

@@ -1,0 +1,33 @@
+"""The module path and source line of a traced op."""
+
+import functools
+import re
+import sys
+from pathlib import Path
+
+from torch import fx
+
+from autochunk._graph import Location
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+
+
+@functools.cache
+def _import_path(file: str) -> str:
+    """A source file's path from where it is imported, which is the same on every machine."""
+    path = Path(file)
+    roots = [root for entry in sys.path if path.is_relative_to(root := Path(entry).absolute())]
+    if not roots:
+        return path.name
+    return path.relative_to(max(roots, key=lambda root: len(root.parts))).as_posix()
+
+
+def locate(node: fx.Node, prefix: str, root: str) -> Location:
+    """Drops `prefix` from module paths, and calls the model itself `root`."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    module = paths[-1][len(prefix) :].lstrip(".") if paths and paths[-1].startswith(prefix) else ""
+    frames = [(_import_path(f), int(n)) for f, n in _FRAME.findall(node.stack_trace or "")]
+    frames = [frame for frame in frames if not frame[0].startswith("autochunk/")]
+    # The line that calls a layer says more than the one inside torch.nn.
+    frames = [frame for frame in frames if not frame[0].startswith("torch/")] or frames
+    return Location(module or root, *frames[-1]) if frames else Location(module or root)

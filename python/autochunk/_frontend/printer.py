@@ -1,0 +1,77 @@
+"""Collects ops in the model's own order and prints them as a module."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from autochunk._graph import ELEMENT_TYPES, Location, Value, quote
+
+FORMAT_VERSION = 1
+
+
+def _type(value: Value) -> str:
+    sizes = "".join(f"{size}x" for size in value.shape)
+    return f"tensor<{sizes}{ELEMENT_TYPES[value.dtype]}>"
+
+
+def _location(location: Location) -> str:
+    source = f"({quote(location.file)}:{location.line}:0)" if location.file else ""
+    return f"loc({quote(location.module)}{source})"
+
+
+class Function:
+    """The body of `@main`."""
+
+    def __init__(self) -> None:
+        self._ops: dict[Value, Location] = {}
+
+    def append(self, value: Value, location: Location) -> None:
+        """Adds `value`'s op, after those of its operands that are still missing."""
+        pending = [value]
+        while pending:
+            missing = [x for x in pending[-1].operands if x not in self._ops]
+            if missing:
+                pending.extend(reversed(missing))
+            else:
+                self._ops.setdefault(pending.pop(), location)
+
+    def needed_for(self, results: Iterable[Value]) -> list[Value]:
+        """The values on which `results` depend, in order."""
+        needed = set(results)
+        for value in reversed(self._ops):
+            if value in needed:
+                needed.update(value.operands)
+        return [value for value in self._ops if value in needed]
+
+    def print(
+        self, arguments: Mapping[str, Value], results: Mapping[str, Value], weights_file: str | None
+    ) -> str:
+        names = {value: f"%arg{i}" for i, value in enumerate(arguments.values())}
+        parameters = ", ".join(
+            f"{names[x]}: {_type(x)} {{graph.name = {quote(name)}}}"
+            for name, x in arguments.items()
+        )
+        result_types = ", ".join(
+            f"{_type(x)} {{graph.name = {quote(name)}}}" for name, x in results.items()
+        )
+        attributes = f"graph.version = {FORMAT_VERSION}"
+        if weights_file:
+            attributes += f", graph.weights = {quote(weights_file)}"
+
+        lines = [
+            f"module attributes {{{attributes}}} {{",
+            f"  func.func @main({parameters}) -> ({result_types}) {{",
+        ]
+        ops = [value for value in self.needed_for(results.values()) if value not in names]
+        for number, value in enumerate(ops):
+            names[value] = f"%{number}"
+            assembly = value.assembly.replace("%", "%s") % tuple(names[x] for x in value.operands)
+            types = _type(value)
+            if value.prints_operand_types:
+                types = f"({_types(value.operands)}) -> {types}"
+            lines.append(f"    %{number} = {assembly} : {types} {_location(self._ops[value])}")
+        returned = list(results.values())
+        lines.append(f"    return {', '.join(names[x] for x in returned)} : {_types(returned)}")
+        return "\n".join([*lines, "  }", "}", ""])
+
+
+def _types(values: Sequence[Value]) -> str:
+    return ", ".join(map(_type, values))

@@ -1,0 +1,182 @@
+"""Walks an FX graph of ATen operators and writes each as graph ops."""
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from autochunk import _graph as g
+from autochunk._frontend.decompose import Decomposer
+from autochunk._frontend.printer import Function
+from autochunk._graph import Location, Value
+from autochunk._lowerings import Result, UnsupportedError, find_lowering
+from autochunk.errors import UnsupportedOp
+
+#: Higher-order ops that only set a mode, and the position of the graph that they call.
+_WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+
+
+class Translator:
+    """Goes on past an unsupported op, so that all of them can be reported at once."""
+
+    def __init__(self, locate: Callable[[fx.Node], Location]) -> None:
+        self.function = Function()
+        self._locate = locate
+        self._decomposer = Decomposer()
+        self._expanding: list[OpOverload] = []
+        #: Stand-ins for what could not be translated. None marks the mere consequence of another.
+        self._stand_ins: dict[Value, tuple[fx.Node, UnsupportedOp] | None] = {}
+
+    def translate(self, module: fx.GraphModule, inputs: Iterable[Any]) -> Any:
+        """Returns the outputs of `module`, given a `Value` for each tensor among its inputs."""
+        inputs = iter(inputs)
+        values: dict[fx.Node, Any] = {}
+        for node in module.graph.nodes:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            if node.op == "placeholder":
+                values[node] = next(inputs)
+            elif node.op == "get_attr":
+                attribute = operator.attrgetter(node.target)(module)
+                values[node] = g.table(attribute) if isinstance(attribute, Tensor) else attribute
+            elif node.op == "output":
+                return args[0]
+            elif self._expanding:  # The op that is being decomposed gives the location.
+                values[node] = self._call(node, args, kwargs)
+            else:
+                values[node] = self._record(node, args, kwargs)
+        raise ValueError("the graph has no output")
+
+    def unsupported(self, results: Iterable[Value]) -> dict[fx.Node, UnsupportedOp]:
+        """The unsupported ops on which `results` depend."""
+        return dict(filter(None, map(self._stand_ins.get, self.function.needed_for(results))))
+
+    def _record(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        location = self._locate(node)
+        try:
+            results = self._call(node, args, kwargs)
+        except UnsupportedError as error:
+            name = str(node.target) if isinstance(node.target, OpOverload) else _name(node)
+            op = UnsupportedOp(name, location.module, location.file, location.line, str(error))
+            operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Value)]
+            inherited = any(_is_dynamic(x.meta.get("val")) for x in node.all_input_nodes)
+
+            def stand_in(example: object) -> Value:
+                value = Value("", operands, (), torch.bool)
+                if isinstance(example, Tensor) and not _is_dynamic(example):
+                    value.shape, value.dtype = tuple(example.shape), example.dtype
+                self._stand_ins[value] = None if inherited else (node, op)
+                return value
+
+            results = pytree.tree_map(stand_in, node.meta.get("val"))
+        for result in pytree.tree_leaves(results):
+            if isinstance(result, Value):
+                self.function.append(result, location)
+        return results
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        op = node.target
+        if op is operator.getitem:
+            return args[0] if isinstance(args[0], Value) else args[0][args[1]]
+        if (position := _WRAPPERS.get(_name(node))) is not None:
+            return self.translate(args[position], args[position + 1 :])
+        if not isinstance(op, OpOverload):
+            raise UnsupportedError
+        if not op._schema.returns:  # An assertion or a profiler's mark.
+            return None
+
+        example = node.meta.get("val")
+        examples = fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
+        tensors = _check_types(example, examples)
+        if not any(x.numel() for x in tensors):
+            results: Any = [g.splat(0, x.dtype, x.shape) for x in tensors]
+        else:
+            results = self._lower(node, op, tensors[0], (args, kwargs), examples)
+        results = iter([results] if isinstance(results, Value) else results)
+
+        def conform(expected: object) -> Value | None:
+            value = next(results)
+            if not isinstance(expected, Tensor):
+                return None
+            return g.cast(g.reshape(value, expected.shape), expected.dtype)
+
+        return pytree.tree_map(conform, example)
+
+    def _lower(
+        self, node: fx.Node, op: OpOverload, first: Tensor, arguments: Any, examples: Any
+    ) -> Value | Sequence[Value]:
+        args, kwargs = arguments
+        if op._opname == "as_strided":
+            args, kwargs = _over_storage(args, examples[0][0], first), {}
+        if lowering := find_lowering(op):
+            out = Result(tuple(first.shape), first.dtype)
+            if node.meta.get("was_in_place") and torch.Tag.pointwise in op.tags:
+                out = out._replace(dtype=_out_of_place_type(op, examples))
+            try:
+                return lowering(out, *args, **kwargs)
+            except UnsupportedError as error:
+                if str(error):  # With no reason, the lowering only defers to the decomposition.
+                    raise
+        if op in self._expanding:
+            raise UnsupportedError
+        self._expanding.append(op)
+        try:
+            graph = self._decomposer.expand(op, *examples)
+            operands = [x for x in pytree.tree_leaves(arguments) if isinstance(x, Value)]
+            results: Sequence[Value] = self.translate(graph, operands)
+        finally:
+            self._expanding.pop()
+        return results
+
+
+def _name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def _is_dynamic(example: object) -> bool:
+    numbers = (n for x in pytree.tree_leaves(example) for n in getattr(x, "shape", [x]))
+    return any(isinstance(n, torch.SymInt | torch.SymFloat | torch.SymBool) for n in numbers)
+
+
+def _check_types(example: object, arguments: object) -> list[Tensor]:
+    """Returns the tensors among an op's results."""
+    if _is_dynamic((example, arguments)):
+        raise UnsupportedError("it turns a tensor's values into a size or a Python number")
+    for x in pytree.tree_leaves((example, arguments)):
+        if isinstance(x, complex):
+            raise UnsupportedError("it uses complex numbers")
+        if isinstance(x, Tensor) and x.dtype not in g.ELEMENT_TYPES:
+            raise UnsupportedError(f"it uses {x.dtype}")
+        if isinstance(x, Tensor) and x.layout != torch.strided:
+            raise UnsupportedError(f"it uses {x.layout}")
+    tensors = [x for x in pytree.tree_leaves(example) if isinstance(x, Tensor)]
+    if not tensors:
+        raise UnsupportedError
+    return tensors
+
+
+def _out_of_place_type(op: OpOverload, examples: Any) -> torch.dtype:
+    """The type in which `half += float` is computed before it is rounded."""
+    args, kwargs = examples
+    if len({x.dtype for x in args if isinstance(x, Tensor)}) > 1:
+        with args[0].fake_mode:
+            args = [op(*args, **kwargs)]
+    dtype: torch.dtype = args[0].dtype
+    return dtype
+
+
+def _over_storage(args: Sequence[Any], source: Tensor, view: Tensor) -> tuple[Any, ...]:
+    """Restates `as_strided` on its operand's elements in memory order."""
+    order = sorted(range(source.dim()), key=lambda d: -source.stride(d))
+    offset = int(view.storage_offset() - source.storage_offset())
+    last = offset + sum((n - 1) * s for n, s in zip(view.shape, view.stride(), strict=True))
+    strides = [math.prod(source.shape[d] for d in order[i + 1 :]) for i in range(len(order))]
+    dense = all(source.shape[d] == 1 or source.stride(d) == s for d, s in zip(order, strides, strict=True))
+    if not dense or offset < 0 or last >= source.numel():
+        raise UnsupportedError("it reads memory that is not its operand's")
+    storage = g.reshape(g.transpose(args[0], order), [source.numel()])
+    return storage, view.shape, view.stride(), offset

@@ -1,0 +1,370 @@
+"""The ops of the graph dialect, as functions from values to a value.
+
+Each function infers its result's type and spells the op as
+dialects/Graph/GraphOps.td does. Ops that would change nothing are left out.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+
+Shape: TypeAlias = Sequence[int]
+Scalar: TypeAlias = bool | int | float
+
+ELEMENT_TYPES = {
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.bool: "i1",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.uint8: "ui8",
+    torch.uint16: "ui16",
+    torch.uint32: "ui32",
+    torch.uint64: "ui64",
+}
+PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf")
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where in the model an op comes from."""
+
+    module: str
+    file: str = ""
+    line: int = 0
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A tensor, and the op that computes it.
+
+    `assembly` is the op's text up to its types, with a `%` for each operand.
+    """
+
+    assembly: str
+    operands: Sequence[Value]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    #: Whether the text ends in the result's type alone, or in a function type.
+    prints_operand_types: bool = True
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def __neg__(self) -> Value:
+        return apply("neg", self)
+
+    def __add__(self, other: Operand) -> Value:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return apply("sub", self, other)
+
+    def __mul__(self, other: Operand) -> Value:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return apply("div", self, other)
+
+    def __floordiv__(self, other: Operand) -> Value:
+        return apply("floordiv", self, other)
+
+    def __mod__(self, other: Operand) -> Value:
+        return apply("mod", self, other)
+
+    def __and__(self, other: Operand) -> Value:
+        return apply("and", self, other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return apply("lt", self, other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return apply("ge", self, other)
+
+
+Operand: TypeAlias = Value | Scalar
+
+
+def compute_type(dtype: torch.dtype) -> torch.dtype:
+    """The type in which arithmetic on `dtype` is done."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def resized(shape: Shape, dim: int, size: int) -> tuple[int, ...]:
+    return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+def quote(text: str) -> str:
+    """An MLIR string literal that holds no `%`."""
+    plain = (
+        chr(byte) if 32 <= byte < 127 and byte not in b'"\\%' else f"\\{byte:02X}"
+        for byte in text.encode(errors="replace")
+    )
+    return f'"{"".join(plain)}"'
+
+
+def _literal(number: Scalar, dtype: torch.dtype = torch.float64) -> str:
+    if dtype == torch.bool:
+        return "true" if number else "false"
+    if not dtype.is_floating_point:
+        limits = torch.iinfo(dtype)
+        return str((int(number) - limits.min) % 2**limits.bits + limits.min)
+    element = torch.tensor([float(number)], dtype=dtype, device="cpu")
+    if not math.isfinite(element.item()):
+        return "0x" + bytes(element.view(torch.uint8).tolist())[::-1].hex().upper()
+    mantissa, e, exponent = repr(float(number)).partition("e")
+    return f"{mantissa if '.' in mantissa else mantissa + '.0'}{e}{exponent}"
+
+
+def _arrays(**arrays: Iterable[int]) -> str:
+    return " ".join(f"{name} {[int(i) for i in array]}" for name, array in arrays.items())
+
+
+def _slots(values: Sequence[Value]) -> str:
+    return ", ".join("%" for _ in values)
+
+
+def _op(
+    assembly: str, operands: Sequence[Value], shape: Shape, dtype: torch.dtype | None = None
+) -> Value:
+    return Value(f"graph.{assembly}", operands, tuple(shape), dtype or operands[0].dtype)
+
+
+def _source(assembly: str, shape: Shape, dtype: torch.dtype) -> Value:
+    return Value(f"graph.{assembly}", (), tuple(shape), dtype, prints_operand_types=False)
+
+
+def _same_type(assembly: str, x: Value) -> Value:
+    return Value(f"graph.{assembly}", (x,), x.shape, x.dtype, prints_operand_types=False)
+
+
+# Sources
+
+
+def argument(shape: Shape, dtype: torch.dtype) -> Value:
+    return Value("", (), tuple(shape), dtype)
+
+
+def weight(key: str, shape: Shape, dtype: torch.dtype) -> Value:
+    return _source(f"weight {quote(key)}", shape, dtype)
+
+
+def splat(number: Scalar, dtype: torch.dtype, shape: Shape = ()) -> Value:
+    element = _literal(number, dtype) if math.prod(shape) else ""
+    return _source(f"constant dense<{element}>", shape, dtype)
+
+
+def table(tensor: torch.Tensor) -> Value:
+    def nested(items: Scalar | list[Scalar]) -> str:
+        if isinstance(items, list):
+            return f"[{', '.join(map(nested, items))}]"
+        return _literal(items, tensor.dtype)
+
+    elements = nested(tensor.tolist()) if tensor.numel() else ""
+    return _source(f"constant dense<{elements}>", tensor.shape, tensor.dtype)
+
+
+def iota(size: int, dim: int = 0, rank: int = 1) -> Value:
+    """0 to `size` along `dim` of a tensor whose other sizes are 1."""
+    return _source(f"iota dim {dim}", resized((1,) * rank, dim, size), torch.int64)
+
+
+# Arithmetic
+
+
+def apply(function: str, *operands: Operand, dtype: torch.dtype | None = None) -> Value:
+    """`graph.map`, with NumPy's broadcasting and with Python numbers as operands.
+
+    The type is by default that of the first tensor, `select`'s condition aside.
+    """
+    data = operands[1:] if function == "select" else operands
+    dtype = dtype or next(x.dtype for x in data if isinstance(x, Value))
+    values = [x if isinstance(x, Value) else splat(x, compute_type(dtype)) for x in operands]
+    shape = broadcast_shape(*(x.shape for x in values))
+    values = [with_rank(x, len(shape)) if x.rank else x for x in values]
+    result_type = torch.bool if function in PREDICATES else dtype
+    return _op(f"map {function} {_slots(values)}", values, shape, result_type)
+
+
+def cast(x: Operand, dtype: torch.dtype) -> Value:
+    if not isinstance(x, Value):
+        return splat(x, dtype)
+    return x if x.dtype == dtype else _op("cast %", [x], x.shape, dtype)
+
+
+def widen(x: Value) -> Value:
+    return cast(x, compute_type(x.dtype))
+
+
+# Data movement
+
+
+def broadcast_shape(*shapes: Shape) -> tuple[int, ...]:
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(s)) + tuple(s) for s in shapes), strict=True)
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in columns)
+
+
+def reshape(x: Value, shape: Shape) -> Value:
+    return x if x.shape == tuple(shape) else _op("reshape %", [x], shape)
+
+
+def with_rank(x: Value, rank: int) -> Value:
+    """Adds leading dimensions of size 1."""
+    return reshape(x, (1,) * (rank - x.rank) + x.shape)
+
+
+def transpose(x: Value, permutation: Sequence[int]) -> Value:
+    if list(permutation) == list(range(x.rank)):
+        return x
+    return _op(f"transpose % {list(permutation)}", [x], [x.shape[d] for d in permutation])
+
+
+def move_dim(x: Value, source: int, target: int) -> Value:
+    order = list(range(x.rank))
+    order.insert(target % x.rank, order.pop(source))
+    return transpose(x, order)
+
+
+def broadcast(x: Value, shape: Shape) -> Value:
+    x = with_rank(x, len(shape)) if x.rank else x
+    return x if x.shape == tuple(shape) else _op("broadcast %", [x], shape)
+
+
+def strided_slice(x: Value, starts: Sequence[int], steps: Sequence[int], shape: Shape) -> Value:
+    if x.shape == tuple(shape) and not any(starts):
+        return x
+    return _op(f"slice % {_arrays(starts=starts, steps=steps)}", [x], shape)
+
+
+def narrow(x: Value, dim: int, start: int, size: int, step: int = 1) -> Value:
+    starts, steps = resized((0,) * x.rank, dim, start), resized((1,) * x.rank, dim, step)
+    shape = resized(x.shape, dim, size)
+    return strided_slice(x, starts, steps, shape) if size else splat(0, x.dtype, shape)
+
+
+def concat(pieces: Sequence[Value], dim: int) -> Value:
+    if len(pieces) == 1:
+        return pieces[0]
+    shape = resized(pieces[0].shape, dim, sum(x.shape[dim] for x in pieces))
+    return _op(f"concat dim {dim} {_slots(pieces)}", pieces, shape)
+
+
+def pad(x: Value, mode: str, low: Sequence[int], high: Sequence[int], fill: Operand = 0) -> Value:
+    if not any(low) and not any(high):
+        return x
+    operands = [x, cast(fill, x.dtype)] if mode == "constant" else [x]
+    shape = [sum(sizes) for sizes in zip(low, x.shape, high, strict=True)]
+    return _op(f"pad {mode} {_slots(operands)} {_arrays(low=low, high=high)}", operands, shape)
+
+
+def gather(x: Value, indices: Sequence[Value], dims: Sequence[int], shape: Shape) -> Value:
+    indices = [cast(index, torch.int64) for index in indices]
+    return _op(f"gather %[{_slots(indices)}] dims {list(dims)}", [x, *indices], shape)
+
+
+def resize(
+    x: Value, interpolation: str, dim: int, size: int, scale: float, before: float, after: float
+) -> Value:
+    grid = f"scale {_literal(scale)} before {_literal(before)} after {_literal(after)}"
+    return _op(f"resize {interpolation} % dim {dim} {grid}", [x], resized(x.shape, dim, size))
+
+
+# Reductions and windows
+
+
+def reduce(reducer: str, x: Value, dims: Iterable[int]) -> Value:
+    dims = sorted(dims)
+    if not dims:
+        return x
+    shape = [1 if d in dims else size for d, size in enumerate(x.shape)]
+    dtype = torch.int64 if reducer.startswith("arg") else x.dtype
+    return _op(f"reduce {reducer} % dims {dims}", [x], shape, dtype)
+
+
+def pool(
+    reducer: str,
+    x: Value,
+    shape: Shape,
+    window: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    low: Sequence[int],
+) -> Value:
+    """Pools the last dimensions, as many as `window` has entries."""
+    ones = [1] * (x.rank - len(window))
+    geometry = _arrays(
+        window=[*ones, *window],
+        strides=[*ones, *strides],
+        dilations=[*ones, *dilations],
+        low=[0] * len(ones) + list(low),
+    )
+    dtype = torch.int64 if reducer == "argmax" else x.dtype
+    return _op(f"pool {reducer} % {geometry}", [x], shape, dtype)
+
+
+def norm(x: Value, dims: Iterable[int], epsilon: float, groups: int | None = None) -> Value:
+    """With `groups`, the first of `dims` is the one that falls into groups."""
+    dims = list(dims)
+    grouping = f" groups {groups} along {dims[0]}" if groups else ""
+    return _same_type(f"norm % dims {dims}{grouping} epsilon {_literal(epsilon)}", x)
+
+
+def softmax(x: Value, dim: int, *, log: bool = False) -> Value:
+    return _same_type(f"softmax {'log ' if log else ''}% dim {dim}", x)
+
+
+# Library calls
+
+
+def conv(x: Value, kernel: Value, shape: Shape, **geometry: Sequence[int]) -> Value:
+    return _op(f"conv %, % {_arrays(**geometry)}", [x, kernel], shape)
+
+
+def conv_transpose(x: Value, kernel: Value, shape: Shape, **geometry: Sequence[int]) -> Value:
+    return _op(f"conv_transpose %, % {_arrays(**geometry)}", [x, kernel], shape)
+
+
+def matmul(lhs: Value, rhs: Value) -> Value:
+    """The product of operands of rank 2 or more, with NumPy's broadcasting."""
+    batch = broadcast_shape(lhs.shape[:-2], rhs.shape[:-2])
+    shape = (*batch, lhs.shape[-2], rhs.shape[-1])
+    if not lhs.shape[-1]:
+        return splat(0, lhs.dtype, shape)
+    return _op("matmul %, %", [with_rank(x, len(shape)) for x in (lhs, rhs)], shape)
+
+
+def attention(
+    query: Value, key: Value, value: Value, bias: Value | None, scale: float, *, causal: bool
+) -> Value:
+    """A row that `bias` masks entirely gives zeros."""
+    operands, assembly = [query, key, value], "attention %, %, %"
+    if bias is not None:
+        operands.append(bias)
+        assembly += " biases %"
+    flags = " causal" * causal + " zero_masked" * (bias is not None)
+    shape = (*query.shape[:-1], value.shape[-1])
+    return _op(f"{assembly} scale {_literal(scale)}{flags}", operands, shape)
+
+
+def scan(combiner: str, x: Value, dim: int) -> Value:
+    return _same_type(f"scan {combiner} % dim {dim}", x)
+
+
+def argsort(x: Value, dim: int, *, descending: bool) -> Value:
+    return _op(f"argsort % dim {dim}{' descending' * descending}", [x], x.shape, torch.int64)
+
+
+def scatter(combiner: str, x: Value, indices: Value, updates: Value, dim: int) -> Value:
+    operands = [x, cast(indices, torch.int64), updates]
+    return _op(f"scatter {combiner} %[%], % dim {dim}", operands, x.shape)

@@ -1,0 +1,198 @@
+"""Operators that read or write at computed positions."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from autochunk import _graph as g
+from autochunk._graph import Operand, Value
+from autochunk._lowerings.registry import Result, UnsupportedError, lowers
+
+_COMBINERS = {
+    None: "replace",
+    "add": "sum",
+    "sum": "sum",
+    "mean": "sum",
+    "multiply": "product",
+    "prod": "product",
+    "amax": "max",
+    "amin": "min",
+}
+
+
+def _indexed_dims(indices: Sequence[Value | None]) -> dict[int, Value]:
+    picked = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if any(index.dtype in (torch.bool, torch.uint8) for index in picked.values()):
+        raise UnsupportedError("a mask selects a number of elements that depends on its values")
+    return picked
+
+
+def _block_position(picked: Sequence[int]) -> int:
+    """Where NumPy's rule puts the dimensions of the indices in the result."""
+    return picked[0] if picked[-1] - picked[0] == len(picked) - 1 else 0
+
+
+@lowers("index", "_unsafe_index")
+def index(_: Result | None, x: Value, indices: Sequence[Value | None]) -> Value:
+    picked = _indexed_dims(indices)
+    block = g.broadcast_shape(*(i.shape for i in picked.values()))
+    position = _block_position(list(picked))
+    kept = [d for d in range(x.rank) if d not in picked]
+    shape = [x.shape[d] for d in kept]
+    shape[position:position] = block
+    follows = {d: n if n < position else n + len(block) for n, d in enumerate(kept)}
+    trailing = (1,) * (len(kept) - position)
+    aligned = [g.with_rank(g.reshape(i, i.shape + trailing), len(shape)) for i in picked.values()]
+    return g.gather(x, aligned, [follows.get(d, -1) for d in range(x.rank)], shape)
+
+
+def take(x: Value, dim: int, positions: Value) -> Value:
+    """Replaces the dimension `dim` by those of `positions`."""
+    return index(None, x, [*[None] * dim, g.cast(positions, torch.int64)])
+
+
+@lowers("embedding")
+def embedding(_: Result, table: Value, ids: Value, *__: object) -> Value:
+    return take(table, 0, ids)
+
+
+@lowers("index_select")
+def index_select(_: Result, x: Value, dim: int, positions: Value) -> Value:
+    return take(x, dim % x.rank, positions) if x.rank else x
+
+
+@lowers("gather")
+def gather(_: Result | None, x: Value, dim: int, positions: Value, **__: object) -> Value:
+    x, positions = g.with_rank(x, 1), g.with_rank(positions, 1)
+    dim %= x.rank
+    x = _corner(x, g.resized(positions.shape, dim, x.shape[dim]))
+    return g.gather(x, [positions], g.resized(range(x.rank), dim, -1), positions.shape)
+
+
+@lowers("unfold")
+def unfold(out: Result, x: Value, dim: int, size: int, step: int) -> Value:
+    if not x.rank:
+        return x
+    dim %= x.rank
+    positions = g.iota(out.shape[dim], dim, out.rank) * step + g.iota(size, x.rank, out.rank)
+    return g.gather(x, [positions], g.resized(range(x.rank), dim, -1), out.shape)
+
+
+@lowers("diagonal")
+def diagonal(out: Result, x: Value, offset: int = 0, rows: int = 0, columns: int = 1) -> Value:
+    x = _to_front(x, [rows % x.rank, columns % x.rank])
+    steps = g.iota(out.shape[-1])
+    return g.move_dim(index(None, x, [steps + max(-offset, 0), steps + max(offset, 0)]), 0, -1)
+
+
+@lowers("as_strided", "prims::as_strided")
+def as_strided(
+    out: Result, storage: Value, _: object, strides: Sequence[int], offset: int
+) -> Value:
+    """The translator passes the elements in memory order, and an offset into those."""
+    positions = g.splat(offset, torch.int64)
+    for dim, stride in enumerate(strides):
+        positions += g.iota(out.shape[dim], dim, out.rank) * stride
+    return g.gather(storage, [positions], [-1], out.shape)
+
+
+def _corner(x: Value, shape: g.Shape) -> Value:
+    return g.strided_slice(x, [0] * x.rank, [1] * x.rank, shape)
+
+
+def _to_front(x: Value, dims: Sequence[int]) -> Value:
+    return g.transpose(x, [*dims, *(d for d in range(x.rank) if d not in dims)])
+
+
+@lowers("scatter")
+def scatter(
+    _: Result | None,
+    x: Value,
+    dim: int,
+    positions: Value,
+    updates: Operand,
+    reduce: str | None = None,
+) -> Value:
+    if not all(positions.shape):
+        return x
+    x, positions = g.with_rank(x, 1), g.with_rank(positions, 1)
+    dim %= x.rank
+    updates = g.cast(updates, x.dtype)
+    updates = (_corner if updates.rank else g.broadcast)(updates, positions.shape)
+    # The indices may cover less than the input. Those added here are out of range, and skipped.
+    missing = [a - b for a, b in zip(x.shape, positions.shape, strict=True)]
+    low, high = [0] * x.rank, g.resized(missing, dim, 0)
+    positions = g.pad(positions, "constant", low, high, x.shape[dim])
+    return g.scatter(_COMBINERS[reduce], x, positions, g.pad(updates, "constant", low, high), dim)
+
+
+lowers("scatter_add")(partial(scatter, reduce="sum"))
+
+
+@lowers("scatter_reduce")
+def scatter_reduce(
+    out: Result,
+    x: Value,
+    dim: int,
+    positions: Value,
+    updates: Value,
+    reduce: str,
+    include_self: bool = True,
+) -> Value:
+    if not include_self:
+        neutral = {"sum": 0, "mean": 0, "prod": 1}.get(reduce, updates)
+        x = scatter(out, x, dim, positions, neutral)
+    result = scatter(out, x, dim, positions, updates, reduce)
+    if reduce != "mean":
+        return result
+    counts = g.splat(int(include_self), g.compute_type(x.dtype), x.shape)
+    counts = g.apply("max", scatter(out, counts, dim, positions, 1, "sum"), 1)
+    return result / counts if x.dtype.is_floating_point else result // counts
+
+
+@lowers("index_put", "_unsafe_index_put")
+def index_put(
+    _: Result, x: Value, indices: Sequence[Value | None], updates: Value, accumulate: bool = False
+) -> Value:
+    updates = g.cast(updates, x.dtype)
+    given = [(dim, i) for dim, i in enumerate(indices) if i is not None]
+    if len(given) == 1 and given[0][1].dtype == torch.bool:
+        dim, mask = given[0]
+        trailing = x.rank - dim - mask.rank
+        if math.prod(updates.shape[: max(updates.rank - trailing, 0)]) == 1:
+            updates = g.reshape(updates, updates.shape[max(updates.rank - trailing, 0) :])
+            mask = g.reshape(mask, mask.shape + (1,) * trailing)
+            return g.apply("select", mask, x + updates if accumulate else updates, x)
+
+    # Scatter rows into a matrix, whose first dimension merges the indexed ones.
+    picked = _indexed_dims(indices)
+    rows = g.splat(0, torch.int64)
+    for dim, i in picked.items():
+        i, size = g.cast(i, torch.int64), x.shape[dim]
+        rows = rows * size + g.apply("select", i < 0, i + size, i)
+    if not all(rows.shape):
+        return x
+    position = _block_position(list(picked))
+    updates = g.broadcast(updates, index(None, x, indices).shape)
+    updates = _to_front(updates, range(position, position + rows.rank))
+    front = _to_front(x, list(picked))
+    count, width = math.prod(rows.shape), math.prod(front.shape[len(picked) :])
+    matrix = g.scatter(
+        "sum" if accumulate else "replace",
+        g.reshape(front, (math.prod(x.shape) // width, width)),
+        g.broadcast(g.reshape(rows, (count, 1)), (count, width)),
+        g.reshape(updates, (count, width)),
+        0,
+    )
+    order = [*picked, *(d for d in range(x.rank) if d not in picked)]
+    return g.transpose(g.reshape(matrix, front.shape), [order.index(d) for d in range(x.rank)])
+
+
+@lowers("masked_scatter")
+def masked_scatter(out: Result, x: Value, mask: Value, source: Value) -> Value:
+    flat = g.reshape(g.broadcast(mask, out.shape), [math.prod(out.shape)])
+    positions = g.apply("max", g.scan("sum", g.cast(flat, torch.int64), 0) - 1, 0)
+    spread = take(g.reshape(source, [math.prod(source.shape)]), 0, g.reshape(positions, out.shape))
+    return g.apply("select", mask, spread, x)

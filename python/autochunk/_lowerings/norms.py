@@ -1,0 +1,117 @@
+"""Normalisations and softmax."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from autochunk import _graph as g
+from autochunk._graph import Value
+from autochunk._lowerings.reductions import var_mean
+from autochunk._lowerings.registry import Result, UnsupportedError, lowers
+
+
+def _softmax(out: Result, x: Value, dim: int, *_: object, log: bool, **__: object) -> Value:
+    x = g.with_rank(g.cast(x, out.dtype), 1)
+    return g.softmax(x, dim % x.rank, log=log)
+
+
+lowers("softmax", "_softmax")(partial(_softmax, log=False))
+lowers("log_softmax", "_log_softmax")(partial(_softmax, log=True))
+
+
+def per_channel(vector: Value | None, rank: int) -> Value | None:
+    """Shapes a vector so that it broadcasts along dimension 1."""
+    return vector and g.reshape(vector, g.resized((1,) * rank, 1, vector.shape[0]))
+
+
+def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
+    def operand(y: Value) -> Value:
+        return y if y.dtype == g.compute_type(x.dtype) else g.cast(y, x.dtype)
+
+    x = x * operand(weight) if weight else x
+    return x + operand(bias) if bias else x
+
+
+def _statistics(x: Value, dims: Sequence[int], epsilon: float) -> tuple[Value, Value]:
+    """The mean and the reciprocal standard deviation."""
+    variance, mean = var_mean(None, x, dims, correction=0)
+    return mean, g.apply("rsqrt", variance + epsilon)
+
+
+@lowers("layer_norm")
+def layer_norm(
+    out: Result,
+    x: Value,
+    shape: Sequence[int],
+    weight: Value | None = None,
+    bias: Value | None = None,
+    epsilon: float = 1e-5,
+    *_: object,
+) -> Value:
+    dims = range(x.rank - len(shape), x.rank)
+    return _affine(g.norm(g.cast(x, out.dtype), dims, epsilon), weight, bias)
+
+
+@lowers("native_layer_norm")
+def native_layer_norm(
+    out: Result,
+    x: Value,
+    shape: Sequence[int],
+    weight: Value | None,
+    bias: Value | None,
+    epsilon: float,
+) -> tuple[Value, Value, Value]:
+    statistics = _statistics(x, range(x.rank - len(shape), x.rank), epsilon)
+    return layer_norm(out, x, shape, weight, bias, epsilon), *statistics
+
+
+@lowers("group_norm")
+def group_norm(
+    out: Result,
+    x: Value,
+    groups: int,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    epsilon: float = 1e-5,
+    *_: object,
+) -> Value:
+    normalised = g.norm(g.cast(x, out.dtype), range(1, x.rank), epsilon, groups)
+    return _affine(normalised, per_channel(weight, x.rank), per_channel(bias, x.rank))
+
+
+@lowers("native_group_norm")
+def native_group_norm(
+    out: Result, x: Value, weight: Value | None, bias: Value | None, *sizes_and_epsilon: float
+) -> tuple[Value, Value, Value]:
+    groups, epsilon = int(sizes_and_epsilon[-2]), sizes_and_epsilon[-1]
+    runs = g.reshape(x, (x.shape[0], groups, math.prod(x.shape[1:]) // groups))
+    return group_norm(out, x, groups, weight, bias, epsilon), *_statistics(runs, [2], epsilon)
+
+
+def _channel_norm(
+    first_dims: Sequence[int],
+    _: Result,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value | None,
+    variance: Value | None,
+    own_statistics: bool,
+    __: float,
+    epsilon: float,
+    *___: object,
+) -> Value:
+    """Batch or instance norm, whose own statistics span `first_dims` and space."""
+    weight, bias, mean, variance = (per_channel(v, x.rank) for v in (weight, bias, mean, variance))
+    if mean is None or variance is None:
+        return _affine(g.norm(x, [*first_dims, *range(2, x.rank)], epsilon), weight, bias)
+    if own_statistics:
+        raise UnsupportedError("it updates its running statistics; call model.eval() first")
+    scale = g.apply("rsqrt", g.widen(variance) + epsilon)
+    scale = scale * g.widen(weight) if weight else scale
+    shift = g.widen(mean) * scale
+    return _affine(x, scale, g.widen(bias) - shift if bias else -shift)
+
+
+lowers("batch_norm")(partial(_channel_norm, [0]))
+lowers("instance_norm")(partial(_channel_norm, []))

@@ -1,0 +1,57 @@
+"""The table from ATen operators to the functions that write them as graph ops."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
+
+import torch
+from torch._ops import OpOverload
+
+from autochunk._graph import Value
+
+
+class Result(NamedTuple):
+    """The type that PyTorch gives an operator's first result."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+
+class UnsupportedError(Exception):
+    """These arguments of an operator have no form in the graph dialect."""
+
+
+#: Takes the `Result` and then the operator's own arguments, with a `Value` for each tensor.
+#: Its results are then reshaped and cast to the types that PyTorch gives them.
+Lowering: TypeAlias = Callable[..., Value | Sequence[Value]]
+_L = TypeVar("_L", bound=Lowering)
+
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(*names: str) -> Callable[[_L], _L]:
+    """Registers a lowering for operators (`sum`) or single overloads (`max.dim`).
+
+    A name is in the `aten` namespace unless it gives another (`prims::iota`).
+    """
+
+    def register(lowering: _L) -> _L:
+        for name in names:
+            LOWERINGS[name if "::" in name else f"aten::{name}"] = lowering
+        return lowering
+
+    return register
+
+
+def find_lowering(op: OpOverload) -> Lowering | None:
+    name = op._schema.name
+    return LOWERINGS.get(f"{name}.{op._overloadname}") or LOWERINGS.get(name)
+
+
+def per_dim(values: int | Sequence[int], rank: int) -> list[int]:
+    """Expands an argument that may give one number for all spatial dimensions."""
+    values = [values] if isinstance(values, int) else list(values)
+    return values * rank if len(values) == 1 else values

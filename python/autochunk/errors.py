@@ -1,0 +1,50 @@
+"""The exceptions that AutoChunk raises."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+class AutoChunkError(RuntimeError):
+    """A model could not be exported, compiled, loaded or run."""
+
+
+class MemoryLimitError(AutoChunkError):
+    """No plan fits the limit. `minimum_bytes` is a limit that does compile."""
+
+    def __init__(self, message: str, minimum_bytes: int) -> None:
+        super().__init__(message, minimum_bytes)
+        self.minimum_bytes = minimum_bytes
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+@dataclass(frozen=True)
+class UnsupportedOp:
+    """One use of an operator that has no form in the graph dialect."""
+
+    name: str
+    module: str
+    file: str
+    line: int
+    reason: str = ""
+
+    def __str__(self) -> str:
+        source = f" ({self.file}:{self.line})" if self.file else ""
+        reason = f": {self.reason}" if self.reason else ""
+        return f"{self.name} in {self.module}{source}{reason}"
+
+
+class UnsupportedOpError(AutoChunkError):
+    """The model uses operators that AutoChunk lacks. `ops` lists every one."""
+
+    def __init__(self, ops: Sequence[UnsupportedOp]) -> None:
+        self.ops = tuple(ops)
+        super().__init__(self.ops)
+
+    def __str__(self) -> str:
+        listing = "".join(f"  {op}\n" for op in self.ops)
+        return (
+            f"the model uses operators that AutoChunk does not support:\n{listing}"
+            'torch.compile(model, backend="autochunk") runs those in PyTorch.'
+        )
