@@ -51,6 +51,11 @@ public:
   virtual bool takeIndexFault() = 0;
 };
 
+/// How many tensors of each kind a program takes.
+struct Arity {
+  size_t inputs, weights, outputs;
+};
+
 struct DeviceInfo {
   /// Such as "NVIDIA H200".
   std::string name;
@@ -69,7 +74,8 @@ public:
   virtual int64_t getFreeBytes() = 0;
 
   /// The executor is destroyed before the program is unloaded.
-  virtual std::unique_ptr<Executor> createExecutor(Program *program) = 0;
+  virtual std::unique_ptr<Executor> createExecutor(Program *program,
+                                                   Arity arity) = 0;
 
   /// Allocates a positive number of bytes, aligned to 256.
   virtual void *allocate(int64_t bytes) = 0;

@@ -1,0 +1,121 @@
+//===- CApi.cpp - The C API, which turns exceptions into statuses ---------===//
+
+#include "Model.h"
+
+using namespace autochunk::rt;
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+struct autochunk_model : Model {
+  using Model::Model;
+};
+
+static_assert(AUTOCHUNK_CUDA == static_cast<int>(Device::Cuda) &&
+                  AUTOCHUNK_BOOL == static_cast<int>(DType::Bool) &&
+                  AUTOCHUNK_U64 == static_cast<int>(DType::U64),
+              "the C enums mirror those of Problems.h");
+
+/// A plain array, so that reporting a lack of memory needs none.
+static thread_local char lastError[2048];
+
+static autochunk_status fail(autochunk_status status, const char *message) {
+  std::snprintf(lastError, sizeof lastError, "%s", message);
+  return status;
+}
+
+template <typename Body>
+static autochunk_status guard(Body &&body) noexcept {
+  try {
+    body();
+    return AUTOCHUNK_OK;
+  } catch (const Error &error) {
+    return fail(error.getStatus(), error.what());
+  } catch (const std::bad_alloc &) {
+    return fail(AUTOCHUNK_OUT_OF_MEMORY, "the host is out of memory");
+  } catch (const std::filesystem::filesystem_error &error) {
+    return fail(AUTOCHUNK_IO_ERROR, error.what());
+  } catch (const std::exception &error) {
+    return fail(AUTOCHUNK_INTERNAL_ERROR, error.what());
+  }
+}
+
+template <typename T>
+static T *require(T *pointer, const char *name) {
+  if (!pointer)
+    throw Error(AUTOCHUNK_INVALID_ARGUMENT, "`", name, "` is null");
+  return pointer;
+}
+
+static std::span<const TensorSlot> getSlots(const Model &model,
+                                            autochunk_role role) {
+  switch (role) {
+  case AUTOCHUNK_INPUT:
+    return model.getManifest().inputs;
+  case AUTOCHUNK_OUTPUT:
+    return model.getManifest().outputs;
+  case AUTOCHUNK_WEIGHT:
+    return model.getManifest().weights;
+  }
+  return {};
+}
+
+const char *autochunk_version() { return AUTOCHUNK_VERSION; }
+
+const char *autochunk_last_error() { return lastError; }
+
+autochunk_status autochunk_model_open(const char *path, int deviceIndex,
+                                      autochunk_model **model) {
+  return guard([&] {
+    *require(model, "model") = nullptr;
+    *model = new autochunk_model(require(path, "path"), deviceIndex);
+  });
+}
+
+void autochunk_model_close(autochunk_model *model) { delete model; }
+
+autochunk_status autochunk_model_load_weights(autochunk_model *model,
+                                              const char *path) {
+  return guard([&] {
+    require(model, "model")
+        ->loadWeights(path ? std::optional<Path>(path) : std::nullopt);
+  });
+}
+
+autochunk_target autochunk_model_target(const autochunk_model *model) {
+  return model
+             ? static_cast<autochunk_target>(model->getManifest().target.device)
+             : AUTOCHUNK_CPU;
+}
+
+size_t autochunk_model_arena_bytes(const autochunk_model *model) {
+  return model ? model->getManifest().arenaBytes : 0;
+}
+
+size_t autochunk_model_num_tensors(const autochunk_model *model,
+                                   autochunk_role role) {
+  return model ? getSlots(*model, role).size() : 0;
+}
+
+autochunk_status autochunk_model_tensor_info(const autochunk_model *model,
+                                             autochunk_role role, size_t index,
+                                             autochunk_tensor_info *info) {
+  return guard([&] {
+    auto slots = getSlots(*require(model, "model"), role);
+    if (index >= slots.size())
+      throw Error(AUTOCHUNK_INVALID_ARGUMENT, "there is no tensor ", index,
+                  " among the ", slots.size(), " of that role");
+    const auto &[name, type, order] = slots[index];
+    *require(info, "info") = {
+        name.c_str(), static_cast<autochunk_dtype>(type.getElement()),
+        order.size(), type.getShape().data(),
+        order.data(), static_cast<size_t>(type.getBytes())};
+  });
+}
+
+autochunk_status autochunk_model_run(autochunk_model *model,
+                                     const autochunk_call *call) {
+  return guard([&] { require(model, "model")->run(*require(call, "call")); });
+}
+
+autochunk_status autochunk_model_check(autochunk_model *model) {
+  return guard([&] { require(model, "model")->check(); });
+}

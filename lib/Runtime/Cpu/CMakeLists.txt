@@ -1,0 +1,23 @@
+# Debian's CMake package for oneDNN also demands OpenCL's and OpenMP's.
+find_path(DNNL_INCLUDE_DIR dnnl.hpp)
+find_library(DNNL_LIBRARY dnnl)
+if(NOT DNNL_INCLUDE_DIR OR NOT DNNL_LIBRARY)
+  message(FATAL_ERROR "The CPU backend needs oneDNN 2.6 or later; on Debian, "
+                      "`apt install libdnnl-dev`.")
+endif()
+
+autochunk_add_backend(
+  cpu
+  Attention.cpp
+  CpuBackend.cpp
+  DirectConv.cpp
+  Lines.cpp
+  Matmul.cpp
+  Parallel.cpp
+  PatchConv.cpp
+  Tiles.cpp)
+target_include_directories(autochunk_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
+target_compile_options(autochunk_cpu PRIVATE -fopenmp-simd -fno-math-errno
+                                             -fno-trapping-math)
+target_link_libraries(autochunk_cpu PRIVATE AutoChunkRuntimeCore
+                                            ${DNNL_LIBRARY} :libgomp.so.1)

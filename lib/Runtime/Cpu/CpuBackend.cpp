@@ -1,0 +1,193 @@
+//===- CpuBackend.cpp - The host as a device ------------------------------===//
+
+#include "Backend.h"
+#include "Host.h"
+#include "Operations.h"
+#include "Parallel.h"
+
+#include <chrono>
+#include <cstring>
+#include <dnnl.h>
+#include <map>
+#include <mutex>
+
+namespace autochunk::rt::cpu {
+namespace {
+
+class Stopwatch {
+public:
+  double getSeconds() const {
+    return std::chrono::duration<double>(Clock::now() - start).count();
+  }
+
+private:
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point start = Clock::now();
+};
+
+/// The direct kernel, if any, for each convolution of one program.
+class ConvPlans {
+public:
+  const DirectConv *get(const ConvProblem &problem, int64_t workspaceBytes) {
+    std::scoped_lock lock(mutex);
+    // A kernel divides its work among the threads that it was made for.
+    std::pair key(&problem, getNumThreads());
+    auto plan = plans.find(key);
+    if (plan == plans.end())
+      plan =
+          plans.emplace(key, DirectConv::create(problem, workspaceBytes)).first;
+    return plan->second.get();
+  }
+
+private:
+  std::mutex mutex;
+  std::map<std::pair<const ConvProblem *, int>, std::unique_ptr<DirectConv>>
+      plans;
+};
+
+/// One call, each of whose steps has finished when it returns.
+class CpuContext final : public Context {
+public:
+  CpuContext(ConvPlans &plans, Profile *profile, const int32_t &indexFault)
+      : plans(plans), profile(profile), indexFault(indexFault) {}
+
+  void *stream() override { return nullptr; }
+
+  void step(const char *module, const char *operation) override {
+    finishStep();
+    current = {module, operation, regions.empty() ? "" : regions.back(),
+               profile ? stopwatch.getSeconds() : 0};
+  }
+
+  /// Fails the call if the step met an index out of range.
+  void finishStep() {
+    if (indexFault != 0)
+      throw Error(AUTOCHUNK_INDEX_OUT_OF_RANGE, "an index is out of range",
+                  current.module.empty() ? "" : " in ", current.module);
+    if (profile && !current.operation.empty())
+      profile->push_back({std::string(current.module),
+                          std::string(current.operation),
+                          std::string(current.region), current.startSeconds,
+                          stopwatch.getSeconds() - current.startSeconds});
+  }
+
+  void enterRegion(const char *name) override { regions.push_back(name); }
+  void leaveRegion() override { regions.pop_back(); }
+  void checkLaunch(int32_t) override {}
+
+  void conv(const ConvProblem &problem, const ConvOperands &operands,
+            Workspace workspace) override {
+    if (const DirectConv *direct = plans.get(problem, workspace.bytes))
+      direct->run(operands, workspace);
+    else
+      convByPatches(problem, operands);
+  }
+  void matmul(const MatmulProblem &problem, const MatmulOperands &operands,
+              Workspace) override {
+    cpu::matmul(problem, operands);
+  }
+  void attention(const AttentionProblem &problem,
+                 const AttentionOperands &operands, Workspace) override {
+    cpu::attention(problem, operands);
+  }
+  void scan(const ScanProblem &problem, const void *input, void *output,
+            Workspace) override {
+    cpu::scan(problem, input, output);
+  }
+  void argsort(const ArgsortProblem &problem, const void *input, void *output,
+               Workspace workspace) override {
+    cpu::argsort(problem, input, output, workspace);
+  }
+  void scatter(const ScatterProblem &problem, const ScatterOperands &operands,
+               Workspace) override {
+    cpu::scatter(problem, operands);
+  }
+
+private:
+  struct Step {
+    std::string_view module, operation, region;
+    double startSeconds = 0;
+  };
+
+  ConvPlans &plans;
+  Profile *profile;
+  const int32_t &indexFault;
+  Stopwatch stopwatch;
+  Step current;
+  std::vector<const char *> regions;
+};
+
+class CpuExecutor final : public Executor {
+public:
+  explicit CpuExecutor(Program *program) : program(program) {}
+
+  void run(Arguments arguments, Stream, Profile *profile) override {
+    int32_t indexFault = 0;
+    arguments.indexFault = &indexFault;
+    CpuContext context(plans, profile, indexFault);
+    program(context, arguments);
+    context.finishStep();
+  }
+
+  bool takeIndexFault() override { return false; }
+
+private:
+  Program *program;
+  ConvPlans plans;
+};
+
+class CpuBackend final : public Backend {
+public:
+  DeviceInfo getInfo() override {
+    const dnnl_version_t &version = *dnnl_version();
+    std::ostringstream libraries;
+    libraries << "oneDNN " << version.major << '.' << version.minor << '.'
+              << version.patch << ", " << getNumThreads() << " thread(s)";
+    return {getCpuName(), libraries.str()};
+  }
+
+  int64_t getFreeBytes() override { return getHostFreeBytes(); }
+
+  std::unique_ptr<Executor> createExecutor(Program *program, Arity) override {
+    return std::make_unique<CpuExecutor>(program);
+  }
+
+  void *allocate(int64_t bytes) override {
+    void *memory = nullptr;
+    if (posix_memalign(&memory, AUTOCHUNK_OUTPUT_ALIGNMENT, bytes) != 0)
+      throw Error(AUTOCHUNK_OUT_OF_MEMORY, "cannot allocate ", bytes, " bytes");
+    return memory;
+  }
+  void deallocate(void *memory) noexcept override { std::free(memory); }
+
+  void upload(void *to, const void *host, int64_t bytes) override {
+    std::memcpy(to, host, bytes);
+  }
+  void download(void *host, const void *from, int64_t bytes) override {
+    std::memcpy(host, from, bytes);
+  }
+  void fill(void *memory, uint8_t byte, int64_t bytes) override {
+    std::memset(memory, byte, bytes);
+  }
+
+  Stream createStream() override { return nullptr; }
+  void destroyStream(Stream) noexcept override {}
+  void synchronize(Stream) override {}
+
+  double time(Stream, const std::function<void()> &enqueue) override {
+    Stopwatch stopwatch;
+    enqueue();
+    return stopwatch.getSeconds();
+  }
+};
+
+} // namespace
+} // namespace autochunk::rt::cpu
+
+autochunk::rt::Backend *autochunkCreateBackend(int deviceIndex) {
+  using namespace autochunk::rt;
+  if (deviceIndex != 0)
+    throw Error(AUTOCHUNK_INVALID_ARGUMENT, "the CPU is device 0, not ",
+                deviceIndex);
+  return new cpu::CpuBackend;
+}

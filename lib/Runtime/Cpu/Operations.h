@@ -1,0 +1,39 @@
+//===- Operations.h - The library calls on the CPU ------------------------===//
+//
+// Problems.h says what each computes.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef AUTOCHUNK_LIB_RUNTIME_CPU_OPERATIONS_H
+#define AUTOCHUNK_LIB_RUNTIME_CPU_OPERATIONS_H
+
+#include "autochunk/Runtime/Problems.h"
+
+#include <memory>
+
+namespace autochunk::rt::cpu {
+
+/// A convolution by one of oneDNN's direct kernels. Threads may share one.
+class DirectConv {
+public:
+  /// Null if no fast kernel solves `problem` within `workspaceBytes`.
+  static std::unique_ptr<DirectConv> create(const ConvProblem &problem,
+                                            int64_t workspaceBytes);
+  virtual ~DirectConv() = default;
+  virtual void run(const ConvOperands &operands, Workspace workspace) const = 0;
+};
+
+/// Any convolution, as products of the filter with gathered patches.
+void convByPatches(const ConvProblem &problem, const ConvOperands &operands);
+
+void matmul(const MatmulProblem &problem, const MatmulOperands &operands);
+void attention(const AttentionProblem &problem,
+               const AttentionOperands &operands);
+void scan(const ScanProblem &problem, const void *input, void *output);
+void argsort(const ArgsortProblem &problem, const void *input, void *output,
+             Workspace workspace);
+void scatter(const ScatterProblem &problem, const ScatterOperands &operands);
+
+} // namespace autochunk::rt::cpu
+
+#endif // AUTOCHUNK_LIB_RUNTIME_CPU_OPERATIONS_H

@@ -1,0 +1,28 @@
+//===- Host.h - Facts about this machine ----------------------------------===//
+
+#ifndef AUTOCHUNK_LIB_RUNTIME_HOST_H
+#define AUTOCHUNK_LIB_RUNTIME_HOST_H
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+namespace autochunk::rt {
+
+/// The optional instruction sets that compilers use unasked, by the names of
+/// `-m` options, and whether this processor has each.
+const std::map<std::string, bool> &getCpuFeatures();
+
+std::string getCpuName();
+
+/// The memory that this process can still take without swapping, within the
+/// limit of its container.
+int64_t getHostFreeBytes();
+
+/// The most memory that this process has had resident.
+int64_t getPeakResidentBytes();
+int64_t getResidentBytes();
+
+} // namespace autochunk::rt
+
+#endif // AUTOCHUNK_LIB_RUNTIME_HOST_H

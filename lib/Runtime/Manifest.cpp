@@ -1,0 +1,105 @@
+//===- Manifest.cpp - What a compiled model says of itself ----------------===//
+
+#include "Manifest.h"
+
+#include "Json.h"
+
+#include <numeric>
+
+namespace autochunk::rt {
+
+static constexpr const char *kFormat = "autochunk-model";
+
+Fingerprint Fingerprint::of(std::string_view contents) {
+  uint64_t hash = 0xcbf29ce484222325; // FNV-1a
+  for (char byte : contents)
+    hash = (hash ^ static_cast<uint8_t>(byte)) * 0x100000001b3;
+  std::ostringstream checksum;
+  checksum << std::hex << hash;
+  return {std::ssize(contents), checksum.str()};
+}
+
+static std::vector<TensorSlot> parseSlots(const Json &entries) {
+  std::vector<TensorSlot> slots;
+  for (const Json &entry : entries.get_ref<const Json::array_t &>()) {
+    auto name = entry.at("name").get<std::string>();
+    auto element =
+        parseDType(entry.at("type").get<std::string>(), Spelling::Manifest);
+    if (!element)
+      throw Error(AUTOCHUNK_INVALID_FILE, "'", name, "' has an unknown type");
+    TensorType type(*element, toSizes(entry.at("shape")));
+
+    Shape order = toSizes(entry.at("order"));
+    Shape dims(type.getShape().size());
+    std::iota(dims.begin(), dims.end(), 0);
+    if (!std::ranges::is_permutation(order, dims))
+      throw Error(AUTOCHUNK_INVALID_FILE, "the order of '", name,
+                  "' is not a permutation of its dimensions");
+    slots.push_back({name, type, order});
+  }
+  return slots;
+}
+
+static Target parseTarget(const Json &entry) {
+  auto device = entry.at("device").get<std::string>();
+  if (device != spell(Device::Cpu) && device != spell(Device::Cuda))
+    throw Error(AUTOCHUNK_INCOMPATIBLE, "unknown device '", device, "'");
+  return {device == spell(Device::Cuda) ? Device::Cuda : Device::Cpu,
+          toSize(entry.at("compute_capability")),
+          entry.at("cpu_features").get<std::vector<std::string>>()};
+}
+
+Manifest Manifest::parse(std::string_view text) {
+  return readJson(text, [](const Json &root) {
+    if (!root.contains("format") || root.at("format") != kFormat)
+      throw Error(AUTOCHUNK_INVALID_FILE,
+                  "not the manifest of a compiled model");
+    if (int64_t version = toSize(root.at("version")); version > kVersion)
+      throw Error(AUTOCHUNK_INCOMPATIBLE, "format version ", version,
+                  ", written by AutoChunk ", root.value("compiler", "?"),
+                  ", is newer than version ", kVersion,
+                  ", which AutoChunk " AUTOCHUNK_VERSION
+                  " reads. Upgrade, or compile the model again");
+    const Json &program = root.at("program");
+    Manifest manifest;
+    manifest.target = parseTarget(root.at("target"));
+    manifest.program.bytes = toSize(program.at("bytes"));
+    program.at("checksum").get_to(manifest.program.checksum);
+    manifest.arenaBytes = toSize(root.at("arena_bytes"));
+    root.at("checks_indices").get_to(manifest.checksIndices);
+    manifest.inputs = parseSlots(root.at("inputs"));
+    manifest.weights = parseSlots(root.at("weights"));
+    manifest.outputs = parseSlots(root.at("outputs"));
+    return manifest;
+  });
+}
+
+static Json printSlots(const std::vector<TensorSlot> &slots) {
+  Json entries = Json::array();
+  for (const TensorSlot &slot : slots)
+    entries.push_back({{"name", slot.name},
+                       {"type", spell(slot.type.getElement())},
+                       {"shape", slot.type.getShape()},
+                       {"order", slot.order}});
+  return entries;
+}
+
+std::string Manifest::print() const {
+  Json root = {
+      {"format", kFormat},
+      {"version", kVersion},
+      {"compiler", AUTOCHUNK_VERSION},
+      {"target",
+       {{"device", spell(target.device)},
+        {"compute_capability", target.computeCapability},
+        {"cpu_features", target.cpuFeatures}}},
+      {"program", {{"bytes", program.bytes}, {"checksum", program.checksum}}},
+      {"arena_bytes", arenaBytes},
+      {"checks_indices", checksIndices},
+      {"inputs", printSlots(inputs)},
+      {"weights", printSlots(weights)},
+      {"outputs", printSlots(outputs)}};
+  return toText(root, /*indent=*/2) + '\n';
+}
+
+} // namespace autochunk::rt
