@@ -1,0 +1,224 @@
+//===- Compile.cpp - From a model's file to a folder ----------------------===//
+//
+// The runtime and the toolchain throw, and MLIR is built without exceptions. So
+// nothing here throws while MLIR is on the stack.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Compile.h"
+
+#include "Graph/Graph.h"
+#include "Progress.h"
+#include "Runtime/Host.h"
+#include "Runtime/Libraries.h"
+#include "Target/Bundle.h"
+#include "Target/Toolchain.h"
+#include "autochunk/Import/Onnx.h"
+#include "autochunk/Target/Emit.h"
+#include "mlir/IR/Diagnostics.h"
+#include "mlir/Parser/Parser.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/SourceMgr.h"
+
+namespace autochunk {
+
+char UnavailableError::ID;
+
+static llvm::Error toError(const std::exception &exception) {
+  const auto *error = dynamic_cast<const rt::Error *>(&exception);
+  if (error && error->getStatus() == AUTOCHUNK_UNAVAILABLE)
+    return llvm::make_error<UnavailableError>(exception.what(),
+                                              llvm::inconvertibleErrorCode());
+  return llvm::createStringError(exception.what());
+}
+
+static rt::Device findDevice(int deviceIndex) {
+  try {
+    rt::getBackend(rt::Device::Cuda, deviceIndex);
+    return rt::Device::Cuda;
+  } catch (const rt::Error &error) {
+    if (error.getStatus() != AUTOCHUNK_UNAVAILABLE || deviceIndex != 0)
+      throw;
+    return rt::Device::Cpu;
+  }
+}
+
+static llvm::Expected<int64_t> getFreeBytes(rt::Device device, int index) {
+  try {
+    return device == rt::Device::Cpu
+               ? rt::getHostFreeBytes()
+               : rt::getBackend(device, index).getFreeBytes();
+  } catch (const std::exception &exception) {
+    return toError(exception);
+  }
+}
+
+static std::vector<rt::TensorSlot>
+toSlots(const std::vector<TensorSignature> &tensors) {
+  std::vector<rt::TensorSlot> slots;
+  slots.reserve(tensors.size());
+  for (const TensorSignature &tensor : tensors)
+    slots.push_back({tensor.name, {tensor.type, tensor.shape}, tensor.order});
+  return slots;
+}
+
+namespace {
+
+class Compilation {
+public:
+  explicit Compilation(const CompileOptions &options)
+      : options(options), progress(options.quiet) {
+    mlir::DialectRegistry registry;
+    graph::registerDialects(registry);
+    context.appendDialectRegistry(registry);
+    context.loadAllAvailableDialects();
+    context.printOpOnDiagnostic(false);
+  }
+
+  llvm::Expected<Report> run() {
+    // What can fail at once does, before any long step.
+    std::optional<Toolchain> toolchain;
+    if (!options.planOnly) {
+      Bundle::checkDestination(options.output);
+      toolchain.emplace(options.pipeline.device, options.arch,
+                        options.deviceIndex);
+    }
+
+    progress.begin("reading the model");
+    mlir::OwningOpRef<mlir::ModuleOp> module = readModel();
+    if (!module)
+      return takeDiagnostics("cannot read " + options.input);
+    rt::Path weightsPath = getWeightsPath(*module);
+
+    progress.begin("planning");
+    llvm::Expected<Report> report = runPipeline(*module, options.pipeline);
+    if (!report && (diagnostics.empty() || report.errorIsA<MemoryLimitError>()))
+      return report;
+    if (!report)
+      return takeDiagnostics(toString(report.takeError()));
+    llvm::errs() << std::exchange(diagnostics, "");
+    if (!toolchain)
+      return report;
+
+    progress.begin("emitting the source");
+    Bundle bundle;
+    if (failed(emit(*module, bundle)))
+      return takeDiagnostics("cannot emit the program");
+    bundle.report = llvm::formatv("{0:2}\n", report->toJSON());
+    bundle.manifest.target = toolchain->getTarget();
+    findWeights(weightsPath, bundle);
+
+    progress.begin("compiling the source");
+    bundle.program = toolchain->build(bundle.source);
+    progress.begin("writing the model");
+    bundle.write(options.output);
+    return report;
+  }
+
+private:
+  llvm::Error takeDiagnostics(const std::string &summary) {
+    return llvm::createStringError(
+        llvm::StringRef(summary + '\n' + diagnostics).rtrim());
+  }
+
+  mlir::OwningOpRef<mlir::ModuleOp> readModel() {
+    rt::MappedFile file(options.input);
+    llvm::StringRef bytes = file.getBytes();
+    if (llvm::StringRef(options.input).ends_with_insensitive(".onnx"))
+      return readOnnx({bytes, options.input});
+    if (!options.dimensions.empty())
+      throw rt::Error(AUTOCHUNK_INVALID_ARGUMENT,
+                      "--dim applies only to .onnx models");
+    bytes.consume_front("\xEF\xBB\xBF");
+    sources.AddNewSourceBuffer(
+        llvm::MemoryBuffer::getMemBufferCopy(bytes, options.input), {});
+    return mlir::parseSourceFile<mlir::ModuleOp>(sources, &context);
+  }
+
+  mlir::OwningOpRef<mlir::ModuleOp> readOnnx(llvm::MemoryBufferRef file) {
+#ifdef AUTOCHUNK_HAS_ONNX
+    OnnxImportOptions import{options.dimensions, /*weightsPath=*/""};
+    if (!options.noWeights && !options.planOnly)
+      import.weightsPath = scratch.emplace().getPath() / rt::files::kWeights;
+    return importOnnx(file, context, import);
+#else
+    throw rt::Error(AUTOCHUNK_UNAVAILABLE, "this build cannot read ONNX");
+#endif
+  }
+
+  /// Empty if the compiled model is to have no weights.
+  rt::Path getWeightsPath(mlir::ModuleOp module) const {
+    if (options.noWeights || !options.weights.empty())
+      return options.weights;
+    auto name = module->getAttrOfType<mlir::StringAttr>(graph::kWeightsAttr);
+    return name ? rt::Path(options.input).parent_path() / name.str() : "";
+  }
+
+  void findWeights(const rt::Path &path, Bundle &bundle) {
+    if (bundle.manifest.weights.empty() || options.noWeights)
+      return;
+    if (path.empty() || !std::filesystem::exists(path))
+      throw rt::Error(
+          AUTOCHUNK_IO_ERROR,
+          path.empty() ? "the model names no file of weights"
+                       : "cannot find " + path.string(),
+          ". Name the weights with --weights, or pass --no-weights");
+    weights.emplace(path);
+    for (const rt::TensorSlot &slot : bundle.manifest.weights)
+      bundle.weights.emplace(slot.name, weights->get(slot.name, slot.type));
+  }
+
+  static mlir::LogicalResult emit(mlir::ModuleOp module, Bundle &bundle) {
+    // The original's path means nothing inside the folder.
+    module->setAttr(
+        graph::kWeightsAttr,
+        mlir::StringAttr::get(module.getContext(), rt::files::kWeights));
+    llvm::raw_string_ostream moduleText(bundle.module), source(bundle.source);
+    module.print(moduleText, mlir::OpPrintingFlags().enableDebugInfo());
+    mlir::FailureOr<ProgramSignature> signature = emitProgram(module, source);
+    if (failed(signature))
+      return mlir::failure();
+    bundle.manifest.arenaBytes = signature->arenaBytes;
+    bundle.manifest.checksIndices = signature->checksIndices;
+    bundle.manifest.inputs = toSlots(signature->inputs);
+    bundle.manifest.weights = toSlots(signature->weights);
+    bundle.manifest.outputs = toSlots(signature->outputs);
+    return mlir::success();
+  }
+
+  const CompileOptions &options;
+  Progress progress;
+  mlir::MLIRContext context{mlir::MLIRContext::Threading::DISABLED};
+  llvm::SourceMgr sources;
+  std::string diagnostics;
+  llvm::raw_string_ostream diagnosticStream{diagnostics};
+  mlir::SourceMgrDiagnosticHandler handler{sources, &context, diagnosticStream};
+  /// Holds the weights of an ONNX model.
+  std::optional<rt::TemporaryFolder> scratch;
+  std::optional<rt::WeightFiles> weights;
+};
+
+} // namespace
+
+llvm::Expected<Report> compile(CompileOptions options) {
+  try {
+    if (options.output.empty() && !options.planOnly)
+      return llvm::createStringError("name the output folder with -o");
+    if (options.noWeights && !options.weights.empty())
+      return llvm::createStringError("--weights and --no-weights conflict");
+    if (!options.device && !options.arch.empty())
+      options.device =
+          options.arch.starts_with("sm_") ? rt::Device::Cuda : rt::Device::Cpu;
+    rt::Device device =
+        options.device ? *options.device : findDevice(options.deviceIndex);
+    options.pipeline.device = device;
+    options.pipeline.freeBytes = [device, index = options.deviceIndex] {
+      return getFreeBytes(device, index);
+    };
+    return Compilation(options).run();
+  } catch (const std::exception &exception) {
+    return toError(exception);
+  }
+}
+
+} // namespace autochunk

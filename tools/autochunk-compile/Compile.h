@@ -1,0 +1,40 @@
+//===- Compile.h - From a model's file to a folder ------------------------===//
+
+#ifndef AUTOCHUNK_TOOLS_AUTOCHUNK_COMPILE_COMPILE_H
+#define AUTOCHUNK_TOOLS_AUTOCHUNK_COMPILE_COMPILE_H
+
+#include "autochunk/Transforms/Pipeline.h"
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace autochunk {
+
+/// docs/compiled-models.md describes each of these.
+struct CompileOptions {
+  std::string input, output;
+  /// Its `device` and `freeBytes` are filled in.
+  PipelineOptions pipeline;
+  std::optional<rt::Device> device;
+  int deviceIndex = 0;
+  std::string arch;
+  std::vector<std::string> dimensions;
+  std::string weights;
+  bool noWeights = false, planOnly = false, quiet = false;
+};
+
+/// An error is a MemoryLimitError, an UnavailableError or a plain message.
+llvm::Expected<Report> compile(CompileOptions options);
+
+/// A compiler, library or driver is missing.
+class UnavailableError
+    : public llvm::ErrorInfo<UnavailableError, llvm::StringError> {
+public:
+  using ErrorInfo::ErrorInfo;
+  static char ID; // NOLINT(readability-identifier-naming)
+};
+
+} // namespace autochunk
+
+#endif // AUTOCHUNK_TOOLS_AUTOCHUNK_COMPILE_COMPILE_H
