@@ -1,0 +1,205 @@
+//===- Attention.cpp - Attention, by cuDNN, by streaming or in blocks -----===//
+
+#include "CudnnGraph.h"
+#include "Gemm.h"
+#include "Kernels/Kernels.h"
+
+#include <bit>
+#include <limits>
+
+namespace autochunk::rt::cuda {
+namespace {
+
+/// The bytes to which every token of every head is aligned.
+int64_t getAlignment(const AttentionProblem &p, const AttentionOperands &o) {
+  int64_t strides = p.headSize | p.valueSize;
+  for (int i = 0; i < 3; ++i)
+    strides |= p.queryStrides[i] | p.keyStrides[i] | p.valueStrides[i];
+  return commonAlignment(o.query, o.key, o.value, o.output,
+                         strides * byteWidth(p.type));
+}
+
+/// cuDNN compiles a kernel for each problem, so it pays only for large ones. It
+/// gains nothing on small heads, where exponentials bound the time. And its
+/// treatment of masked rows is not PyTorch's, so biases stay with us.
+bool suitsCudnn(const AttentionProblem &p, const AttentionOperands &o) {
+  constexpr int64_t kMinScores = 1 << 26;
+  int64_t features = std::max(p.headSize, p.valueSize);
+  return byteWidth(p.type) == 2 && p.numBiases == 0 && features > 32 &&
+         features <= 256 && p.scale > 0 && getAlignment(p, o) == kVectorBytes &&
+         p.batch * p.heads * p.queries * p.keys >= kMinScores;
+}
+
+/// cuDNN recognises attention in this spelling of it.
+auto listCudnnPlans(Solver &solver, const AttentionProblem &p,
+                    Workspace workspace) {
+  using Tensor = CudnnGraph::Tensor;
+  CudnnGraph graph(solver, DType::F32);
+  auto declare = [&](int64_t heads, int64_t tokens, int64_t features,
+                     const int64_t *strides) {
+    return graph.operand(p.type, {p.batch, heads, tokens, features},
+                         {strides[0], strides[2], strides[1], 1}, kVectorBytes);
+  };
+  auto perQuery = [&](int64_t columns,
+                      std::optional<cudnnDataType_t> type = {}) {
+    return graph.temporary(
+        {p.batch, p.heads, p.queries, columns},
+        {p.heads * p.queries * columns, p.queries * columns, columns, 1}, type);
+  };
+  int64_t row = p.heads * p.valueSize;
+  const int64_t outputStrides[] = {p.queries * row, row, p.valueSize};
+  Tensor query = declare(p.heads, p.queries, p.headSize, p.queryStrides);
+  Tensor key = graph.operand(
+      p.type, {p.batch, p.keyHeads, p.headSize, p.keys},
+      {p.keyStrides[0], p.keyStrides[2], 1, p.keyStrides[1]}, kVectorBytes);
+  Tensor value = declare(p.keyHeads, p.keys, p.valueSize, p.valueStrides);
+  Tensor output = declare(p.heads, p.queries, p.valueSize, outputStrides);
+
+  Tensor scores = graph.multiply(query, key, perQuery(p.keys));
+  scores = graph.apply({CUDNN_POINTWISE_MUL, {scores, graph.scalar(4)}});
+  if (p.causal) {
+    auto indices = [&](int64_t axis) {
+      return graph.apply({CUDNN_POINTWISE_GEN_INDEX, {scores}, 1, axis},
+                         CUDNN_DATA_INT32);
+    };
+    Tensor visible = graph.apply(
+        {CUDNN_POINTWISE_CMP_GE, {indices(2), indices(3)}}, CUDNN_DATA_BOOLEAN);
+    scores = graph.apply(
+        {CUDNN_POINTWISE_BINARY_SELECT, {scores, graph.scalar(4), visible}});
+  }
+  Tensor maxima = graph.reduce(CUDNN_REDUCE_TENSOR_MAX, scores, perQuery(1));
+  Tensor weights =
+      graph.apply({CUDNN_POINTWISE_EXP,
+                   {graph.apply({CUDNN_POINTWISE_SUB, {scores, maxima}})}});
+  Tensor totals = graph.reduce(CUDNN_REDUCE_TENSOR_ADD, weights, perQuery(1));
+  // The pattern includes each row's log-sum-exp, even if nothing reads it.
+  graph.apply({CUDNN_POINTWISE_ADD,
+               {maxima, graph.apply({CUDNN_POINTWISE_LOG, {totals}})}});
+  weights =
+      graph.apply({CUDNN_POINTWISE_DIV, {weights, totals}}, toCudnn(p.type));
+  graph.multiply(weights, value, output);
+
+  return graph.listPlans<AttentionOperands>(
+      {workspace.bytes, /*allowTensorCores=*/true, /*allowCompiling=*/true},
+      [p](CudnnGraph::Launch launch) {
+        return [p, launch](const AttentionOperands &o, Workspace workspace) {
+          auto scale = static_cast<float>(p.scale);
+          float masked = -std::numeric_limits<float>::infinity();
+          std::vector<const void *> addresses{o.query, o.key, o.value, o.output,
+                                              &scale};
+          if (p.causal)
+            addresses.push_back(&masked);
+          launch(addresses, workspace);
+        };
+      });
+}
+
+/// Computes the queries and heads at `at`, from one block of keys after
+/// another.
+void attendToAllKeys(Solver &solver, const AttentionProblem &p,
+                     const AttentionOperands &o, BlockPosition at,
+                     void *workspace) {
+  AttentionBlock block(p);
+  auto scratch = [&](int64_t offset) {
+    return advance(workspace, offset, DType::U8);
+  };
+  int64_t sharing = p.heads / p.keyHeads;
+  auto locate = [&](const void *data, const int64_t *strides, int64_t token,
+                    int64_t head) {
+    return advance(
+        data, at.batch * strides[0] + token * strides[1] + head * strides[2],
+        p.type);
+  };
+  auto multiply = [&](int64_t n, int64_t k, Gemm::Layout lhs, Gemm::Layout rhs,
+                      Gemm::Layout output, const MatmulOperands &operands) {
+    gemm(solver,
+         {p.type, p.type == DType::F64 ? DType::F64 : DType::F32, at.heads,
+          at.queries, n, k, lhs, rhs, output, Activation::None, p.allowTF32},
+         operands, {workspace, kBookkeepingBytes});
+  };
+  Gemm::Layout query{std::max(p.queryStrides[1], p.headSize),
+                     p.queryStrides[2]};
+  Gemm::Layout key{std::max(p.keyStrides[1], p.headSize),
+                   sharing > 1 ? 0 : p.keyStrides[2], /*columnMajor=*/true};
+  Gemm::Layout value{std::max(p.valueStrides[1], p.valueSize),
+                     sharing > 1 ? 0 : p.valueStrides[2]};
+  Gemm::Layout scores{block.scorePitch, at.queries * block.scorePitch};
+  Gemm::Layout sums{block.sumPitch, at.queries * block.sumPitch};
+
+  int64_t visible = p.causal ? std::min(p.keys, at.query + at.queries) : p.keys;
+  for (at.key = 0; at.key < visible; at.key += block.keys) {
+    at.keys = std::min(block.keys, visible - at.key);
+    multiply(at.keys, p.headSize, query, key, scores,
+             {locate(o.query, p.queryStrides, at.query, at.head),
+              locate(o.key, p.keyStrides, at.key, at.head / sharing), nullptr,
+              nullptr, scratch(block.scores)});
+    check(launchOnlineSoftmax(p, o, at, workspace, solver.getStream()),
+          "compute attention");
+    multiply(p.valueSize, at.keys, scores, value, sums,
+             {scratch(block.weights),
+              locate(o.value, p.valueStrides, at.key, at.head / sharing),
+              nullptr, at.key > 0 ? scratch(block.sums) : nullptr,
+              scratch(block.sums)});
+  }
+  check(launchNormalize(p, o, at, workspace, solver.getStream()),
+        "compute attention");
+}
+
+/// Solves any problem, with products by cuBLASLt and an online softmax.
+void attendInBlocks(Solver &solver, const AttentionProblem &p,
+                    const AttentionOperands &o, Workspace workspace) {
+  AttentionBlock block(p);
+  if (workspace.bytes < block.end)
+    throw Error(AUTOCHUNK_INCOMPATIBLE, "attention needs ", block.end,
+                " bytes of workspace, but the model grants it ",
+                workspace.bytes, "; compile the model again");
+  // The heads of a block have their own keys, or all the same ones.
+  int64_t group = p.keyHeads == p.heads ? p.heads : p.heads / p.keyHeads;
+  BlockPosition at{};
+  for (at.batch = 0; at.batch < p.batch; ++at.batch) {
+    for (at.head = 0; at.head < p.heads; at.head += at.heads) {
+      at.heads = std::min(block.heads, group - at.head % group);
+      for (at.query = 0; at.query < p.queries; at.query += block.queries) {
+        at.queries = std::min(block.queries, p.queries - at.query);
+        attendToAllKeys(solver, p, o, at, workspace.data);
+      }
+    }
+  }
+}
+
+Key getKey(const AttentionProblem &p, const AttentionOperands &o) {
+  Key key("attention");
+  key.add("type", p.type, p.allowTF32)
+      .add("size", p.batch, p.heads, p.keyHeads, p.queries, p.keys, p.headSize,
+           p.valueSize)
+      .add("softmax", std::bit_cast<int64_t>(p.scale), p.causal,
+           p.zeroMaskedRows);
+  for (const int64_t *s : {p.queryStrides, p.keyStrides, p.valueStrides})
+    key.add("strides", s[0], s[1], s[2]);
+  for (const int64_t *s : std::span(p.biasStrides, p.numBiases))
+    key.add("bias", s[0], s[1], s[2], s[3]);
+  return key.add("aligned", getAlignment(p, o));
+}
+
+} // namespace
+
+void attention(Solver &solver, const AttentionProblem &p,
+               const AttentionOperands &o, Workspace workspace) {
+  auto propose = [&](Contest<AttentionOperands> &contest) {
+    if (suitsCudnn(p, o))
+      contest.enterFamily("cudnn", 1,
+                          [&] { return listCudnnPlans(solver, p, workspace); });
+    if (canStream(p))
+      contest.enter("streaming",
+                    [&solver, p](const AttentionOperands &o, Workspace) {
+                      check(launchStreamingAttention(p, o, solver.getStream()),
+                            "compute attention");
+                    });
+    else if (contest.empty())
+      contest.enter("blocks",
+                    std::bind_front(attendInBlocks, std::ref(solver), p));
+  };
+  solver.solve(getKey(p, o), o, workspace, propose);
+}
+
+} // namespace autochunk::rt::cuda

@@ -1,0 +1,70 @@
+find_path(
+  AUTOCHUNK_CUDNN_INCLUDE_DIR cudnn_graph.h
+  HINTS ENV CUDNN_ROOT ${AUTOCHUNK_NVCC}/../..
+  PATH_SUFFIXES include)
+find_library(
+  AUTOCHUNK_CUDNN_LIBRARY
+  NAMES cudnn libcudnn.so.9
+  HINTS ${AUTOCHUNK_CUDNN_INCLUDE_DIR}/..
+  PATH_SUFFIXES lib lib64)
+if(NOT AUTOCHUNK_CUDNN_INCLUDE_DIR OR NOT AUTOCHUNK_CUDNN_LIBRARY)
+  message(WARNING "cuDNN 9 was not found, so there will be no CUDA backend. "
+                  "Set CUDNN_ROOT to the folder with its include/ and lib/.")
+  return()
+endif()
+
+set(CMAKE_CUDA_COMPILER ${AUTOCHUNK_NVCC})
+set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+set(CMAKE_CUDA_ARCHITECTURES 80)
+enable_language(CUDA)
+# CMake 3.25.1 does not know that nvcc has C++20.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_EXTENSIONS OFF)
+find_library(
+  AUTOCHUNK_CUBLASLT_LIBRARY
+  NAMES cublasLt libcublasLt.so.13
+  HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} ${AUTOCHUNK_NVCC}/../..
+  PATH_SUFFIXES lib lib64 REQUIRED)
+
+autochunk_add_backend(
+  cuda
+  Attention.cpp
+  Choices.cpp
+  Conv.cpp
+  CudaBackend.cpp
+  CudnnGraph.cpp
+  Executor.cpp
+  Gemm.cpp
+  Graphs.cpp
+  Matmul.cpp
+  Solver.cpp
+  Kernels/Delay.cu
+  Kernels/DirectConv.cu
+  Kernels/Epilogue.cu
+  Kernels/Lines.cu
+  Kernels/OnlineSoftmax.cu
+  Kernels/StreamingAttention.cu)
+target_include_directories(
+  autochunk_cuda SYSTEM PRIVATE ${AUTOCHUNK_CUDNN_INCLUDE_DIR}
+                                ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+
+# One pass to PTX serves both kinds of machine code, and the driver compiles the
+# PTX itself for later GPUs.
+target_compile_options(
+  autochunk_cuda
+  PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_80,code=sm_90>)
+
+# cuDNN and cuBLASLt are named by soname, so a process that has loaded them, as
+# PyTorch has, shares its copies. Otherwise the search tries NVIDIA's wheels
+# beside our own, and then the copies that the build used.
+target_link_libraries(
+  autochunk_cuda PRIVATE ${AUTOCHUNK_CUDNN_LIBRARY}
+                         ${AUTOCHUNK_CUBLASLT_LIBRARY} ${CMAKE_DL_LIBS})
+target_link_options(autochunk_cuda PRIVATE LINKER:--exclude-libs,ALL)
+set_target_properties(
+  autochunk_cuda
+  PROPERTIES CUDA_RUNTIME_LIBRARY Static
+             INSTALL_RPATH
+             "$ORIGIN/../../nvidia/cudnn/lib;$ORIGIN/../../nvidia/cu13/lib"
+             INSTALL_RPATH_USE_LINK_PATH ON)

@@ -1,0 +1,30 @@
+//===- Choices.h - The winners of earlier tuning runs, on disk ------------===//
+
+#ifndef AUTOCHUNK_LIB_RUNTIME_CUDA_CHOICES_H
+#define AUTOCHUNK_LIB_RUNTIME_CUDA_CHOICES_H
+
+#include <filesystem>
+#include <string>
+#include <unordered_map>
+
+namespace autochunk::rt::cuda {
+
+/// Maps a problem's key to the name of its fastest plan. The file only saves
+/// time: if it is missing, damaged or read-only, problems are tuned again.
+class Choices {
+public:
+  /// `platform` names the device and the libraries, on which choices depend.
+  explicit Choices(std::string platform);
+
+  /// Empty if there is none.
+  std::string find(const std::string &key) const;
+  void remember(const std::string &key, const std::string &name);
+
+private:
+  std::filesystem::path file;
+  std::unordered_map<std::string, std::string> names;
+};
+
+} // namespace autochunk::rt::cuda
+
+#endif // AUTOCHUNK_LIB_RUNTIME_CUDA_CHOICES_H

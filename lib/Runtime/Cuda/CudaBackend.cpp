@@ -1,0 +1,114 @@
+//===- CudaBackend.cpp - The entry point of libautochunk_cuda.so ----------===//
+
+#include "Driver.h"
+#include "Executor.h"
+#include "Solver.h"
+
+namespace autochunk::rt::cuda {
+namespace {
+
+constexpr int kMinComputeCapability = 80;
+
+DeviceInfo describeDevice(int device) {
+  int count = 0;
+  if (cudaError_t status = cudaGetDeviceCount(&count))
+    throw Error(AUTOCHUNK_UNAVAILABLE, "no usable NVIDIA GPU (",
+                cudaGetErrorString(status), "); install a driver for CUDA ",
+                CUDART_VERSION / 1000, " or later, or use the CPU target");
+  if (device < 0 || device >= count)
+    throw Error(AUTOCHUNK_UNAVAILABLE, "there is no GPU ", device,
+                "; this machine has ", count);
+
+  cudaDeviceProp properties;
+  check(cudaGetDeviceProperties(&properties, device), "query the GPU");
+  DeviceInfo info{properties.name, describeLibraries(),
+                  properties.major * 10 + properties.minor};
+  if (info.computeCapability < kMinComputeCapability)
+    throw Error(AUTOCHUNK_UNAVAILABLE, "the ", info.name, " is sm_",
+                info.computeCapability, ", and AutoChunk needs sm_",
+                kMinComputeCapability, " or later");
+  return info;
+}
+
+class CudaBackend final : public Backend {
+public:
+  explicit CudaBackend(int device)
+      : device(device), info(describeDevice(device)) {}
+
+  DeviceInfo getInfo() override { return info; }
+
+  int64_t getFreeBytes() override {
+    DeviceScope scope(device);
+    size_t free = 0, total = 0;
+    check(cudaMemGetInfo(&free, &total), "query the GPU's memory");
+    return static_cast<int64_t>(free);
+  }
+
+  std::unique_ptr<Executor> createExecutor(Program *program,
+                                           Arity arity) override {
+    return cuda::createExecutor(program, arity, device,
+                                info.name + ' ' + info.libraries);
+  }
+
+  void *allocate(int64_t bytes) override {
+    DeviceScope scope(device);
+    void *memory = nullptr;
+    check(cudaMalloc(&memory, bytes),
+          "allocate " + std::to_string(bytes) + " bytes on the GPU");
+    return memory;
+  }
+  void deallocate(void *memory) noexcept override {
+    DeviceScope scope(device);
+    cudaFree(memory);
+  }
+
+  void upload(void *to, const void *host, int64_t bytes) override {
+    DeviceScope scope(device);
+    finish(cudaMemcpy(to, host, bytes, cudaMemcpyDefault), "copy to the GPU");
+  }
+  void download(void *host, const void *from, int64_t bytes) override {
+    DeviceScope scope(device);
+    finish(cudaMemcpy(host, from, bytes, cudaMemcpyDefault),
+           "copy from the GPU");
+  }
+  void fill(void *memory, uint8_t byte, int64_t bytes) override {
+    DeviceScope scope(device);
+    finish(cudaMemset(memory, byte, bytes), "fill the GPU's memory");
+  }
+
+  Stream createStream() override {
+    DeviceScope scope(device);
+    return cuda::createStream().release();
+  }
+  void destroyStream(Stream stream) noexcept override {
+    DeviceScope scope(device);
+    cudaStreamDestroy(static_cast<cudaStream_t>(stream));
+  }
+  void synchronize(Stream stream) override {
+    DeviceScope scope(device);
+    check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)),
+          "finish the device's work");
+  }
+
+  double time(Stream stream, const std::function<void()> &enqueue) override {
+    DeviceScope scope(device);
+    return timeOn(static_cast<cudaStream_t>(stream), enqueue);
+  }
+
+private:
+  /// These calls may return before the default stream has done their work.
+  static void finish(cudaError_t status, std::string_view action) {
+    check(status, action);
+    check(cudaStreamSynchronize(nullptr), action);
+  }
+
+  int device;
+  DeviceInfo info;
+};
+
+} // namespace
+} // namespace autochunk::rt::cuda
+
+autochunk::rt::Backend *autochunkCreateBackend(int deviceIndex) {
+  return new autochunk::rt::cuda::CudaBackend(deviceIndex);
+}

@@ -1,0 +1,95 @@
+//===- CudnnGraph.h - A thin layer over cuDNN's graph API -----------------===//
+
+#ifndef AUTOCHUNK_LIB_RUNTIME_CUDA_CUDNNGRAPH_H
+#define AUTOCHUNK_LIB_RUNTIME_CUDA_CUDNNGRAPH_H
+
+#include "Solver.h"
+
+#include <cudnn_graph.h>
+
+namespace autochunk::rt::cuda {
+
+void check(cudnnStatus_t status, std::string_view action);
+
+cudnnDataType_t toCudnn(DType type);
+
+using Sizes = std::vector<int64_t>;
+
+/// A graph of operations, from which cuDNN makes plans. Copies share it.
+class CudnnGraph {
+public:
+  struct Tensor {
+    cudnnBackendDescriptor_t descriptor;
+    Sizes sizes, strides;
+  };
+
+  struct Window {
+    Sizes strides, dilations, padLow, padHigh;
+  };
+
+  struct Pointwise {
+    cudnnPointwiseMode_t mode;
+    std::vector<Tensor> inputs;
+    /// Multiplies the second input.
+    double secondScale = 1;
+    /// The dimension whose indices GEN_INDEX gives.
+    int64_t axis = -1;
+  };
+
+  /// Which engines may compete.
+  struct Limits {
+    int64_t workspaceBytes;
+    bool allowTensorCores;
+    /// Compiling an engine at run time takes about a second.
+    bool allowCompiling;
+  };
+
+  /// Runs a plan, given the address of each operand in order of declaration.
+  using Launch = Plan<std::vector<const void *>>;
+
+  /// `computeType` is F32 or F64.
+  CudnnGraph(Solver &solver, DType computeType);
+
+  /// A tensor in device memory.
+  Tensor operand(DType type, Sizes sizes, Sizes strides, int64_t alignment);
+  /// An operand that is one float on the host.
+  Tensor scalar(size_t rank);
+  /// A tensor that is never stored, by default of the compute type.
+  Tensor temporary(Sizes sizes, Sizes strides,
+                   std::optional<cudnnDataType_t> type = {});
+
+  /// These return their `result`.
+  Tensor convolve(const Tensor &input, const Tensor &filter, const Window &,
+                  bool accumulate, const Tensor &result);
+  Tensor multiply(const Tensor &lhs, const Tensor &rhs, const Tensor &result);
+  Tensor reduce(cudnnReduceTensorOp_t, const Tensor &input,
+                const Tensor &result);
+  Tensor apply(const Pointwise &, const Tensor &result);
+  /// The result is a temporary of the first input's shape.
+  Tensor apply(const Pointwise &, std::optional<cudnnDataType_t> type = {});
+
+  /// Completes the graph, and returns a builder for each engine that cuDNN
+  /// suggests, best first. `bind` makes a plan of the engine's Launch.
+  template <typename Operands, typename Bind>
+  auto listPlans(Limits limits, Bind bind) {
+    std::vector<typename Contest<Operands>::Builder> builders;
+    for (cudnnBackendDescriptor_t engine : listEngines())
+      builders.push_back([=, *this]() -> Plan<Operands> {
+        Launch launch = build(engine, limits);
+        return launch ? Plan<Operands>(bind(launch)) : nullptr;
+      });
+    return builders;
+  }
+
+private:
+  std::vector<cudnnBackendDescriptor_t> listEngines();
+  /// Empty if the engine does not apply, or is beyond the limits.
+  Launch build(cudnnBackendDescriptor_t engine, Limits limits) const;
+
+  struct State;
+  std::shared_ptr<State> state;
+};
+
+} // namespace autochunk::rt::cuda
+
+#endif // AUTOCHUNK_LIB_RUNTIME_CUDA_CUDNNGRAPH_H

@@ -1,0 +1,16 @@
+//===- Executor.h - Runs one program on a GPU -----------------------------===//
+
+#ifndef AUTOCHUNK_LIB_RUNTIME_CUDA_EXECUTOR_H
+#define AUTOCHUNK_LIB_RUNTIME_CUDA_EXECUTOR_H
+
+#include "Backend.h"
+
+namespace autochunk::rt::cuda {
+
+/// `platform` names the device and the libraries.
+std::unique_ptr<Executor> createExecutor(Program *program, Arity arity,
+                                         int device, std::string platform);
+
+} // namespace autochunk::rt::cuda
+
+#endif // AUTOCHUNK_LIB_RUNTIME_CUDA_EXECUTOR_H

@@ -1,0 +1,220 @@
+//===- Gemm.cpp - One call of cuBLASLt ------------------------------------===//
+//
+// cuBLASLt's epilogues need a column-major result. A row-major matrix is its
+// own transpose in column-major order, so we ask for output' = rhs' * lhs'.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Gemm.h"
+#include "Kernels/Kernels.h"
+
+namespace autochunk::rt::cuda {
+
+void check(cublasStatus_t status, std::string_view action) {
+  if (status != CUBLAS_STATUS_SUCCESS)
+    throw Error(status == CUBLAS_STATUS_ALLOC_FAILED ? AUTOCHUNK_OUT_OF_MEMORY
+                                                     : AUTOCHUNK_DEVICE_ERROR,
+                "cannot ", action, ": ", cublasLtGetStatusString(status));
+}
+
+namespace {
+
+constexpr int kAlgorithmsToTime = 6;
+
+cudaDataType_t toCublas(DType type) {
+  switch (type) {
+  case DType::F16:
+    return CUDA_R_16F;
+  case DType::BF16:
+    return CUDA_R_16BF;
+  case DType::F64:
+    return CUDA_R_64F;
+  default:
+    return CUDA_R_32F;
+  }
+}
+
+template <typename Setter, typename Descriptor, typename Name, typename T>
+void set(Setter setter, Descriptor &descriptor, Name name, const T &value) {
+  check(setter(&descriptor, name, static_cast<const void *>(&value), sizeof(T)),
+        "describe a product");
+}
+
+/// The descriptors of a Gemm. They are plain data, and need no destruction.
+struct Description {
+  cublasLtMatmulDescOpaque_t operation;
+  cublasLtMatrixLayoutOpaque_t lhs, rhs, output;
+
+  Description(const Gemm &g, bool hasBias, Activation activation) {
+    bool wide = g.type == DType::F64;
+    bool tf32 = g.type == DType::F32 && g.allowTF32;
+    cublasComputeType_t narrow =
+        tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    check(cublasLtMatmulDescInit(&operation, wide ? CUBLAS_COMPUTE_64F : narrow,
+                                 wide ? CUDA_R_64F : CUDA_R_32F),
+          "describe a product");
+    auto setter = cublasLtMatmulDescSetAttribute;
+    set(setter, operation, CUBLASLT_MATMUL_DESC_TRANSA,
+        g.rhs.columnMajor ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(setter, operation, CUBLASLT_MATMUL_DESC_TRANSB,
+        g.lhs.columnMajor ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(setter, operation, CUBLASLT_MATMUL_DESC_EPILOGUE,
+        getEpilogue(hasBias, activation));
+    describe(lhs, g.type, g.batch, g.m, g.k, g.lhs);
+    describe(rhs, g.type, g.batch, g.k, g.n, g.rhs);
+    describe(output, g.outputType, g.batch, g.m, g.n, g.output);
+  }
+
+  void setBias(const void *bias) {
+    set(cublasLtMatmulDescSetAttribute, operation,
+        CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+  }
+
+private:
+  static cublasLtEpilogue_t getEpilogue(bool hasBias, Activation activation) {
+    if (activation == Activation::Relu)
+      return hasBias ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_RELU;
+    if (activation == Activation::GeluTanh)
+      return hasBias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
+    return hasBias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
+  }
+
+  static void describe(cublasLtMatrixLayoutOpaque_t &matrix, DType type,
+                       int64_t batch, int64_t rows, int64_t columns,
+                       Gemm::Layout layout) {
+    if (!layout.columnMajor)
+      std::swap(rows, columns);
+    check(cublasLtMatrixLayoutInit(&matrix, toCublas(type), rows, columns,
+                                   layout.pitch),
+          "describe a matrix");
+    auto setter = cublasLtMatrixLayoutSetAttribute;
+    set(setter, matrix, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
+        static_cast<int32_t>(batch));
+    set(setter, matrix, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+        layout.batchStride);
+  }
+};
+
+/// The bytes to which every row of each operand is aligned.
+struct Alignments {
+  uint32_t lhs, rhs, output;
+
+  Alignments(const Gemm &g, const MatmulOperands &o)
+      : lhs(of(g.type, g.lhs, o.lhs)), rhs(of(g.type, g.rhs, o.rhs)),
+        output(of(g.outputType, g.output, o.output, o.residual, o.bias)) {}
+
+private:
+  template <typename... Pointers>
+  static uint32_t of(DType type, Gemm::Layout layout, Pointers... pointers) {
+    return commonAlignment(
+        (layout.pitch | layout.batchStride) * byteWidth(type), pointers...);
+  }
+};
+
+std::vector<cublasLtMatmulHeuristicResult_t>
+findAlgorithms(Solver &solver, Description &d, Alignments alignments,
+               Workspace workspace) {
+  cublasLtMatmulPreferenceOpaque_t preference;
+  check(cublasLtMatmulPreferenceInit(&preference), "describe a product");
+  auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
+    set(cublasLtMatmulPreferenceSetAttribute, preference, name, value);
+  };
+  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace.bytes);
+  // A split reduction must not round its parts to a half type.
+  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+         CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignments.rhs);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignments.lhs);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignments.output);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignments.output);
+
+  std::vector<cublasLtMatmulHeuristicResult_t> results(kAlgorithmsToTime);
+  int count = 0;
+  cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+      solver.getCublas(), &d.operation, &d.rhs, &d.lhs, &d.output, &d.output,
+      &preference, kAlgorithmsToTime, results.data(), &count);
+  if (status == CUBLAS_STATUS_ALLOC_FAILED)
+    check(status, "plan a product");
+  results.resize(status == CUBLAS_STATUS_SUCCESS ? count : 0);
+  return results;
+}
+
+template <typename Scale>
+void launch(Solver &solver, Description d,
+            const cublasLtMatmulAlgo_t &algorithm, const MatmulOperands &o,
+            Workspace workspace) {
+  if (o.bias)
+    d.setBias(o.bias);
+  Scale alpha = 1, beta = o.residual ? 1 : 0;
+  check(cublasLtMatmul(solver.getCublas(), &d.operation, &alpha, o.rhs, &d.rhs,
+                       o.lhs, &d.lhs, &beta, o.residual ? o.residual : o.output,
+                       &d.output, o.output, &d.output, &algorithm,
+                       workspace.data, workspace.bytes, solver.getStream()),
+        "multiply matrices");
+}
+
+/// Plans that do the whole Gemm in one library call.
+auto listLibraryPlans(Solver &solver, const Gemm &g, const MatmulOperands &o,
+                      Workspace workspace) {
+  Description description(g, o.bias != nullptr, g.activation);
+  if (o.bias)
+    description.setBias(o.bias);
+  auto run = g.type == DType::F64 ? launch<double> : launch<float>;
+  std::vector<Contest<MatmulOperands>::Builder> builders;
+  for (const auto &result :
+       findAlgorithms(solver, description, Alignments(g, o), workspace)) {
+    Plan<MatmulOperands> plan =
+        std::bind_front(run, std::ref(solver), description, result.algo);
+    builders.emplace_back([plan] { return plan; });
+  }
+  return builders;
+}
+
+/// Leaves the bias and the activation to a kernel of ours.
+void multiplyThenFinish(Solver &solver, const Gemm &g, const MatmulOperands &o,
+                        Workspace workspace) {
+  Gemm plain = g;
+  plain.activation = Activation::None;
+  gemm(solver, plain, {o.lhs, o.rhs, nullptr, o.residual, o.output}, workspace);
+
+  int64_t pitch = g.output.pitch;
+  int64_t together = g.output.batchStride == g.m * pitch ? g.batch : 1;
+  for (int64_t i = 0; i < g.batch; i += together) {
+    void *output = advance(o.output, i * g.output.batchStride, g.outputType);
+    check(launchEpilogue({g.outputType, together * g.m, g.n, pitch, pitch,
+                          g.activation, output, o.bias, nullptr, output},
+                         solver.getStream()),
+          "finish a product");
+  }
+}
+
+} // namespace
+
+void gemm(Solver &solver, const Gemm &g, const MatmulOperands &operands,
+          Workspace workspace) {
+  Alignments alignments(g, operands);
+  Key key("gemm");
+  key.add("type", g.type, g.outputType, g.allowTF32)
+      .add("size", g.batch, g.m, g.n, g.k)
+      .add("lhs", g.lhs.pitch, g.lhs.batchStride, g.lhs.columnMajor)
+      .add("rhs", g.rhs.pitch, g.rhs.batchStride, g.rhs.columnMajor)
+      .add("output", g.output.pitch, g.output.batchStride)
+      .add("epilogue", operands.bias != nullptr, operands.residual != nullptr,
+           operands.residual == operands.output, g.activation)
+      .add("aligned", alignments.lhs, alignments.rhs, alignments.output);
+
+  solver.solve(key, operands, workspace, [&](Contest<MatmulOperands> &contest) {
+    // The library's GELU uses the hardware's tanh, good to about 11 bits.
+    bool exact =
+        byteWidth(g.type) > 2 && !(g.type == DType::F32 && g.allowTF32);
+    if (g.activation != Activation::GeluTanh || !exact)
+      contest.enterFamily("cublas", kAlgorithmsToTime, [&] {
+        return listLibraryPlans(solver, g, operands, workspace);
+      });
+    if (contest.empty() && (operands.bias || g.activation != Activation::None))
+      contest.enter("unfused",
+                    std::bind_front(multiplyThenFinish, std::ref(solver), g));
+  });
+}
+
+} // namespace autochunk::rt::cuda

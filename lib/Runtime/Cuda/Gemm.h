@@ -1,0 +1,39 @@
+//===- Gemm.h - One call of cuBLASLt --------------------------------------===//
+
+#ifndef AUTOCHUNK_LIB_RUNTIME_CUDA_GEMM_H
+#define AUTOCHUNK_LIB_RUNTIME_CUDA_GEMM_H
+
+#include "Solver.h"
+
+#include <cublasLt.h>
+
+namespace autochunk::rt::cuda {
+
+void check(cublasStatus_t status, std::string_view action);
+
+/// A MatmulProblem with one batch dimension, and any pitch for its output.
+struct Gemm {
+  struct Layout {
+    /// The elements from one row to the next, or one column if `columnMajor`.
+    int64_t pitch;
+    int64_t batchStride = 0;
+    bool columnMajor = false;
+
+    int64_t rowStride() const { return columnMajor ? 1 : pitch; }
+    int64_t columnStride() const { return columnMajor ? pitch : 1; }
+  };
+
+  DType type, outputType;
+  int64_t batch, m, n, k;
+  /// The output is row-major, and the residual has its layout.
+  Layout lhs, rhs, output;
+  Activation activation;
+  bool allowTF32;
+};
+
+/// The bias and the residual count unless they are null.
+void gemm(Solver &, const Gemm &, const MatmulOperands &, Workspace);
+
+} // namespace autochunk::rt::cuda
+
+#endif // AUTOCHUNK_LIB_RUNTIME_CUDA_GEMM_H

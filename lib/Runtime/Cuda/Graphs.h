@@ -1,0 +1,51 @@
+//===- Graphs.h - Replays calls as CUDA graphs ----------------------------===//
+
+#ifndef AUTOCHUNK_LIB_RUNTIME_CUDA_GRAPHS_H
+#define AUTOCHUNK_LIB_RUNTIME_CUDA_GRAPHS_H
+
+#include "Driver.h"
+
+#include <list>
+#include <set>
+#include <vector>
+
+namespace autochunk::rt::cuda {
+
+using Graph = Owned<cudaGraph_t, cudaGraphDestroy>;
+using ExecutableGraph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
+
+/// Puts one call on the stream that it is given.
+using Enqueue = std::function<void(cudaStream_t)>;
+
+/// Records what `enqueue` does, and runs none of it.
+Graph capture(const Enqueue &enqueue);
+
+ExecutableGraph instantiate(const Graph &graph);
+
+/// The graphs of one program's latest calls. A graph has a call's addresses
+/// built in, and callers' allocators tend to cycle through a few sets of them.
+///
+/// An executable graph takes device memory. So a stream's first call makes all
+/// that the stream adds, and later calls only update the least recently used.
+class GraphCache {
+public:
+  using Addresses = std::vector<const void *>;
+
+  /// Returns the graph of the call with these addresses, to run on `stream`.
+  cudaGraphExec_t get(const Addresses &addresses, cudaStream_t stream,
+                      const Enqueue &enqueue);
+
+private:
+  struct Entry {
+    /// Empty until the entry is used.
+    Addresses addresses;
+    ExecutableGraph graph;
+  };
+  /// The most recently used is first.
+  std::list<Entry> entries;
+  std::set<cudaStream_t> streams;
+};
+
+} // namespace autochunk::rt::cuda
+
+#endif // AUTOCHUNK_LIB_RUNTIME_CUDA_GRAPHS_H

@@ -1,0 +1,111 @@
+//===- Elements.cuh - Element types on the device -------------------------===//
+
+#ifndef AUTOCHUNK_LIB_RUNTIME_CUDA_KERNELS_ELEMENTS_CUH
+#define AUTOCHUNK_LIB_RUNTIME_CUDA_KERNELS_ELEMENTS_CUH
+
+#include "Kernels.h"
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+namespace autochunk::rt::cuda {
+
+template <typename T>
+constexpr bool kIsHalf =
+    std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfloat16>;
+
+/// The type in which to compute on a T.
+template <typename T>
+using Wide = std::conditional_t<kIsHalf<T>, float, T>;
+
+/// Adjacent elements that move in as few accesses as can be.
+template <typename T, int Size>
+struct alignas(Size * sizeof(T) < 16 ? Size * sizeof(T) : 16) Vector {
+  T at[Size];
+};
+
+/// Calls `launch` with a value of the float type that `type` names, and returns
+/// the status of its launches.
+template <typename Launch>
+cudaError_t launchForFloat(DType type, Launch launch) {
+  switch (type) {
+  case DType::F16:
+    launch(__half());
+    break;
+  case DType::BF16:
+    launch(__nv_bfloat16());
+    break;
+  case DType::F32:
+    launch(float());
+    break;
+  case DType::F64:
+    launch(double());
+    break;
+  default:
+    return cudaErrorInvalidValue;
+  }
+  return cudaGetLastError();
+}
+
+/// Likewise for any type.
+template <typename Launch>
+cudaError_t launchForType(DType type, Launch launch) {
+  auto with = [&](auto value) { return launch(value), cudaGetLastError(); };
+  switch (type) {
+  case DType::Bool:
+    return with(bool());
+  case DType::I8:
+    return with(int8_t());
+  case DType::I16:
+    return with(int16_t());
+  case DType::I32:
+    return with(int32_t());
+  case DType::I64:
+    return with(int64_t());
+  case DType::U8:
+    return with(uint8_t());
+  case DType::U16:
+    return with(uint16_t());
+  case DType::U32:
+    return with(uint32_t());
+  case DType::U64:
+    return with(uint64_t());
+  default:
+    return launchForFloat(type, launch);
+  }
+}
+
+constexpr int kBlockThreads = 256;
+
+/// The blocks of kBlockThreads that give each of `count` items a thread.
+inline unsigned blocksFor(int64_t count) {
+  return static_cast<unsigned>(ceilDiv(count, kBlockThreads));
+}
+
+__device__ inline int64_t globalThread() {
+  return int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+}
+
+/// Removes the fastest coordinate from a flat index, and returns it.
+__device__ inline int64_t peel(int64_t &index, int64_t size) {
+  int64_t coordinate = index % size;
+  index /= size;
+  return coordinate;
+}
+
+template <typename T>
+__device__ T activate(T x, Activation activation) {
+  if (activation == Activation::Relu)
+    return x < 0 ? T(0) : x;
+  if (activation == Activation::GeluTanh) {
+    T inner = T(0.7978845608028654) * (x + T(0.044715) * x * x * x);
+    return T(0.5) * x * (1 + tanh(inner));
+  }
+  return x;
+}
+
+} // namespace autochunk::rt::cuda
+
+#endif // AUTOCHUNK_LIB_RUNTIME_CUDA_KERNELS_ELEMENTS_CUH

@@ -1,0 +1,76 @@
+//===- Kernels.h - The backend's own kernels ------------------------------===//
+//
+// Each function enqueues its work and returns the status of the launch.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef AUTOCHUNK_LIB_RUNTIME_CUDA_KERNELS_KERNELS_H
+#define AUTOCHUNK_LIB_RUNTIME_CUDA_KERNELS_KERNELS_H
+
+#include "autochunk/Runtime/Cuda/Workspaces.h"
+
+#include <cuda_runtime_api.h>
+
+namespace autochunk::rt::cuda {
+
+/// The largest power of two, up to kVectorBytes, that divides each of the
+/// pointers and byte counts.
+template <typename... Addresses>
+int64_t commonAlignment(Addresses... addresses) {
+  uint64_t bits = (uint64_t{kVectorBytes} | ... | uint64_t(addresses));
+  return static_cast<int64_t>(bits & -bits);
+}
+
+/// output = activation(input + bias + residual), on matrices of floats.
+struct Epilogue {
+  DType type;
+  int64_t rows, columns;
+  /// The residual has the output's pitch.
+  int64_t inputPitch, outputPitch;
+  Activation activation;
+  /// The bias and the residual may be null. The output may be the input or the
+  /// residual.
+  const void *input, *bias, *residual;
+  void *output;
+};
+cudaError_t launchEpilogue(const Epilogue &, cudaStream_t);
+
+/// Solves any convolution, slowly, in no workspace.
+cudaError_t launchDirectConv(const ConvProblem &, const ConvOperands &,
+                             cudaStream_t);
+
+/// Solves a problem for which `canStream` holds.
+cudaError_t launchStreamingAttention(const AttentionProblem &,
+                                     const AttentionOperands &, cudaStream_t);
+
+/// The part of an attention problem that an AttentionBlock now holds.
+struct BlockPosition {
+  int64_t batch, head, query, key;
+  int64_t heads, queries, keys;
+};
+
+/// Turns the block's scores into weights, and rescales the sums and totals of
+/// earlier keys where a row has a new maximum.
+cudaError_t launchOnlineSoftmax(const AttentionProblem &,
+                                const AttentionOperands &,
+                                const BlockPosition &, void *workspace,
+                                cudaStream_t);
+
+/// Divides the block's sums by their totals, into the output.
+cudaError_t launchNormalize(const AttentionProblem &, const AttentionOperands &,
+                            const BlockPosition &, void *workspace,
+                            cudaStream_t);
+
+cudaError_t launchScan(const ScanProblem &, const void *input, void *output,
+                       cudaStream_t);
+cudaError_t launchArgsort(const ArgsortProblem &, const void *input,
+                          void *output, void *workspace, cudaStream_t);
+cudaError_t launchScatter(const ScatterProblem &, const ScatterOperands &,
+                          cudaStream_t);
+
+/// Keeps the stream busy, so that work queued behind starts without gaps.
+cudaError_t launchDelay(int microseconds, cudaStream_t);
+
+} // namespace autochunk::rt::cuda
+
+#endif // AUTOCHUNK_LIB_RUNTIME_CUDA_KERNELS_KERNELS_H

@@ -1,0 +1,206 @@
+//===- Lines.cu - Scan, argsort and scatter -------------------------------===//
+//
+// All three work on the lines along the middle of [outer, length, inner].
+//
+//===----------------------------------------------------------------------===//
+
+#include "Elements.cuh"
+
+#include <bit>
+
+namespace autochunk::rt::cuda {
+namespace {
+
+/// Max and Min propagate NaN.
+template <typename T>
+__device__ T combine(Combiner combiner, T a, T b) {
+  switch (combiner) {
+  case Combiner::Sum:
+    return T(a + b);
+  case Combiner::Product:
+    return T(a * b);
+  case Combiner::Max:
+    return a > b || a != a ? a : b;
+  case Combiner::Min:
+    return a < b || a != a ? a : b;
+  default:
+    return b;
+  }
+}
+
+/// The offset of the first element of a line.
+__device__ int64_t lineStart(int64_t line, int64_t length, int64_t inner) {
+  return line / inner * length * inner + line % inner;
+}
+
+/// The threads of a block along y share a line. Each reduces one segment, and
+/// then scans it, starting from the totals of the segments before.
+template <typename T>
+__global__ void scan(ScanProblem p, const T *input, T *output) {
+  __shared__ Wide<T> totals[kBlockThreads];
+  int64_t line = globalThread(), start = lineStart(line, p.length, p.inner);
+  int64_t segment = (p.length + blockDim.y - 1) / blockDim.y;
+  int64_t begin = threadIdx.y * segment, end = min(begin + segment, p.length);
+  bool active = line < p.outer * p.inner && begin < end;
+
+  Wide<T> running{};
+  bool empty = true;
+  auto absorb = [&](Wide<T> value) {
+    running = empty ? value : combine(p.combiner, running, value);
+    empty = false;
+  };
+  if (active && end < p.length) {
+#pragma unroll 1
+    for (int64_t i = begin; i < end; ++i)
+      absorb(Wide<T>(input[start + i * p.inner]));
+    totals[threadIdx.y * blockDim.x + threadIdx.x] = running;
+  }
+  __syncthreads();
+  if (!active)
+    return;
+  empty = true;
+#pragma unroll 1
+  for (unsigned y = 0; y < threadIdx.y; ++y)
+    absorb(totals[y * blockDim.x + threadIdx.x]);
+#pragma unroll 1
+  for (int64_t i = begin; i < end; ++i) {
+    absorb(Wide<T>(input[start + i * p.inner]));
+    output[start + i * p.inner] = T(running);
+  }
+}
+
+/// One pass of a merge sort: joins pairs of sorted runs of positions. Each
+/// position finds its place by a binary search of the other run. A null `from`
+/// stands for the positions in order.
+template <typename T>
+__global__ void mergeRuns(ArgsortProblem p, const T *values,
+                          const int64_t *from, int64_t *to, int64_t run) {
+  int64_t index = globalThread();
+  if (index >= p.outer * p.length * p.inner)
+    return;
+  int64_t slot = index / p.inner % p.length, start = index - slot * p.inner;
+  auto positionAt = [&](int64_t i) {
+    return from ? from[start + i * p.inner] : i;
+  };
+  auto precedes = [&](int64_t i, int64_t j) {
+    auto a = Wide<T>(values[start + (p.descending ? j : i) * p.inner]);
+    auto b = Wide<T>(values[start + (p.descending ? i : j) * p.inner]);
+    bool tied = a == b || (a != a && b != b);
+    return tied ? i < j : a < b || b != b;
+  };
+
+  int64_t position = positionAt(slot), other = ((slot / run) ^ 1) * run;
+  int64_t low = other, high = min(other + run, p.length);
+  while (low < high) {
+    int64_t middle = (low + high) / 2;
+    if (precedes(positionAt(middle), position))
+      low = middle + 1;
+    else
+      high = middle;
+  }
+  int64_t merged = slot / (2 * run) * 2 * run + slot % run + low - other;
+  to[start + merged * p.inner] = position;
+}
+
+/// Replaces `*address` by `update(*address)`, atomically. A narrow element is
+/// swapped as part of the aligned word around it.
+template <typename T, typename Update>
+__device__ void updateAtomically(T *address, Update update) {
+  using Word = std::conditional_t<
+      sizeof(T) <= 2, unsigned short,
+      std::conditional_t<sizeof(T) == 4, unsigned, unsigned long long>>;
+  uintptr_t offset = reinterpret_cast<uintptr_t>(address) % sizeof(Word);
+  auto *word =
+      reinterpret_cast<Word *>(reinterpret_cast<char *>(address) - offset);
+  Word expected, seen = *word;
+  do {
+    expected = seen;
+    Word bits = expected >> 8 * offset;
+    T value;
+    memcpy(&value, &bits, sizeof(T));
+    value = update(value);
+    memcpy(&bits, &value, sizeof(T));
+    Word change = (bits ^ (expected >> 8 * offset)) << 8 * offset;
+    seen = atomicCAS(word, expected, Word(expected ^ change));
+  } while (seen != expected);
+}
+
+/// A thread applies, in order, one run of the updates of one line.
+template <typename T>
+__global__ void scatter(ScatterProblem p, const int64_t *indices,
+                        const T *updates, T *output, int64_t run) {
+  int64_t rest = globalThread(), line = peel(rest, p.outer * p.inner);
+  int64_t from = lineStart(line, p.updates, p.inner);
+  output += lineStart(line, p.length, p.inner);
+#pragma unroll 1
+  for (int64_t u = rest * run; u < min((rest + 1) * run, p.updates); ++u) {
+    int64_t index = indices[from + u * p.inner];
+    if (index < -p.length || index >= p.length)
+      continue;
+    T *element = output + (index < 0 ? index + p.length : index) * p.inner;
+    auto update = [&, value = Wide<T>(updates[from + u * p.inner])](T old) {
+      return T(combine(p.combiner, Wide<T>(old), value));
+    };
+    if (run >= p.updates || p.combiner == Combiner::Replace)
+      *element = update(*element);
+    else
+      updateAtomically(element, update);
+  }
+}
+
+/// Enough threads to occupy a GPU.
+constexpr int64_t kManyThreads = 1 << 15;
+
+} // namespace
+
+cudaError_t launchScan(const ScanProblem &p, const void *input, void *output,
+                       cudaStream_t stream) {
+  int64_t lines = p.outer * p.inner;
+  unsigned segments = std::bit_floor<unsigned>(std::clamp<int64_t>(
+      std::min(kManyThreads / lines, p.length / 16), 1, kBlockThreads));
+  dim3 block(kBlockThreads / segments, segments);
+  return launchForType(p.type, [&]<typename T>(T) {
+    scan<<<ceilDiv(lines, block.x), block, 0, stream>>>(
+        p, static_cast<const T *>(input), static_cast<T *>(output));
+  });
+}
+
+cudaError_t launchArgsort(const ArgsortProblem &p, const void *input,
+                          void *output, void *workspace, cudaStream_t stream) {
+  int passes = std::max<int>(std::bit_width<uint64_t>(p.length - 1), 1);
+  unsigned blocks = blocksFor(p.outer * p.length * p.inner);
+  return launchForType(p.type, [&]<typename T>(T) {
+    const int64_t *from = nullptr;
+    for (int pass = 0; pass < passes; ++pass) {
+      // The buffers alternate, so that the last pass writes the output.
+      auto *to =
+          static_cast<int64_t *>((passes - pass) % 2 ? output : workspace);
+      mergeRuns<<<blocks, kBlockThreads, 0, stream>>>(
+          p, static_cast<const T *>(input), from, to, int64_t{1} << pass);
+      from = to;
+    }
+  });
+}
+
+cudaError_t launchScatter(const ScatterProblem &p, const ScatterOperands &o,
+                          cudaStream_t stream) {
+  int64_t lines = p.outer * p.inner;
+  if (o.output != o.input)
+    if (cudaError_t status = cudaMemcpyAsync(
+            o.output, o.input, lines * p.length * byteWidth(p.type),
+            cudaMemcpyDeviceToDevice, stream))
+      return status;
+
+  // One thread to a line gives a repeatable result. Only a few long lines are
+  // worth giving that up for.
+  int64_t run =
+      std::max<int64_t>(ceilDiv(p.updates, ceilDiv(kManyThreads, lines)), 1024);
+  unsigned blocks = blocksFor(lines * ceilDiv(p.updates, run));
+  return launchForType(p.type, [&]<typename T>(T) {
+    scatter<<<blocks, kBlockThreads, 0, stream>>>(
+        p, static_cast<const int64_t *>(o.indices),
+        static_cast<const T *>(o.updates), static_cast<T *>(o.output), run);
+  });
+}
+
+} // namespace autochunk::rt::cuda

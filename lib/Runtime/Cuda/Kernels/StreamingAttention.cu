@@ -1,0 +1,503 @@
+//===- StreamingAttention.cu - Attention that never stores scores ---------===//
+//
+// A block of four warps owns some queries of one head, and streams tiles of
+// keys and values through shared memory, two stages deep. Scores live in
+// registers, under an online softmax (as in Dao's FlashAttention-2). A head is
+// padded with zeros to the next size for which there is a kernel.
+//
+// With small heads the exponentials bound the time, and not the products.
+//
+//===----------------------------------------------------------------------===//
+
+#include "TensorCores.cuh"
+
+namespace autochunk::rt::cuda {
+namespace {
+
+constexpr int kWarps = 4, kThreads = 32 * kWarps;
+constexpr float kLog2E = 1.4426950408889634f;
+
+/// Split asks for f32's accuracy, where T is float.
+template <typename T, int Features, bool Split>
+struct Tiling {
+  using Element = T;
+  static constexpr int kFeatures = Features;
+  static constexpr bool kSplit = Split;
+  /// The elements in 16 bytes.
+  static constexpr int kVector = kVectorBytes / sizeof(T);
+  /// A warp owns this many bands of 16 queries.
+  static constexpr int kBands = Features <= (kIsHalf<T> ? 64 : 16) ? 2 : 1;
+  /// Small heads need many warps on a multiprocessor to hide their latencies.
+  static constexpr int kRowBytes = Features * sizeof(T);
+  static constexpr int kMinBlocks = Split || kRowBytes > 64 ? 2
+                                    : kRowBytes > 32        ? 3
+                                                            : 4;
+  static constexpr int kWarpQueries = 16 * kBands;
+  static constexpr int kQueries = kWarps * kWarpQueries;
+  static constexpr int kKeys = !kIsHalf<T> && Features == 64 ? 32 : 64;
+  /// Rows are padded, to spread a column over the banks of shared memory.
+  static constexpr int kPitch = Features + kVector, kBiasPitch = kKeys + 8;
+  /// A stage holds a tile of keys and then one of values.
+  static constexpr int kStage = 2 * kKeys * kPitch;
+  static_assert(kQueries <= 2 * kKeys, "queries pass through one stage");
+
+  /// The rows that a warp keeps of a bias.
+  __host__ __device__ static int biasRows(const AttentionProblem &p, int bias) {
+    if (bias >= p.numBiases)
+      return 0;
+    return p.biasStrides[bias][2] == 0 ? 1 : kWarpQueries;
+  }
+};
+
+/// Which operands can be copied 16 bytes at a time.
+struct Vectorizable {
+  bool query, key, value, biases[2];
+};
+
+/// A matrix in global memory, which reads as zero past its edges.
+template <typename T>
+struct Matrix {
+  const T *data;
+  int64_t rowStride, columnStride;
+  int rows, columns;
+  bool vectorizable;
+};
+
+/// Starts to copy the tile at (top, left) to shared memory. `thread` is one of
+/// the Threads that share the work.
+template <int Rows, int Columns, int Pitch, int Threads, typename T>
+__device__ void fetchTile(T *tile, const Matrix<T> &matrix, int top, int left,
+                          int thread) {
+  constexpr int kVector = kVectorBytes / sizeof(T);
+  constexpr int kAcross = Columns / kVector, kDown = Threads / kAcross;
+  int row = thread / kAcross, column = thread % kAcross * kVector;
+  int width = max(0, min(matrix.columns - left - column, kVector));
+  const T *from = matrix.data + (top + row) * matrix.rowStride;
+  tile += row * Pitch + column;
+  if (Rows < kDown && row >= Rows)
+    return;
+  if (matrix.vectorizable && top + Rows <= matrix.rows) {
+    from += width ? left + column : 0;
+#pragma unroll
+    for (int down = 0; down < Rows; down += kDown)
+      copyAsync(tile + down * Pitch, from + down * matrix.rowStride,
+                width * sizeof(T));
+    return;
+  }
+  from += (left + column) * matrix.columnStride;
+#pragma unroll 1
+  for (int down = 0; down < Rows; down += kDown) {
+    int count = top + row + down < matrix.rows ? width : 0;
+    Vector<T, kVector> values{};
+#pragma unroll
+    for (int i = 0; i < kVector; ++i)
+      if (i < count)
+        values.at[i] = from[down * matrix.rowStride + i * matrix.columnStride];
+    *reinterpret_cast<decltype(values) *>(tile + down * Pitch) = values;
+  }
+}
+
+/// Waits until all the block can read the first Rows of a stage. For TF32, each
+/// thread first rounds what it fetched.
+template <typename Tiles, int Rows>
+__device__ void awaitStage(typename Tiles::Element *stage) {
+  awaitCopies();
+  if constexpr (!kIsHalf<typename Tiles::Element> && !Tiles::kSplit) {
+    constexpr int kAcross = Tiles::kFeatures / 4, kDown = kThreads / kAcross;
+    static_assert(Tiles::kKeys % kDown == 0);
+    stage += threadIdx.x / kAcross * Tiles::kPitch + threadIdx.x % kAcross * 4;
+#pragma unroll
+    for (int down = 0; down < Rows; down += kDown) {
+      auto *place =
+          reinterpret_cast<Vector<float, 4> *>(stage + down * Tiles::kPitch);
+      Vector<float, 4> values = *place;
+      for (float &value : values.at)
+        value = roundToTF32(value);
+      *place = values;
+    }
+  }
+  __syncthreads();
+}
+
+/// What a warp holds in registers. Arrays go by band, then by group of 8
+/// columns, then by a lane's four places in a product (see TensorCores.cuh).
+template <typename Tiles>
+struct Warp {
+  using T = typename Tiles::Element;
+  static constexpr int kBands = Tiles::kBands, kPitch = Tiles::kPitch;
+  static constexpr int kVector = Tiles::kVector, kDepth = 2 * kVector;
+  static constexpr int kSteps = Tiles::kFeatures / kDepth;
+  static constexpr int kKeyGroups = Tiles::kKeys / 8;
+  static constexpr int kFeatureGroups = Tiles::kFeatures / 8;
+
+  int lane = threadIdx.x % 32, laneRow = lane / 4, laneColumn = lane % 4 * 2;
+  uint32_t queries[kBands][kSteps][4];
+  float scores[kBands][kKeyGroups][4];
+  float sums[kBands][kFeatureGroups][4] = {};
+  /// For a lane's two rows in each band. A total covers the lane's own columns.
+  float maxima[kBands][2], totals[kBands][2] = {};
+
+  __device__ static void product(float (&to)[4], const uint32_t (&a)[4],
+                                 uint32_t b0, uint32_t b1) {
+    if constexpr (Tiles::kSplit)
+      multiplyAddSplit(to, a, b0, b1);
+    else
+      multiplyAdd<T>(to, a, b0, b1);
+  }
+
+  /// Calls `visit(row, column, first, second)` on each pair of neighbours that
+  /// this lane holds of `matrix`.
+  template <int Groups, typename Visit>
+  __device__ void forEachPair(float (&matrix)[kBands][Groups][4], Visit visit) {
+#pragma unroll
+    for (int half = 0; half < 2 * kBands; ++half)
+#pragma unroll
+      for (int group = 0; group < Groups; ++group) {
+        float *pair = matrix[half / 2][group] + half % 2 * 2;
+        visit(half * 8 + laneRow, group * 8 + laneColumn, pair[0], pair[1]);
+      }
+  }
+
+  __device__ explicit Warp(const T *queryTile) {
+    queryTile += lane % 16 * kPitch + lane / 16 * kVector;
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      maxima[band][0] = maxima[band][1] = -INFINITY;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step)
+        loadMatrices(queries[band][step],
+                     queryTile + band * 16 * kPitch + step * kDepth);
+    }
+  }
+
+  __device__ void computeScores(const T *keys) {
+    forEachPair(scores, [](int, int, float &a, float &b) { a = b = 0; });
+    keys += (lane / 16 * 8 + lane % 8) * kPitch + lane / 8 % 2 * kVector;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step)
+#pragma unroll
+      for (int group = 0; group < kKeyGroups; group += 2) {
+        uint32_t k[4];
+        loadMatrices(k, keys + group * 8 * kPitch + step * kDepth);
+#pragma unroll
+        for (int band = 0; band < kBands; ++band) {
+          product(scores[band][group], queries[band][step], k[0], k[1]);
+          product(scores[band][group + 1], queries[band][step], k[2], k[3]);
+        }
+      }
+  }
+
+  /// scores = scores * scale + bias, where a Pitch of zero repeats one row.
+  template <int Pitch>
+  __device__ void addBias(const T *bias, float scale) {
+    forEachPair(scores, [&](int row, int column, float &a, float &b) {
+      auto pair =
+          *reinterpret_cast<const Vector<T, 2> *>(bias + row * Pitch + column);
+      a = fmaf(a, scale, float(pair.at[0]));
+      b = fmaf(b, scale, float(pair.at[1]));
+    });
+  }
+
+  /// Turns each score into exp2(factor * (score - its row's maximum)). One
+  /// fused operation does for that unless the scores are `extreme`: a mask of
+  /// the lowest float would overflow in it.
+  __device__ void exponentiate(float factor, bool extreme) {
+    float offsets[kBands][2];
+#pragma unroll
+    for (int half = 0; half < 2 * kBands; ++half) {
+      int band = half / 2, row = half % 2;
+      float maximum = maxima[band][row];
+#pragma unroll
+      for (int group = 0; group < kKeyGroups; ++group)
+        maximum = fmaxf(maximum, fmaxf(scores[band][group][2 * row],
+                                       scores[band][group][2 * row + 1]));
+      maximum = fmaxf(maximum, __shfl_xor_sync(~0u, maximum, 1));
+      maximum = fmaxf(maximum, __shfl_xor_sync(~0u, maximum, 2));
+      float reference = maximum == -INFINITY ? 0 : maximum;
+      float decay = fastExp2((maxima[band][row] - reference) * factor);
+      maxima[band][row] = maximum;
+      offsets[band][row] = -reference;
+      totals[band][row] *= decay;
+#pragma unroll
+      for (int i = 0; i < 2 * kFeatureGroups; ++i)
+        sums[band][i / 2][2 * row + i % 2] *= decay;
+    }
+
+    auto forEachScore = [&](auto update) {
+#pragma unroll
+      for (int band = 0; band < kBands; ++band)
+#pragma unroll
+        for (int i = 0; i < 4 * kKeyGroups; ++i)
+          update(scores[band][i / 4][i % 4], band, i % 4 / 2);
+    };
+    if (extreme)
+      forEachScore([&](float &score, int band, int row) {
+        score += offsets[band][row];
+      });
+    float offsetFactor = extreme ? 0 : factor;
+    forEachScore([&](float &score, int band, int row) {
+      score = fastExp2(fmaf(score, factor, offsets[band][row] * offsetFactor));
+      totals[band][row] += score;
+    });
+  }
+
+  __device__ void addValues(const T *values)
+    requires kIsHalf<T>
+  {
+    values += lane % 16 * kPitch + lane / 16 * 8;
+#pragma unroll
+    for (int group = 0; group < kKeyGroups; group += 2) {
+      uint32_t weights[kBands][4];
+#pragma unroll
+      for (int i = 0; i < 4 * kBands; ++i) {
+        const float *pair = scores[i / 4][group + i % 4 / 2] + i % 2 * 2;
+        weights[i / 4][i % 4] = packHalves<T>(pair[0], pair[1]);
+      }
+#pragma unroll
+      for (int feature = 0; feature < kFeatureGroups; feature += 2) {
+        uint32_t v[4];
+        loadTransposed(v, values + group * 8 * kPitch + feature * 8);
+#pragma unroll
+        for (int band = 0; band < kBands; ++band) {
+          product(sums[band][feature], weights[band], v[0], v[1]);
+          product(sums[band][feature + 1], weights[band], v[2], v[3]);
+        }
+      }
+    }
+  }
+
+  /// A lane holds the weights of neighbouring keys, where a TF32 product wants
+  /// keys four apart. Reading the values in the same order makes up for it.
+  __device__ void addValues(const T *values)
+    requires(!kIsHalf<T>)
+  {
+    // Tensor cores truncate their sums, so each tile starts from zero.
+    float tile[kBands][kFeatureGroups][4] = {};
+    // Rounds to nearest. A weight that is NaN has already spoilt its total.
+    auto bits = [](float weight) {
+      return __float_as_uint(weight) + (Tiles::kSplit ? 0 : 0x1000);
+    };
+    values += laneColumn * kPitch + laneRow;
+#pragma unroll
+    for (int group = 0; group < kKeyGroups; ++group)
+#pragma unroll
+      for (int feature = 0; feature < kFeatureGroups; ++feature) {
+        const T *v = values + group * 8 * kPitch + feature * 8;
+#pragma unroll
+        for (int band = 0; band < kBands; ++band) {
+          const float *w = scores[band][group];
+          product(tile[band][feature],
+                  {bits(w[0]), bits(w[2]), bits(w[1]), bits(w[3])},
+                  __float_as_uint(v[0]), __float_as_uint(v[kPitch]));
+        }
+      }
+#pragma unroll
+    for (int band = 0; band < kBands; ++band)
+#pragma unroll
+      for (int i = 0; i < 4 * kFeatureGroups; ++i)
+        sums[band][i / 4][i % 4] += tile[band][i / 4][i % 4];
+  }
+
+  /// Writes the first `rows` of the warp's results.
+  __device__ void store(const AttentionProblem &p, T *output, int rows) {
+#pragma unroll
+    for (int half = 0; half < 2 * kBands; ++half) {
+      float total = totals[half / 2][half % 2];
+      total += __shfl_xor_sync(~0u, total, 1);
+      total += __shfl_xor_sync(~0u, total, 2);
+      float inverse = total == 0 && p.zeroMaskedRows ? 0 : 1 / total;
+#pragma unroll
+      for (int i = 0; i < 2 * kFeatureGroups; ++i)
+        sums[half / 2][i / 2][half % 2 * 2 + i % 2] *= inverse;
+    }
+    int width = p.valueSize;
+    bool paired = width % 2 == 0 &&
+                  reinterpret_cast<uintptr_t>(output) % (2 * sizeof(T)) == 0;
+    forEachPair(sums, [&](int row, int column, float a, float b) {
+      if (row >= rows || column >= width)
+        return;
+      T *to = output + row * p.heads * width + column;
+      if (paired) {
+        *reinterpret_cast<Vector<T, 2> *>(to) = {T(a), T(b)};
+        return;
+      }
+      to[0] = T(a);
+      if (column + 1 < width)
+        to[1] = T(b);
+    });
+  }
+};
+
+template <typename Tiles>
+__global__ void __launch_bounds__(kThreads, Tiles::kMinBlocks)
+    streamingAttention(const __grid_constant__ AttentionProblem p,
+                       const __grid_constant__ AttentionOperands operands,
+                       const __grid_constant__ Vectorizable vectorizable) {
+  using T = typename Tiles::Element;
+  constexpr int kKeys = Tiles::kKeys, kQueries = Tiles::kQueries;
+  constexpr int kFeatures = Tiles::kFeatures, kPitch = Tiles::kPitch;
+  constexpr int kWarpQueries = Tiles::kWarpQueries;
+  constexpr int kBiasPitch = Tiles::kBiasPitch;
+  extern __shared__ uint4 shared[];
+  auto stage = [&](int tile) {
+    return reinterpret_cast<T *>(shared) + tile % 2 * Tiles::kStage;
+  };
+
+  // The last queries go first: under a causal mask they take longest.
+  int queries = p.queries, keys = p.keys, warpIndex = threadIdx.x / 32;
+  unsigned blocksPerHead = (queries + kQueries - 1) / kQueries;
+  int top = (blocksPerHead - 1 - blockIdx.x % blocksPerHead) * kQueries;
+  int warpTop = top + warpIndex * kWarpQueries;
+  unsigned head = blockIdx.x / blocksPerHead % unsigned(p.heads);
+  unsigned batch = blockIdx.x / blocksPerHead / unsigned(p.heads);
+  unsigned keyHead = head / (unsigned(p.heads) / unsigned(p.keyHeads));
+
+  auto tokens = [&](const void *data, const int64_t *strides, unsigned head,
+                    int count, int width, bool vectorizable) {
+    const T *start =
+        static_cast<const T *>(data) + batch * strides[0] + head * strides[2];
+    return Matrix<T>{start, strides[1], 1, count, width, vectorizable};
+  };
+  Matrix<T> query = tokens(operands.query, p.queryStrides, head, queries,
+                           p.headSize, vectorizable.query);
+  Matrix<T> key = tokens(operands.key, p.keyStrides, keyHead, keys, p.headSize,
+                         vectorizable.key);
+  Matrix<T> value = tokens(operands.value, p.valueStrides, keyHead, keys,
+                           p.valueSize, vectorizable.value);
+  auto fetchKeys = [&](int tile) {
+    constexpr auto fetch = fetchTile<kKeys, kFeatures, kPitch, kThreads, T>;
+    fetch(stage(tile), key, tile * kKeys, 0, threadIdx.x);
+    fetch(stage(tile) + kKeys * kPitch, value, tile * kKeys, 0, threadIdx.x);
+  };
+
+  // Each warp has its own rows of the biases, so one stage of them is enough.
+  int firstRows = Tiles::biasRows(p, 0);
+  int allRows = firstRows + Tiles::biasRows(p, 1);
+  auto biasTile = [&](int b) {
+    return stage(0) + 2 * Tiles::kStage +
+           (warpIndex * allRows + b * firstRows) * kBiasPitch;
+  };
+  auto fetchBiases = [&](int tile) {
+#pragma unroll 1
+    for (int b = 0; b < p.numBiases; ++b) {
+      const int64_t *s = p.biasStrides[b];
+      const T *start = static_cast<const T *>(operands.biases[b]) +
+                       batch * s[0] + head * s[1];
+      Matrix<T> bias{start, s[2], s[3], queries, keys, vectorizable.biases[b]};
+      if (s[2] == 0)
+        fetchTile<1, kKeys, kBiasPitch, 32>(biasTile(b), bias, 0, tile * kKeys,
+                                            threadIdx.x % 32);
+      else
+        fetchTile<kWarpQueries, kKeys, kBiasPitch, 32>(
+            biasTile(b), bias, warpTop, tile * kKeys, threadIdx.x % 32);
+    }
+  };
+
+  fetchTile<kQueries, kFeatures, kPitch, kThreads>(stage(1), query, top, 0,
+                                                   threadIdx.x);
+  fetchKeys(0);
+  fetchBiases(0);
+  awaitStage<Tiles, kQueries>(stage(1));
+  Warp<Tiles> warp(stage(1) + warpIndex * kWarpQueries * kPitch);
+
+  // A positive scale keeps the order of scores, so it can wait for exp2.
+  float scale = p.scale;
+  bool scaleFirst = p.numBiases > 0 || !(scale > 0);
+  int visibleKeys = p.causal ? min(keys, top + kQueries) : keys;
+  for (int tile = 0, left = 0; left < visibleKeys; ++tile, left += kKeys) {
+    bool isLast = left + kKeys >= visibleKeys;
+    awaitStage<Tiles, 2 * kKeys>(stage(tile));
+    if (!isLast)
+      fetchKeys(tile + 1);
+    warp.computeScores(stage(tile));
+
+    if (p.numBiases > 0) {
+#pragma unroll 1
+      for (int b = 0; b < p.numBiases; ++b) {
+        if (p.biasStrides[b][2] == 0)
+          warp.template addBias<0>(biasTile(b), b == 0 ? scale : 1);
+        else
+          warp.template addBias<kBiasPitch>(biasTile(b), b == 0 ? scale : 1);
+      }
+      __syncwarp();
+      if (!isLast)
+        fetchBiases(tile + 1);
+    } else if (scaleFirst) {
+      warp.forEachPair(warp.scores, [&](int, int, float &a, float &b) {
+        a *= scale;
+        b *= scale;
+      });
+    }
+
+    if (left + kKeys > (p.causal ? min(keys, warpTop + 1) : keys))
+      warp.forEachPair(
+          warp.scores, [&](int row, int column, float &a, float &b) {
+            int end = (p.causal ? min(keys, warpTop + row + 1) : keys) - left;
+            a = column < end ? a : -INFINITY;
+            b = column + 1 < end ? b : -INFINITY;
+          });
+    warp.exponentiate(scaleFirst ? kLog2E : scale * kLog2E, scaleFirst);
+    warp.addValues(stage(tile) + kKeys * kPitch);
+  }
+
+  int64_t row = (batch * p.queries + warpTop) * p.heads + head;
+  warp.store(p, static_cast<T *>(operands.output) + row * p.valueSize,
+             queries - warpTop);
+}
+
+Vectorizable findVectorizable(const AttentionProblem &p,
+                              const AttentionOperands &o) {
+  auto aligned = [&](const void *data, const int64_t *strides) {
+    int64_t bits = strides[0] | strides[1] | strides[2];
+    return commonAlignment(data, bits * byteWidth(p.type)) == kVectorBytes;
+  };
+  Vectorizable result{aligned(o.query, p.queryStrides),
+                      aligned(o.key, p.keyStrides),
+                      aligned(o.value, p.valueStrides),
+                      {}};
+  for (int b = 0; b < p.numBiases; ++b)
+    result.biases[b] =
+        p.biasStrides[b][3] == 1 && aligned(o.biases[b], p.biasStrides[b]);
+  return result;
+}
+
+/// Launches the kernel of the first of the sizes that holds a head.
+template <typename T, bool Split, int Features, int... Larger>
+cudaError_t launch(const AttentionProblem &p, const AttentionOperands &operands,
+                   cudaStream_t stream) {
+  if constexpr (sizeof...(Larger) > 0)
+    if (std::max(p.headSize, p.valueSize) > Features)
+      return launch<T, Split, Larger...>(p, operands, stream);
+
+  using Tiles = Tiling<T, Features, Split>;
+  auto sharedBytes = [](int biasRows) -> int {
+    return (2 * Tiles::kStage + kWarps * biasRows * Tiles::kBiasPitch) *
+           sizeof(T);
+  };
+  auto kernel = streamingAttention<Tiles>;
+  if (cudaError_t status = cudaFuncSetAttribute(
+          kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+          sharedBytes(2 * Tiles::kWarpQueries)))
+    return status;
+  unsigned blocks = p.batch * p.heads * ceilDiv(p.queries, Tiles::kQueries);
+  int biasRows = Tiles::biasRows(p, 0) + Tiles::biasRows(p, 1);
+  kernel<<<blocks, kThreads, sharedBytes(biasRows), stream>>>(
+      p, operands, findVectorizable(p, operands));
+  return cudaGetLastError();
+}
+
+} // namespace
+
+cudaError_t launchStreamingAttention(const AttentionProblem &p,
+                                     const AttentionOperands &operands,
+                                     cudaStream_t stream) {
+  if (p.type == DType::F16)
+    return launch<__half, false, 16, 32, 64, 128>(p, operands, stream);
+  if (p.type == DType::BF16)
+    return launch<__nv_bfloat16, false, 16, 32, 64, 128>(p, operands, stream);
+  if (p.allowTF32)
+    return launch<float, false, 8, 32, 64>(p, operands, stream);
+  return launch<float, true, 8, 32, 64>(p, operands, stream);
+}
+
+} // namespace autochunk::rt::cuda

@@ -1,0 +1,100 @@
+//===- Solver.cpp - Finds, times and keeps the plans of library calls -----===//
+
+#include "Solver.h"
+#include "CudnnGraph.h"
+#include "Gemm.h"
+#include "Kernels/Kernels.h"
+
+#include <limits>
+
+namespace autochunk::rt::cuda {
+
+std::string describeLibraries() {
+  auto dotted = [](size_t version) {
+    return std::to_string(version / 10000) + '.' +
+           std::to_string(version / 100 % 100) + '.' +
+           std::to_string(version % 100);
+  };
+  return "CUDA " + std::to_string(CUDART_VERSION / 1000) + '.' +
+         std::to_string(CUDART_VERSION / 10 % 100) + ", cuDNN " +
+         dotted(cudnnGetVersion()) + ", cuBLAS " + dotted(cublasLtGetVersion());
+}
+
+void Solver::begin(cudaStream_t stream, bool tune) {
+  this->stream = stream;
+  this->tune = tune;
+  cudnnHasStream = false;
+}
+
+cudnnContext *Solver::getCudnn() {
+  if (!cudnn) {
+    cudnnHandle_t handle = nullptr;
+    check(cudnnCreate(&handle), "start cuDNN");
+    cudnn.reset(handle, cudnnDestroy);
+  }
+  if (!cudnnHasStream)
+    check(cudnnSetStream(cudnn.get(), stream), "give cuDNN the stream");
+  cudnnHasStream = true;
+  return cudnn.get();
+}
+
+cublasLtContext *Solver::getCublas() {
+  if (!cublas) {
+    cublasLtHandle_t handle = nullptr;
+    check(cublasLtCreate(&handle), "start cuBLASLt");
+    cublas.reset(handle, cublasLtDestroy);
+  }
+  return cublas.get();
+}
+
+/// The device's seconds for one `run`, without the host's time to enqueue it.
+static double measure(cudaStream_t stream, const std::function<void()> &run) {
+  // The first run loads the kernel.
+  run();
+  constexpr double kLongEnough = 500e-6;
+  if (double seconds = timeOn(stream, run); seconds > kLongEnough)
+    return seconds;
+
+  constexpr int kRuns = 4, kMicrosecondsToEnqueue = 50;
+  check(launchDelay(kRuns * kMicrosecondsToEnqueue, stream), "time a plan");
+  double seconds = timeOn(stream, [&] {
+    for (int i = 0; i < kRuns; ++i)
+      run();
+  });
+  return seconds / kRuns;
+}
+
+size_t Solver::pick(const std::string &key, std::span<const std::string> names,
+                    const std::function<void(size_t)> &run) {
+  if (names.empty())
+    throw Error(AUTOCHUNK_DEVICE_ERROR, "no library kernel solves ", key);
+  if (names.size() == 1 || !tune) {
+    log(key, ": ", names[0]);
+    return 0;
+  }
+
+  size_t winner = 0;
+  double least = std::numeric_limits<double>::infinity();
+  for (size_t i = 0; i < names.size(); ++i) {
+    try {
+      double seconds = measure(stream, [&] { run(i); });
+      log("  ", names[i], " takes ", seconds * 1e6, " us");
+      if (seconds < least) {
+        least = seconds;
+        winner = i;
+      }
+    } catch (const Error &error) {
+      // An engine may refuse its operands only once it sees them.
+      log("  ", names[i], " fails: ", error.what());
+      if (error.getStatus() == AUTOCHUNK_OUT_OF_MEMORY)
+        throw;
+      check(cudaStreamSynchronize(stream), "time the plans of " + key);
+    }
+  }
+  log(key, ": ", names[winner]);
+  if (least < std::numeric_limits<double>::infinity())
+    choices.remember(key, names[winner]);
+  return winner;
+}
+
+} // namespace autochunk::rt::cuda

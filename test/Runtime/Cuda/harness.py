@@ -1,0 +1,251 @@
+"""Makes single library calls on the CUDA backend, with PyTorch's tensors as operands.
+
+The structures mirror include/autochunk/Runtime/Problems.h. Each builder returns a
+`Call` on random operands, which also knows how PyTorch computes the same result.
+"""
+
+import ctypes as C
+import functools
+import math
+import os
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+LIBRARIES = Path(os.environ.get("AUTOCHUNK_TEST_LIBRARIES", Path(__file__).parents[3] / "build/lib"))
+
+f16, bf16, f32, f64 = FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+DTYPES = [*FLOATS, torch.bool, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8]
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": torch.relu,
+    "gelu": functools.partial(F.gelu, approximate="tanh"),
+}
+COMBINERS = ["replace", "sum", "prod", "amax", "amin"]
+GUARD_BYTES = 4096
+
+
+def struct(kind, *groups):
+    fields = [(name, ctype) for ctype, names in groups for name in names.split()]
+    return type("Problem", (C.Structure,), {"_fields_": fields, "kind": kind})
+
+
+i32, i64, flag = C.c_int32, C.c_int64, C.c_bool
+Conv = struct(
+    0,
+    (i32, "type rank"),
+    (i64, "batch inChannels outChannels groups"),
+    (i64 * 3, "input output window strides dilations padLow padHigh"),
+    (i64 * 5, "filterStrides"),
+    (flag, "hasBias hasResidual"),
+    (i32, "activation"),
+    (flag, "allowTF32"),
+)
+Matmul = struct(
+    1,
+    (i32, "type outputType batchRank"),
+    (i64 * 4, "batch"),
+    (i64, "m n k"),
+    (i64 * 6, "lhsStrides rhsStrides"),
+    (flag, "hasBias hasResidual"),
+    (i32, "activation"),
+    (flag, "allowTF32"),
+)
+Attention = struct(
+    2,
+    (i32, "type"),
+    (i64, "batch heads keyHeads queries keys headSize valueSize"),
+    (i64 * 3, "queryStrides keyStrides valueStrides"),
+    (i32, "numBiases"),
+    (i64 * 4 * 2, "biasStrides"),
+    (C.c_double, "scale"),
+    (flag, "causal zeroMaskedRows allowTF32"),
+)
+Scan = struct(3, (i32, "type"), (i64, "outer length inner"), (i32, "combiner"))
+Argsort = struct(4, (i32, "type"), (i64, "outer length inner"), (flag, "descending"))
+Scatter = struct(5, (i32, "type"), (i64, "outer length updates inner"), (i32, "combiner"))
+Header = struct(None, (i32, "problemKind"), (C.c_void_p, "problem"), (i64, "workspaceBytes"))
+
+
+@functools.cache
+def library():
+    harness = C.CDLL(str(LIBRARIES / "libautochunk_cuda_harness.so"))
+    harness.getGrant.restype = i64
+    harness.createExecutor.restype = harness.run.restype = C.c_char_p
+    harness.run.argtypes = [C.c_void_p] * 7
+    return harness
+
+
+def check(message):
+    if message:
+        raise RuntimeError(message.decode())
+
+
+class Call:
+    """One problem, with its executor and workspace. `reference(*inputs)` is PyTorch's answer."""
+
+    def __init__(self, problem, inputs, output, reference=None):
+        self.problem, self.inputs, self.output, self.reference = problem, inputs, output, reference
+        self.header = Header(problem.kind, C.addressof(problem))
+        self.grant(library().getGrant(C.byref(self.header)))
+        self.executor = C.c_void_p()
+        backend = bytes(LIBRARIES / "libautochunk_cuda.so")
+        check(library().createExecutor(backend, C.byref(self.executor)))
+
+    def __del__(self):
+        library().destroyExecutor(self.executor)
+
+    def grant(self, size):
+        self.header.workspaceBytes = size
+        self.workspace = torch.full((size + GUARD_BYTES,), 255, dtype=torch.uint8, device="cuda")
+        return self
+
+    def run(self, output=None, seconds=None):
+        """Enqueues the call on the current stream."""
+        output = self.output if output is None else output
+        inputs = (C.c_void_p * 5)(*(None if x is None else x.data_ptr() for x in self.inputs))
+        check(
+            library().run(
+                self.executor,
+                C.byref(self.header),
+                inputs,
+                output.data_ptr(),
+                self.workspace.data_ptr(),
+                torch.cuda.current_stream().cuda_stream,
+                seconds,
+            )
+        )
+        return output
+
+    def profile(self):
+        """Returns the seconds that the backend's own profile gives the call."""
+        seconds = C.c_double()
+        self.run(seconds=C.byref(seconds))
+        return seconds.value
+
+    def compare(self):
+        """Returns our result, from poisoned memory, and PyTorch's in f64."""
+        expected = self.reference(*(None if x is None else x.double() for x in self.inputs))
+        in_place = any(x is self.output for x in self.inputs)
+        before = self.output.clone() if in_place else math.nan
+        # The tuning run would add to an output that is also an operand.
+        self.run()
+        self.output[...] = before
+        self.workspace.fill_(255)
+        self.run()
+        assert (self.workspace[-GUARD_BYTES:] == 255).all(), "the workspace was overrun"
+        return self.output, expected
+
+
+def random(shape, dtype, offset=0, scale=1.0):
+    """A normal sample that starts `offset` elements past an aligned address."""
+    storage = torch.empty(math.prod(shape) + offset, dtype=dtype, device="cuda")
+    return storage.normal_(std=scale)[offset:].view(shape)
+
+
+def make_epilogue(shape, dtype, bias, residual, activation, offset):
+    """Returns bias, residual, output, the problem's flags, and the epilogue in PyTorch."""
+    output = random(shape, dtype, offset)
+    operands = (
+        random(shape[-1:], dtype, offset) if bias else None,
+        {None: None, "in place": output}.get(residual) if residual != "apart" else output.clone(),
+    )
+
+    def finish(x, *terms):
+        for term in terms:
+            x = x if term is None else x + term
+        return ACTIVATIONS[activation](x)
+
+    flags = (bias, residual is not None, list(ACTIVATIONS).index(activation))
+    return operands, output, flags, finish
+
+
+def conv(dtype, shape, channels, window, *, stride=1, dilation=1, pads=None, groups=1,
+         bias=True, residual=None, activation=None, tf32=False, offset=0):  # fmt: skip
+    """`shape` is [batch, spatial..., channels]; `pads` has a (low, high) for each spatial."""
+    batch, *sizes, depth = shape
+    rank = len(sizes)
+    window = (window,) * rank if isinstance(window, int) else window
+    pads = pads or [(dilation * (w // 2),) * 2 for w in window]
+    outputs = [
+        (size + sum(pad) - dilation * (w - 1) - 1) // stride + 1
+        for size, pad, w in zip(sizes, pads, window, strict=True)
+    ]
+    fan_in = math.prod(window) * depth // groups
+    weight = random((channels, *window, depth // groups), dtype, offset, fan_in**-0.5)
+    terms, output, flags, finish = make_epilogue(
+        (batch, *outputs, channels), dtype, bias, residual, activation, offset
+    )
+
+    def reference(x, weight, *terms):
+        x, padding = x.movedim(-1, 1), [low for low, _ in pads]
+        if any(low != high for low, high in pads):
+            x, padding = F.pad(x, [p for pad in reversed(pads) for p in pad]), 0
+        convolve = getattr(F, f"conv{rank}d")
+        y = convolve(x, weight.movedim(-1, 1), None, stride, padding, dilation, groups)
+        return finish(y.movedim(1, -1), *terms)
+
+    spatial = (sizes, outputs, window, [stride] * rank, [dilation] * rank, *zip(*pads, strict=True))
+    problem = Conv(
+        DTYPES.index(dtype), rank, batch, depth, channels, groups,
+        *map(tuple, spatial), weight.stride(), *flags, tf32,
+    )  # fmt: skip
+    return Call(problem, [random(shape, dtype, offset), weight, *terms], output, reference)
+
+
+def matmul(dtype, lhs, rhs, *, transposed="", output_type=None, bias=False, residual=None,
+           activation=None, tf32=False, offset=0):  # fmt: skip
+    """`lhs` and `rhs` are shapes; those named in `transposed` are stored column-major."""
+    batch = torch.broadcast_shapes(lhs[:-2], rhs[:-2])
+    (m, k), n = lhs[-2:], rhs[-1]
+
+    def operand(name, shape, scale):
+        if name in transposed:
+            matrix = random((*shape[:-2], shape[-1], shape[-2]), dtype, offset, scale).mT
+        else:
+            matrix = random(shape, dtype, offset, scale)
+        return matrix.expand(*batch, -1, -1)
+
+    a, b = operand("lhs", lhs, 1), operand("rhs", rhs, k**-0.5)
+    output_type = output_type or dtype
+    terms, output, flags, finish = make_epilogue(
+        (*batch, m, n), output_type, bias, residual, activation, offset
+    )
+    problem = Matmul(
+        DTYPES.index(dtype), DTYPES.index(output_type), len(batch), tuple(batch),
+        m, n, k, a.stride(), b.stride(), *flags, tf32,
+    )  # fmt: skip
+    return Call(problem, [a, b, *terms], output, lambda a, b, *terms: finish(a @ b, *terms))
+
+
+def attention(dtype, batch, heads, queries, size, *, keys=None, key_heads=None, value_size=None,
+              biases=(), scale=None, causal=False, zero_masked=False, tf32=False, offset=0):  # fmt: skip
+    """Query, key and value are slices of one projection. A bias is a tensor or a shape."""
+    keys, key_heads, value_size = keys or queries, key_heads or heads, value_size or size
+    scale = size**-0.5 if scale is None else scale
+    widths = [heads * size, key_heads * size, key_heads * value_size]
+    q, k, v = random((batch, max(queries, keys), sum(widths)), dtype, offset).split(widths, -1)
+    q = q[:, :queries].unflatten(-1, (heads, -1))
+    k, v = (x[:, :keys].unflatten(-1, (key_heads, -1)) for x in (k, v))
+    biases = [random(b, dtype, offset) if isinstance(b, tuple) else b for b in biases]
+    biases = [b.expand(batch, heads, queries, keys) for b in biases]
+
+    def reference(q, k, v, *biases):
+        k, v = (x.repeat_interleave(heads // key_heads, 2) for x in (k, v))
+        scores = sum(biases, torch.einsum("bqhd,bkhd->bhqk", q, k) * scale)
+        if causal:
+            hidden = torch.ones(queries, keys, dtype=torch.bool, device="cuda").triu(1)
+            scores = scores.masked_fill(hidden, -math.inf)
+        weights = scores.softmax(-1)
+        if zero_masked:
+            weights = weights.masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
+        return torch.einsum("bhqk,bkhd->bqhd", weights, v)
+
+    problem = Attention(
+        DTYPES.index(dtype), batch, heads, key_heads, queries, keys, size, value_size,
+        *(x.stride()[:3] for x in (q, k, v)), len(biases), tuple(b.stride() for b in biases),
+        scale, causal, zero_masked, tf32,
+    )  # fmt: skip
+    output = random((batch, queries, heads, value_size), dtype, offset)
+    return Call(problem, [q, k, v, *biases], output, reference)

@@ -1,0 +1,166 @@
+"""Convolution, products and attention on the CUDA backend, against PyTorch in f64."""
+
+import math
+
+import pytest
+import torch
+from harness import attention, bf16, conv, f16, f32, f64, matmul, random
+
+# Relative L2 errors: a few roundings to each type.
+TOLERANCES = {f16: 1e-3, bf16: 8e-3, f32: 5e-6, f64: 1e-13}
+TF32_TOLERANCE = 1e-3
+
+each_precision = pytest.mark.parametrize(
+    ("dtype", "tf32"),
+    [(f16, False), (bf16, False), (f32, False), (f32, True), (f64, False)],
+    ids=["f16", "bf16", "f32", "tf32", "f64"],
+)
+
+
+def each(cases):
+    return pytest.mark.parametrize(("args", "options"), cases.values(), ids=cases.keys())
+
+
+def case(*args, **options):
+    return args, options
+
+
+def assert_matches(call):
+    actual, expected = call.compare()
+    assert torch.equal(actual.isnan(), expected.isnan())
+    error = (actual - expected).nan_to_num().norm() / expected.nan_to_num().norm()
+    assert error < (TF32_TOLERANCE if call.problem.allowTF32 else TOLERANCES[actual.dtype])
+
+
+IMAGE = (2, 19, 23, 32)
+CONVS = {
+    "plain": case(IMAGE, 48, 3, bias=False),
+    "bias": case(IMAGE, 48, 3),
+    "relu without bias": case(IMAGE, 48, 3, bias=False, activation="relu"),
+    "residual": case(IMAGE, 48, 3, residual="apart", activation="relu"),
+    "residual in place": case(IMAGE, 48, 3, residual="in place", activation="relu"),
+    "only a residual in place": case(IMAGE, 48, 3, bias=False, residual="in place"),
+    "first strip": case(IMAGE, 48, 3, pads=[(1, 0), (1, 1)]),
+    "inner strip": case(IMAGE, 48, 3, pads=[(0, 0), (1, 1)]),
+    "last strip": case(IMAGE, 48, 3, pads=[(0, 1), (1, 1)]),
+    "even window": case(IMAGE, 48, 2, pads=[(1, 0), (0, 1)]),
+    "strided": case((1, 20, 24, 32), 48, 3, stride=2, pads=[(0, 1), (1, 0)]),
+    "dilated": case(IMAGE, 16, 3, dilation=3),
+    "pointwise": case(IMAGE, 64, 1, residual="in place", activation="relu"),
+    "patches": case((2, 32, 48, 3), 64, 16, stride=16, pads=[(0, 0), (0, 0)]),
+    "three inputs": case((1, 40, 41, 3), 64, 7, stride=2, activation="relu"),
+    "three outputs": case((1, 40, 41, 64), 3, 3, pads=[(1, 0), (1, 1)]),
+    "odd channels": case((1, 9, 11, 5), 7, 3, residual="in place"),
+    "grouped": case(IMAGE, 64, 3, groups=4, pads=[(0, 1), (1, 1)]),
+    "depthwise": case(IMAGE, 32, 5, groups=32, pads=[(2, 0), (2, 2)], activation="relu"),
+    "causal 1-D": case((3, 101, 16), 24, 4, pads=[(3, 0)]),
+    "3-D": case((1, 7, 9, 11, 16), 8, 3, pads=[(1, 0), (1, 1), (1, 1)]),
+    "one pixel": case((1, 1, 1, 8), 8, 3),
+    "misaligned": case(IMAGE, 48, 3, residual="apart", offset=1),
+}
+
+
+@each_precision
+@each(CONVS)
+def test_conv(dtype, tf32, args, options):
+    assert_matches(conv(dtype, *args, tf32=tf32, **options))
+
+
+def test_conv_past_32_bit_indices():
+    call = conv(bf16, (1, 8200, 4100, 64), 64, 3, residual="apart")
+    x, weight, bias, residual = call.inputs
+    assert x.numel() > 2**31
+    output = call.run()
+    for top in range(0, 8200, 1000):
+        # Each strip but the outer ones gets a row that only serves as its neighbour's halo.
+        low, high = max(top - 1, 0), min(top + 1001, 8200)
+        expected = call.reference(x[:, low:high], weight, bias, residual[:, low:high])
+        expected = expected[:, top - low :][:, :1000]
+        torch.testing.assert_close(output[:, top : top + 1000], expected, atol=0.1, rtol=0.02)
+
+
+MATMULS = {
+    "plain": case((70, 96), (96, 40)),
+    "linear": case((70, 96), (96, 40), transposed="rhs", bias=True, activation="gelu"),
+    "both transposed": case((72, 96), (96, 40), transposed="lhs rhs", activation="relu"),
+    "residual": case((70, 96), (96, 40), bias=True, residual="apart", activation="relu"),
+    "residual in place": case((70, 96), (96, 40), bias=True, residual="in place"),
+    "odd sizes": case((37, 13), (13, 11), bias=True, activation="gelu"),
+    "misaligned": case((64, 64), (64, 64), bias=True, residual="apart", offset=1),
+    "one row": case((1, 96), (96, 40), transposed="lhs", bias=True, activation="relu"),
+    "one column": case((70, 96), (96, 1), bias=True),
+    "outer product": case((70, 1), (1, 40), transposed="rhs"),
+    "short sums": case((5, 300, 8), (5, 8, 300), transposed="rhs"),
+    "long sums": case((16, 4096), (4096, 16)),
+    "shared weights": case((3, 5, 7, 32), (32, 24), bias=True, residual="apart"),
+    "broadcast batches": case((3, 1, 9, 16), (1, 4, 16, 8), bias=True, activation="gelu"),
+    "many batches": case((70001, 2, 3), (70001, 3, 2)),
+    "staged": case((2100, 128), (128, 5027), transposed="rhs", bias=True, residual="in place"),
+}
+
+
+@each_precision
+@each(MATMULS)
+def test_matmul(dtype, tf32, args, options):
+    assert_matches(matmul(dtype, *args, tf32=tf32, **options))
+
+
+@pytest.mark.parametrize("dtype", [f16, bf16], ids=str)
+def test_matmul_keeps_f32_sums(dtype):
+    assert_matches(matmul(dtype, (70, 96), (96, 40), output_type=f32, residual="in place"))
+
+
+ATTENTIONS = {
+    **{f"heads of {size}": case(2, 3, 203, size) for size in (1, 8, 20, 32, 64, 128, 160)},
+    "one token": case(1, 2, 1, 32),
+    "many keys": case(1, 2, 130, 8, keys=9216),
+    "causal": case(2, 2, 333, 64, causal=True),
+    "causal with more keys": case(1, 2, 70, 32, keys=200, causal=True),
+    "causal with fewer keys": case(1, 2, 200, 32, keys=70, causal=True),
+    "grouped queries": case(2, 6, 77, 32, keys=91, key_heads=2, value_size=24),
+    "two biases": case(3, 4, 136, 32, biases=[(3, 1, 1, 136), (1, 4, 136, 136)]),
+    "two full biases": case(1, 2, 131, 64, biases=[(1, 2, 131, 131)] * 2, causal=True),
+    "bias of a query": case(1, 2, 70, 8, biases=[(1, 1, 70, 1)]),
+    "negative scale": case(1, 2, 70, 32, scale=-0.2),
+    "misaligned": case(2, 2, 70, 32, biases=[(1, 1, 70, 70)], offset=1),
+    "wide head": case(2, 1, 300, 512, keys=4500),
+    "wide and causal": case(1, 1, 4200, 264, causal=True),
+    "wide with biases": case(
+        2, 4, 50, 200, keys=2101, key_heads=2, value_size=9, biases=[(2, 1, 1, 2101), (50, 2101)]
+    ),
+}
+
+
+@each_precision
+@each(ATTENTIONS)
+def test_attention(dtype, tf32, args, options):
+    assert_matches(attention(dtype, *args, tf32=tf32, **options))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "causal"), [(f16, 64, False), (bf16, 64, True), (bf16, 256, False)], ids=str
+)
+def test_attention_large_enough_for_cudnn(dtype, size, causal):
+    assert_matches(attention(dtype, 2, 4, 3001, size, keys=3077, key_heads=2, causal=causal))
+
+
+@pytest.mark.parametrize("dtype", [bf16, f32, f64], ids=str)
+@pytest.mark.parametrize("size", [32, 200])
+@pytest.mark.parametrize("zero_masked", [False, True])
+def test_attention_masks(dtype, size, zero_masked):
+    keys = 2200
+    mask = random((2, 1, 6, keys), dtype)
+    mask[:, :, 0] = -math.inf
+    mask[:, :, 1] = torch.finfo(dtype).min
+    mask[:, :, 2, :2100] = -math.inf
+    mask[:, :, 3, 100:] = torch.finfo(dtype).min
+    mask[0, :, 4, 7] = math.nan
+    assert_matches(attention(dtype, 2, 2, 6, size, keys=keys, biases=[mask], zero_masked=zero_masked))
+
+
+@pytest.mark.parametrize("dtype", [f16, f32], ids=str)
+@pytest.mark.parametrize("window", [1, 3])
+def test_relu_keeps_nan(dtype, window):
+    call = conv(dtype, (4, 56, 56, 64), 64, window, activation="relu", tf32=dtype == f32)
+    call.inputs[0][1, 5, 5, 3] = math.nan
+    assert_matches(call)

@@ -1,0 +1,82 @@
+"""Scan, argsort and scatter on the CUDA backend, against PyTorch."""
+
+import math
+
+import pytest
+import torch
+from harness import COMBINERS, DTYPES, Argsort, Call, Scan, Scatter, bf16, f32, f64
+
+each_shape = pytest.mark.parametrize("shape", [(1, 1, 1), (3, 37, 5), (1, 5003, 1)], ids=str)
+each_type = pytest.mark.parametrize("dtype", [f32, f64, torch.int8, torch.int64], ids=str)
+
+
+def small_integers(shape, dtype, combiner=None):
+    """Values whose sums and products are exact in any order."""
+    if combiner == "prod":
+        return (torch.randint(2, shape, device="cuda") * 2 - 1).to(dtype)
+    return torch.randint(-9, 10, shape, device="cuda").to(dtype)
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected.to(actual), rtol=0, atol=0, equal_nan=True)
+
+
+@each_shape
+@each_type
+@pytest.mark.parametrize("combiner", COMBINERS[1:])
+def test_scan(shape, dtype, combiner):
+    x = small_integers(shape, dtype, combiner)
+    if dtype.is_floating_point:
+        x[-1, -shape[1] // 4, -1] = math.nan
+    expected = {
+        "sum": x.cumsum(1),
+        "prod": x.cumprod(1),
+        "amax": x.cummax(1).values,
+        "amin": x.cummin(1).values,
+    }[combiner]
+    problem = Scan(DTYPES.index(dtype), *shape, COMBINERS.index(combiner))
+    assert_equal(Call(problem, [x], torch.empty_like(x)).run(), expected)
+
+
+def test_half_scan_sums_in_f32():
+    x = torch.ones(1, 4096, 1, dtype=bf16, device="cuda")
+    problem = Scan(DTYPES.index(bf16), *x.shape, COMBINERS.index("sum"))
+    assert_equal(Call(problem, [x], torch.empty_like(x)).run(), x.float().cumsum(1))
+
+
+@each_shape
+@each_type
+@pytest.mark.parametrize("descending", [False, True])
+def test_argsort(shape, dtype, descending):
+    x = small_integers(shape, dtype)
+    if dtype.is_floating_point:
+        x[x == 3] = math.nan
+    output = torch.full(shape, -1, device="cuda")
+    Call(Argsort(DTYPES.index(dtype), *shape, descending), [x], output).run()
+    assert_equal(output, x.cpu().argsort(dim=1, descending=descending, stable=True))
+
+
+@each_shape
+@each_type
+@pytest.mark.parametrize("combiner", COMBINERS)
+def test_scatter(shape, dtype, combiner):
+    outer, count, inner = shape
+    length = 2 * count if combiner == "replace" else 8
+    x = small_integers((outer, length, inner), dtype, combiner)
+    updates = small_integers(shape, dtype, combiner)
+    if combiner == "replace":
+        indices = torch.rand(x.shape, device="cuda").argsort(1)[:, :count].contiguous()
+        expected = x.scatter(1, indices, updates)
+    else:
+        indices = torch.randint(length, shape, device="cuda")
+        expected = x.cpu().scatter_reduce(1, indices.cpu(), updates.cpu(), combiner)
+    indices[:, ::2] -= length
+    problem = Scatter(DTYPES.index(dtype), outer, length, count, inner, COMBINERS.index(combiner))
+    assert_equal(Call(problem, [x, indices, updates], torch.empty_like(x)).run(), expected)
+
+
+def test_scatter_skips_indices_out_of_range():
+    x = torch.zeros(4, device="cuda")
+    indices = torch.tensor([4, -5, 1, 2**62], device="cuda")
+    problem = Scatter(DTYPES.index(f32), 1, 4, 4, 1, COMBINERS.index("sum"))
+    assert Call(problem, [x, indices, x + 1], x + 9).run().tolist() == [0, 1, 0, 0]
