@@ -75,10 +75,6 @@ int64_t getHostFreeBytes() {
   return std::max<int64_t>(bytes, 0);
 }
 
-int64_t getPeakResidentBytes() {
-  return readKibibytes("/proc/self/status", "VmHWM");
-}
-
 int64_t getResidentBytes() {
   return readKibibytes("/proc/self/status", "VmRSS");
 }

@@ -19,8 +19,7 @@ std::string getCpuName();
 /// limit of its container.
 int64_t getHostFreeBytes();
 
-/// The most memory that this process has had resident.
-int64_t getPeakResidentBytes();
+/// The memory that this process has in use.
 int64_t getResidentBytes();
 
 } // namespace autochunk::rt

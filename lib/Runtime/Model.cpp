@@ -13,6 +13,11 @@ namespace autochunk::rt {
 // Opening
 //===----------------------------------------------------------------------===//
 
+static int64_t alignForOutput(int64_t bytes) {
+  return (bytes + AUTOCHUNK_OUTPUT_ALIGNMENT - 1) &
+         -int64_t{AUTOCHUNK_OUTPUT_ALIGNMENT};
+}
+
 DeviceBuffers::DeviceBuffers(Backend &backend, std::span<const int64_t> sizes)
     : block(nullptr, Deallocate{&backend}) {
   for (int64_t size : sizes) {
@@ -29,16 +34,12 @@ DeviceBuffers::DeviceBuffers(Backend &backend, std::span<const int64_t> sizes)
   }
 }
 
-static std::vector<int64_t> getSizes(std::span<const TensorSlot> slots) {
+std::vector<int64_t> getSizes(std::span<const TensorSlot> slots) {
   std::vector<int64_t> sizes;
   for (const TensorSlot &slot : slots)
     sizes.push_back(slot.type.getBytes());
   return sizes;
 }
-
-DeviceBuffers::DeviceBuffers(Backend &backend,
-                             std::span<const TensorSlot> slots)
-    : DeviceBuffers(backend, getSizes(slots)) {}
 
 static Manifest readManifest(const Path &folder) {
   Path path = folder / files::kManifest;
@@ -94,7 +95,7 @@ void Model::loadWeights(const std::optional<Path> &path) {
 void Model::loadWeights(
     const std::function<TensorView(const TensorSlot &)> &source) {
   weights.reset(); // Weights never exist twice on the device.
-  DeviceBuffers buffers(backend, manifest.weights);
+  DeviceBuffers buffers(backend, getSizes(manifest.weights));
   for (size_t i = 0; i < manifest.weights.size(); ++i) {
     const TensorSlot &slot = manifest.weights[i];
     int64_t bytes = slot.type.getBytes();

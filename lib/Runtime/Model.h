@@ -9,16 +9,13 @@
 
 namespace autochunk::rt {
 
-constexpr int64_t alignForOutput(int64_t bytes) {
-  return (bytes + AUTOCHUNK_OUTPUT_ALIGNMENT - 1) / AUTOCHUNK_OUTPUT_ALIGNMENT *
-         AUTOCHUNK_OUTPUT_ALIGNMENT;
-}
+/// The bytes of each slot.
+std::vector<int64_t> getSizes(std::span<const TensorSlot> slots);
 
 /// One block of device memory, cut into aligned buffers.
 class DeviceBuffers {
 public:
   DeviceBuffers(Backend &backend, std::span<const int64_t> sizes);
-  DeviceBuffers(Backend &backend, std::span<const TensorSlot> slots);
 
   const std::vector<void *> &getPointers() const { return pointers; }
   int64_t getBytes() const { return bytes; }

@@ -10,6 +10,7 @@ autochunk_add_backend(
   cpu
   Attention.cpp
   CpuBackend.cpp
+  DepthwiseConv.cpp
   DirectConv.cpp
   Lines.cpp
   Matmul.cpp

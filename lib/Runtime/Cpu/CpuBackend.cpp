@@ -77,7 +77,10 @@ public:
 
   void conv(const ConvProblem &problem, const ConvOperands &operands,
             Workspace workspace) override {
-    if (const DirectConv *direct = plans.get(problem, workspace.bytes))
+    if (problem.groups > 1 && problem.groups == problem.inChannels &&
+        problem.groups == problem.outChannels)
+      convDepthwise(problem, operands);
+    else if (const DirectConv *direct = plans.get(problem, workspace.bytes))
       direct->run(operands, workspace);
     else
       convByPatches(problem, operands);

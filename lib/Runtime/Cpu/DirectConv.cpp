@@ -152,9 +152,20 @@ private:
 
 } // namespace
 
+/// oneDNN 2.6 can crash on a window that lies mostly in the padding.
+static bool isOrdinary(const ConvProblem &problem) {
+  for (int dim = 0; dim < problem.rank; ++dim)
+    if (problem.dilations[dim] != 1 ||
+        problem.input[dim] < problem.window[dim] ||
+        std::max(problem.padLow[dim], problem.padHigh[dim]) >
+            problem.window[dim] / 2)
+      return false;
+  return true;
+}
+
 std::unique_ptr<DirectConv> DirectConv::create(const ConvProblem &problem,
                                                int64_t workspaceBytes) {
-  if (problem.type != DType::F32 || workspaceBytes == 0)
+  if (problem.type != DType::F32 || workspaceBytes == 0 || !isOrdinary(problem))
     return nullptr;
   try {
     ConvDescriptor descriptor = describeConv(problem);

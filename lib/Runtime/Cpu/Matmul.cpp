@@ -3,8 +3,6 @@
 #include "Operations.h"
 #include "TiledProduct.h"
 
-#include <numeric>
-
 namespace autochunk::rt::cpu {
 namespace {
 
@@ -12,14 +10,10 @@ template <typename Real>
 class Matmul final : public TiledProduct<Real> {
 public:
   Matmul(const MatmulProblem &problem, const MatmulOperands &operands)
-      : TiledProduct<Real>(std::reduce(problem.batch,
-                                       problem.batch + problem.batchRank,
-                                       int64_t{1}, std::multiplies()),
+      : TiledProduct<Real>(getProduct(problem.batch, problem.batchRank),
                            problem.m, problem.n, problem.k, Matmul::kDepth),
         problem(problem), operands(operands),
-        epilogue{problem.outputType, problem.hasBias ? operands.bias : nullptr,
-                 problem.hasResidual ? operands.residual : nullptr,
-                 operands.output, problem.activation} {}
+        epilogue(problem, operands, problem.outputType) {}
 
 private:
   Matrix<Real> load(TileSlot slot, const void *operand, const int64_t *strides,

@@ -26,6 +26,9 @@ public:
 /// Any convolution, as products of the filter with gathered patches.
 void convByPatches(const ConvProblem &problem, const ConvOperands &operands);
 
+/// A convolution with as many groups as input and output channels.
+void convDepthwise(const ConvProblem &problem, const ConvOperands &operands);
+
 void matmul(const MatmulProblem &problem, const MatmulOperands &operands);
 void attention(const AttentionProblem &problem,
                const AttentionOperands &operands);

@@ -10,9 +10,7 @@
 
 #include "Operations.h"
 #include "TiledProduct.h"
-
-#include <array>
-#include <vector>
+#include "Window.h"
 
 namespace autochunk::rt::cpu {
 namespace {
@@ -62,12 +60,10 @@ public:
         problem(problem), geometry(geometry),
         input{problem.type, operands.input},
         filter{problem.type, operands.filter},
-        epilogue{problem.type, problem.hasBias ? operands.bias : nullptr,
-                 problem.hasResidual ? operands.residual : nullptr,
-                 operands.output, problem.activation} {}
+        epilogue(problem, operands, problem.type) {}
 
 private:
-  using Point = std::array<int64_t, 3>;
+  using Point = Window::Point;
 
   /// A channels-first tile holds whole windows.
   static int64_t getStep(const Geometry &geometry) {
@@ -76,21 +72,11 @@ private:
     return ceilDiv(PatchConv::kDepth, geometry.taps * 8) * geometry.taps * 8;
   }
 
-  /// Splits `index` into coordinates within `sizes`, and leaves the rest in it.
-  Point split(int64_t &index, const int64_t *sizes) const {
-    Point point{};
-    for (int dim = problem.rank - 1; dim >= 0; --dim) {
-      point[dim] = index % sizes[dim];
-      index /= sizes[dim];
-    }
-    return point;
-  }
-
   /// Calls `visit(tap, channels, position)` for each tap that `inner` covers.
   /// Its first channel lies at `position` within `inner`.
   template <typename Visit>
   void forEachTap(Range inner, Visit &&visit) const {
-    auto getTap = [&](int64_t index) { return split(index, problem.window); };
+    auto getTap = [&](int64_t index) { return Window::getTap(problem, index); };
     const int64_t taps = geometry.taps, channels = geometry.channels;
     if (geometry.channelsFirst) {
       for (int64_t tap = 0; tap < taps; ++tap)
@@ -105,28 +91,6 @@ private:
     }
   }
 
-  /// The input pixel under `tap`, or -1 in the padding.
-  int64_t getSource(int64_t image, const Point &pixel, const Point &tap) const {
-    int64_t source = image;
-    for (int dim = 0; dim < problem.rank; ++dim) {
-      int64_t at = pixel[dim] * problem.strides[dim] +
-                   tap[dim] * problem.dilations[dim] - problem.padLow[dim];
-      if (at < 0 || at >= problem.input[dim])
-        return -1;
-      source = source * problem.input[dim] + at;
-    }
-    return source;
-  }
-
-  void advance(int64_t &image, Point &pixel) const {
-    for (int dim = problem.rank - 1; dim >= 0; --dim) {
-      if (++pixel[dim] < problem.output[dim])
-        return;
-      pixel[dim] = 0;
-    }
-    ++image;
-  }
-
   Matrix<Real> loadLhs(int64_t group, Range rows, Range inner) const override {
     FloatPointer first = input + group * geometry.channels;
     if (geometry.isPointwise)
@@ -139,17 +103,15 @@ private:
     // A few rows at a time, which stay in the first-level cache over all taps.
     constexpr int64_t kBand = 8;
     for (int64_t band = 0; band < rows.size; band += kBand) {
-      int64_t firstImage = rows.begin + band;
-      const Point firstPixel = split(firstImage, problem.output);
+      const Window start(problem, rows.begin + band);
       forEachTap(inner,
                  [&](const Point &tap, Range channels, int64_t position) {
-                   int64_t image = firstImage;
-                   Point pixel = firstPixel;
+                   Window window = start;
                    for (int64_t row = band;
                         row < std::min(band + kBand, rows.size); ++row) {
                      copyChannels(tile + row * inner.size + position, first,
-                                  getSource(image, pixel, tap), channels);
-                     advance(image, pixel);
+                                  window.getSource(tap), channels);
+                     window.advance();
                    }
                  });
     }
@@ -167,11 +129,7 @@ private:
     FloatPointer from = first + (source * problem.inChannels + channels.begin);
     if (stride == 1)
       return loadRow(to, from, channels.size);
-    const Real *values =
-        from.type == kTypeOf<Real>
-            ? static_cast<const Real *>(from.address)
-            : loadMatrix<Real>(TileSlot::Row, from, 1, channels.size, 0, 1)
-                  .data;
+    const Real *values = viewRow<Real>(from, channels.size);
     for (int64_t i = 0; i < channels.size; ++i)
       to[i * stride] = values[i];
   }
@@ -191,9 +149,8 @@ private:
 
     Real *tile = getTile<Real>(TileSlot::Rhs, columns.size * inner.size);
     forEachTap(inner, [&](const Point &tap, Range channels, int64_t position) {
-      int64_t offset = channels.begin * geometry.channelStride;
-      for (int dim = 0; dim < problem.rank; ++dim)
-        offset += tap[dim] * problem.filterStrides[dim + 1];
+      int64_t offset = channels.begin * geometry.channelStride +
+                       Window::getFilterOffset(problem, tap);
       for (int64_t column = 0; column < columns.size; ++column)
         loadRow(tile + column * inner.size + position,
                 first + (offset + column * stride), channels.size,

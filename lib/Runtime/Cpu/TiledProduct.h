@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 namespace autochunk::rt::cpu {
 
@@ -18,8 +19,19 @@ struct Range {
   int64_t begin, size;
 };
 
+inline int64_t getProduct(const int64_t *sizes, int count) {
+  return std::reduce(sizes, sizes + count, int64_t{1}, std::multiplies());
+}
+
 /// What happens to a product on its way out, while it is still in the cache.
-struct Epilogue {
+class Epilogue {
+public:
+  template <typename Problem, typename Operands>
+  Epilogue(const Problem &problem, const Operands &operands, DType outputType)
+      : type(outputType), bias(problem.hasBias ? operands.bias : nullptr),
+        residual(problem.hasResidual ? operands.residual : nullptr),
+        output(operands.output), activation(problem.activation) {}
+
   /// Finishes and stores `count` results. They belong at element `offset` of
   /// the output, and at element `column` of the bias.
   template <typename Real>
@@ -41,11 +53,7 @@ struct Epilogue {
     return x < 0 ? 0 : x;
   }
 
-  DType type;
-  const void *bias, *residual;
-  void *output;
-  Activation activation;
-
+private:
   template <typename Real>
   static Real geluTanh(Real x) {
     // (1 + tanh(u)) / 2 is the sigmoid of 2u.
@@ -56,11 +64,15 @@ struct Epilogue {
 
   template <typename Real>
   static void add(Real *row, FloatPointer addend, int64_t count) {
-    const Real *values =
-        loadMatrix<Real>(TileSlot::Row, addend, 1, count, count, 1).data;
+    const Real *values = viewRow<Real>(addend, count);
     for (int64_t i = 0; i < count; ++i)
       row[i] += values[i];
   }
+
+  DType type;
+  const void *bias, *residual;
+  void *output;
+  Activation activation;
 };
 
 /// `batch` products of an [m, k] matrix with a [k, n] matrix. A subclass says

@@ -62,6 +62,16 @@ enum class TileSlot : uint8_t { Lhs, Rhs, Result, Scores, Row };
 template <typename Real>
 Real *getTile(TileSlot slot, int64_t elements);
 
+/// A packed row: `from` itself if it can be, or else a copy in TileSlot::Row.
+template <typename Real>
+const Real *viewRow(FloatPointer from, int64_t count) {
+  if (from.type == kTypeOf<Real>)
+    return static_cast<const Real *>(from.address);
+  Real *row = getTile<Real>(TileSlot::Row, count);
+  loadRow(row, from, count);
+  return row;
+}
+
 /// A matrix that `multiply` accepts: `from` itself if it can be, or else a copy
 /// in `slot`.
 template <typename Real>

@@ -12,32 +12,31 @@
 
 namespace autochunk::rt::cpu {
 
-/// oneDNN's direct convolutions want the filter in a blocked layout of their
-/// own. Room for that is granted where the filter is small beside the
-/// activations. Where it is large, so is the number of channels, and products
-/// of gathered patches with the filter as it lies are just as fast.
+/// oneDNN's direct kernels beat products of gathered patches where channels are
+/// few, but want the filter in a blocked layout of their own. Room for that is
+/// granted if it is small beside the activations.
 inline int64_t workspaceBytes(const ConvProblem &problem) {
-  constexpr int64_t kChannelBlock = 16, kActivationsPerGrant = 8;
-  auto padded = [](int64_t channels) {
-    return (channels + kChannelBlock - 1) / kChannelBlock * kChannelBlock;
-  };
-  int64_t taps = 1, inputs = problem.batch * problem.inChannels,
-          outputs = problem.batch * problem.outChannels;
+  constexpr int64_t kManyChannels = 64, kActivationsPerGrant = 8;
+  const int64_t in = problem.inChannels / problem.groups;
+  const int64_t out = problem.outChannels / problem.groups;
+  if (problem.type != DType::F32 || (in == 1 && out == 1) ||
+      (in >= kManyChannels && out >= kManyChannels))
+    return 0;
+
+  auto padded = [](int64_t channels) { return (channels + 15) / 16 * 16; };
+  int64_t filter = problem.groups * padded(in) * padded(out);
+  int64_t inputs = problem.batch * problem.inChannels;
+  int64_t outputs = problem.batch * problem.outChannels;
   for (int dim = 0; dim < problem.rank; ++dim) {
-    taps *= problem.window[dim];
+    filter *= problem.window[dim];
     inputs *= problem.input[dim];
     outputs *= problem.output[dim];
   }
-  int64_t in = problem.inChannels / problem.groups;
-  int64_t out = problem.outChannels / problem.groups;
-  int64_t filter =
-      taps * (in == 1 && out == 1 ? padded(problem.groups)
-                                  : problem.groups * padded(in) * padded(out));
   // oneDNN may also pad the bias, and aligns its own scratch memory.
   int64_t elements = filter + padded(problem.outChannels) + 256;
-  bool isDirect = problem.type == DType::F32 &&
-                  elements * kActivationsPerGrant <= inputs + outputs;
-  return isDirect ? elements * byteWidth(DType::F32) : 0;
+  return elements * kActivationsPerGrant <= inputs + outputs
+             ? elements * byteWidth(DType::F32)
+             : 0;
 }
 
 inline int64_t workspaceBytes(const MatmulProblem &) { return 0; }
