@@ -1,3 +1,5 @@
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME Runtime)
+
 find_package(nlohmann_json 3.9 REQUIRED)
 find_package(Threads REQUIRED)
 

@@ -1,0 +1,46 @@
+find_package(GTest REQUIRED)
+
+add_library(test_program MODULE Inputs/Program.cpp)
+add_library(test_forgetful_program MODULE Inputs/Program.cpp)
+target_compile_definitions(test_forgetful_program PRIVATE FORGETFUL)
+foreach(program test_program test_forgetful_program)
+  target_include_directories(${program} PRIVATE ${PROJECT_SOURCE_DIR}/include)
+  set_target_properties(${program} PROPERTIES LIBRARY_OUTPUT_DIRECTORY
+                                              ${CMAKE_CURRENT_BINARY_DIR})
+endforeach()
+
+add_executable(runtime-tests ApiTest.cpp FormatsTest.cpp RunnerTest.cpp)
+target_link_libraries(runtime-tests PRIVATE autochunk AutoChunkRuntimeCore
+                                            GTest::gmock_main)
+target_compile_options(runtime-tests PRIVATE -O0 -Wno-sign-compare)
+target_compile_definitions(
+  runtime-tests
+  PRIVATE TEST_INPUTS="${CMAKE_CURRENT_SOURCE_DIR}/Inputs"
+          TEST_PROGRAM="$<TARGET_FILE:test_program>"
+          TEST_FORGETFUL_PROGRAM="$<TARGET_FILE:test_forgetful_program>"
+          TEST_CMAKE="${CMAKE_COMMAND}"
+          TEST_GENERATOR="${CMAKE_GENERATOR}"
+          TEST_C_FLAGS="${CMAKE_C_FLAGS}"
+          TEST_C_COMPILER="${CMAKE_C_COMPILER}")
+add_dependencies(runtime-tests test_program test_forgetful_program
+                 autochunk-run AutoChunkRuntimeHeaders)
+if(TARGET AutoChunkToolchain)
+  target_sources(runtime-tests PRIVATE BundleTest.cpp)
+  target_link_libraries(runtime-tests PRIVATE AutoChunkToolchain)
+endif()
+add_test(NAME runtime COMMAND runtime-tests)
+
+# These need Clang, and -fsanitize=fuzzer-no-link among CMAKE_CXX_FLAGS.
+foreach(format Manifest Npy Safetensors)
+  string(TOLOWER fuzz-${format} fuzzer)
+  if(CMAKE_CXX_FLAGS MATCHES fuzzer-no-link)
+    add_executable(${fuzzer} Fuzzer.cpp)
+    target_compile_definitions(${fuzzer} PRIVATE FUZZ=fuzz${format})
+    target_link_libraries(${fuzzer} PRIVATE AutoChunkRuntimeCore)
+    target_link_options(${fuzzer} PRIVATE -fsanitize=fuzzer)
+  endif()
+endforeach()
+
+if(TARGET autochunk_cuda)
+  add_subdirectory(Cuda)
+endif()

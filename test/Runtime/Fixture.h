@@ -1,0 +1,69 @@
+//===- Fixture.h - A folder with a small compiled model -------------------===//
+
+#ifndef AUTOCHUNK_TEST_RUNTIME_FIXTURE_H
+#define AUTOCHUNK_TEST_RUNTIME_FIXTURE_H
+
+#include "Runtime/Files.h"
+#include "Runtime/Manifest.h"
+
+#include <cstring>
+#include <gmock/gmock.h>
+
+namespace autochunk::test {
+
+using namespace rt;
+using testing::ElementsAre;
+using testing::HasSubstr;
+namespace fs = std::filesystem;
+
+inline Path getInput(std::string_view name) { return Path(TEST_INPUTS) / name; }
+
+inline std::string read(const Path &path) {
+  return std::string(MappedFile(path).getBytes());
+}
+
+/// Replaces the first `from` in `text`, which must have one.
+inline std::string replace(std::string text, std::string_view from,
+                           std::string_view to) {
+  return text.replace(text.find(from), from.size(), to);
+}
+
+inline std::vector<float> toFloats(const TensorView &tensor) {
+  std::vector<float> values(tensor.type.getNumElements());
+  std::memcpy(values.data(), tensor.data, values.size() * sizeof(float));
+  return values;
+}
+
+/// Matches a function that throws an rt::Error.
+inline auto fails(autochunk_status status, const std::string &text) {
+  return testing::Throws<Error>(
+      AllOf(testing::Property(&Error::getStatus, status),
+            testing::Property(&Error::what, HasSubstr(text))));
+}
+
+class FolderTest : public testing::Test {
+protected:
+  static Manifest getManifest() {
+    return Manifest::parse(read(getInput("manifest-v1.json")));
+  }
+
+  /// Writes the model of Inputs/Program.cpp, whose w is [[1, 2], [3, 4], [5,
+  /// 6]].
+  static void writeModel(const Path &path, const Path &program = TEST_PROGRAM,
+                         Manifest manifest = getManifest()) {
+    fs::create_directories(path);
+    manifest.program = Fingerprint::of(read(program));
+    writeFile(path / files::kManifest, manifest.print());
+    writeFile(path / files::kProgram, read(program));
+    writeFile(path / files::kWeights, read(getInput("weights.safetensors")));
+  }
+
+  TemporaryFolder temporary{fs::temp_directory_path() /
+                            "autochunk \"tést\" $x "};
+  const Path folder = temporary.getPath();
+  const Path modelPath = folder / "model";
+};
+
+} // namespace autochunk::test
+
+#endif // AUTOCHUNK_TEST_RUNTIME_FIXTURE_H
