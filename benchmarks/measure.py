@@ -1,0 +1,110 @@
+"""How time, memory and error are measured."""
+
+import contextlib
+import itertools
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+from torch.utils import _pytree as pytree
+
+_REPEATS = 7
+#: A slow call is repeated only until this much time is spent, but at least three times.
+_PATIENCE_SECONDS = 1.5
+
+
+@contextlib.contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    backends = torch.backends
+    before = backends.cudnn.allow_tf32, backends.cuda.matmul.allow_tf32
+    backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        backends.cudnn.allow_tf32, backends.cuda.matmul.allow_tf32 = before
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    return [x for x in pytree.tree_leaves(value) if isinstance(x, Tensor)]
+
+
+def relative_error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The largest relative L2 distance of any result. It is NaN if any distance is."""
+    errors = []
+    for result, truth in zip(results, expected, strict=True):
+        if result.shape != truth.shape:
+            raise ValueError(f"a result has the shape {result.shape}, and not {truth.shape}")
+        truth = truth.to(result.device, torch.float64)
+        errors.append(float((result.double() - truth).norm() / truth.norm().clamp(min=1e-30)))
+    return float(torch.tensor(errors).max())
+
+
+def _wait(device: str) -> None:
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+def median_ms(call: Callable[[], object], device: str) -> float:
+    """Wall time, from an idle device until the result is there."""
+    times: list[float] = []
+    _wait(device)
+    while len(times) < 3 or (len(times) < _REPEATS and sum(times) < _PATIENCE_SECONDS):
+        start = time.perf_counter()
+        call()
+        _wait(device)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e3
+
+
+def peak_bytes(call: Callable[[], object], device: str) -> int:
+    """The most that PyTorch's allocator holds during `call`, beyond what it held before."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        call()
+    events = profiler.profiler.kineto_results.events()
+    changes = sorted((e for e in events if e.name() == "[memory]"), key=lambda e: e.start_ns())
+    return int(max(itertools.accumulate((e.nbytes() for e in changes), initial=0)))
+
+
+def bytes_outside_allocator(device: str) -> int:
+    """What the driver has handed out other than to PyTorch's allocator in this process."""
+    if device != "cuda":
+        return 0
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()
+
+
+def kernel_times(call: Callable[[], object]) -> list[dict[str, Any]]:
+    """The GPU kernels of one call, costliest first."""
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        call()
+        torch.cuda.synchronize()
+    nanoseconds: Counter[str] = Counter()
+    launches: Counter[str] = Counter()
+    for event in profiler.profiler.kineto_results.events():
+        if event.device_type().name == "CUDA":
+            nanoseconds[event.name()] += event.duration_ns()
+            launches[event.name()] += 1
+    return [
+        {"kernel": name, "ms": total / 1e6, "launches": launches[name]}
+        for name, total in nanoseconds.most_common()
+    ]
+
+
+def machine_rates(device: str, dtype: torch.dtype) -> tuple[float, float]:
+    """FLOP/s of a large matrix product, and bytes/s (read plus written) of a large copy."""
+    size = 8192 if device == "cuda" else 512
+    matrix = torch.randn(size, size, device=device).to(dtype)
+    source = torch.zeros(2**29 if device == "cuda" else 2**26, dtype=torch.uint8, device=device)
+    flops = 2 * size**3 / median_ms(lambda: matrix @ matrix, device) * 1e3
+    return flops, 2 * source.nbytes / median_ms(source.clone, device) * 1e3
