@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from benchmarks.measure import tf32
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AUTOCHUNK_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_exact():
+    torch.manual_seed(0)
+    with tf32(False), torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """The flags of each run of the compiler during the test."""
+    from autochunk import _compiler
+
+    runs = []
+    run = _compiler._run_compiler
+
+    def recording(text, flags, progress):
+        runs.append(flags)
+        run(text, flags, progress)
+
+    monkeypatch.setattr(_compiler, "_run_compiler", recording)
+    return runs

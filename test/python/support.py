@@ -1,0 +1,57 @@
+"""Small models and comparisons that several test files use."""
+
+import torch
+from torch import nn
+
+import autochunk
+from autochunk._structure import flatten
+from benchmarks.measure import relative_error
+
+
+class Function(nn.Module):
+    """A module around a function, which takes `self` first if there are members."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        self.takes_self = bool(members)
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *args, **kwargs):
+        return self.function(*[self] * self.takes_self, *args, **kwargs)
+
+
+def mlp(device="cpu"):
+    """A model whose hidden activation is far larger than its input and output."""
+    model = nn.Sequential(nn.Linear(8, 512), nn.GELU(), nn.Linear(512, 8))
+    return model.to(device).eval(), torch.randn(256, 8, device=device)
+
+
+def convnet(device="cpu"):
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.Conv2d(8, 2, 3)
+    )
+    return model.to(device).eval(), torch.randn(2, 3, 12, 10, device=device)
+
+
+def tensors_of(value):
+    tensors = []
+    flatten(value, tensors)
+    return tensors
+
+
+def assert_matches(result, expected, tolerance=1e-4):
+    """The same structure and types, and a relative L2 error within `tolerance`."""
+    ours, theirs = [], []
+    assert flatten(result, ours) == flatten(expected, theirs)
+    assert [(x.dtype, x.device) for x in ours] == [(x.dtype, x.device) for x in theirs]
+    assert relative_error(ours, theirs) < tolerance
+
+
+def compile_tightly(model, args, kwargs=None, limit="50%"):
+    """Compiles at `limit`, or if that cannot be met at the minimum that the refusal names."""
+    try:
+        return autochunk.compile(model, args, kwargs, max_memory=limit)
+    except autochunk.MemoryLimitError as error:
+        return autochunk.compile(model, args, kwargs, max_memory=error.minimum_bytes)

@@ -1,0 +1,89 @@
+"""Each program is compiled once, and then found in memory or on disk."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import autochunk
+from autochunk import _compile, _compiler, _progress
+from support import Function, assert_matches, mlp
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOCHUNK_CACHE_DIR", str(tmp_path / "a cache"))
+    return tmp_path / "a cache"
+
+
+def test_a_new_shape_or_constant_compiles_once(device, cache, compilations, monkeypatch):
+    model = Function(lambda x, power: x**power)
+    small, large = torch.randn(3, device=device), torch.randn(2, 500, device=device)
+    fast = autochunk.compile(model, (small, 2))
+    calls = [(small, 2), (large, 2), (large, 3)]
+    for args in calls:
+        assert_matches(fast(*args), model(*args))
+    assert len(compilations) == 3
+    assert fast.report.output_bytes >= large.nbytes
+
+    monkeypatch.delattr(_compile, "capture")
+    for args in calls:
+        assert_matches(fast(*args), model(*args))
+
+
+def test_the_disk_cache_knows_graph_and_limit_but_not_weights(device, cache, compilations):
+    model, x = mlp(device)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda _: autochunk.compile(model, (x,)), range(2)))
+    other, _ = mlp(device)
+    assert_matches(autochunk.compile(other, (x,))(x), other(x))
+    assert len(compilations) == 1
+    autochunk.compile(other, (x,), max_memory="50%")
+    assert len(compilations) == 2
+
+
+def test_auto_follows_free_memory(cache, compilations, monkeypatch):
+    model, x = mlp()
+    for free, runs in [(10**9, 1), (10**8, 1), (200_000, 2), (205_000, 2), (10**7, 2)]:
+        monkeypatch.setattr(_compiler, "automatic_limit", lambda _, free=free: free)
+        report = autochunk.compile(model, (x,)).report
+        assert report.peak_bytes <= report.limit_bytes == free
+        assert len(compilations) == runs
+
+
+def test_a_damaged_entry_is_rebuilt(cache, compilations):
+    model, x = mlp()
+    autochunk.compile(model, (x,))
+    (program,) = cache.glob("*/*/program.so")
+    program.unlink()
+    program.write_bytes(b"not a library")
+    assert_matches(autochunk.compile(model, (x,))(x), model(x))
+    assert len(compilations) == 2
+
+
+def test_works_without_a_usable_cache_folder(cache):
+    cache.write_text("a file")
+    model, x = mlp()
+    with pytest.warns(UserWarning, match="AUTOCHUNK_CACHE_DIR"):
+        assert_matches(autochunk.compile(model, (x,))(x), model(x))
+
+
+def test_a_missing_host_compiler_is_named(cache, monkeypatch):
+    monkeypatch.setenv("CXX", str(cache / "no-such-compiler"))
+    with pytest.raises(autochunk.AutoChunkError, match="no-such-compiler"):
+        autochunk.compile(*mlp())
+
+
+@pytest.mark.parametrize("quiet", ["0", "1"])
+def test_a_long_compile_shows_progress(quiet, monkeypatch, capsys):
+    monkeypatch.setattr(_progress, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setenv("AUTOCHUNK_QUIET", quiet)
+    autochunk.compile(*mlp())
+    assert ("autochunk: Sequential: done" in capsys.readouterr().err) == (quiet == "0")
+
+
+def test_the_tools_start_without_importing_pytorch():
+    script = "import sys, autochunk._native; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=f"{autochunk.__path__[0]}/..")

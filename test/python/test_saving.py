@@ -1,0 +1,106 @@
+"""`save` and `load`."""
+
+import dataclasses
+import json
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+import autochunk
+from autochunk import _native
+from support import Function, assert_matches, convnet
+
+
+@dataclasses.dataclass
+class Scores:
+    values: torch.Tensor
+    extras: dict
+
+
+@pytest.fixture(scope="module")
+def saved(device, tmp_path_factory):
+    """A model that has been called with two shapes, its inputs, and its folder."""
+
+    def function(self, x, *, bias):
+        ramp = torch.tensor([float(i * len(x)) for i in range(300)], device=x.device)
+        return Scores(self.net(x) + bias, {"ramp": ramp * bias, "type": x.dtype})
+
+    net, x = convnet(device)
+    model, bias = Function(function, net=net), torch.tensor(2.0, device=device)
+    fast = autochunk.compile(model, (x,), {"bias": bias}, max_memory="1GiB")
+    fast(x[:1], bias=bias)
+    folder = tmp_path_factory.mktemp("saved") / "modèle 'a'"
+    fast.save(folder)
+    return fast, model, x, bias, folder
+
+
+def test_round_trip(saved, tmp_path, compilations):
+    _, model, x, bias, folder = saved
+    autochunk.load(folder).save(tmp_path / "again")
+    loaded = autochunk.load(tmp_path / "again")
+    shutil.rmtree(tmp_path / "again")
+    for y in (x + 1, x[:1]):
+        assert_matches(loaded(y, bias=bias), model(y, bias=bias))
+    assert loaded.report.limit_bytes == 2**30
+    assert compilations == []
+
+
+def test_another_shape_is_refused_by_name(saved):
+    *_, x, bias, folder = saved
+    with pytest.raises(autochunk.AutoChunkError, match=r"\[2, 3, 12, 10\].*\[2, 3, 5, 10\]"):
+        autochunk.load(folder)(x[:, :, :5], bias=bias)
+
+
+def test_the_runner_opens_it(saved):
+    subprocess.run([_native.find("bin/autochunk-run"), saved[-1]], check=True)
+
+
+def test_loads_what_the_compiler_writes(device, tmp_path):
+    model, x = convnet(device)
+    autochunk.export(model, (x,), tmp_path / "model.mlir")
+    command = [
+        _native.find("bin/autochunk-compile"),
+        "model.mlir",
+        f"--target={device}",
+        "-o",
+        "out",
+    ]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert_matches(autochunk.load(tmp_path / "out")(input=x), model(x))
+
+
+def test_replaces_only_a_compiled_model(saved, tmp_path):
+    fast = saved[0]
+    fast.save(tmp_path / "model")
+    fast.save(tmp_path / "model")
+    notes = tmp_path / "notes.txt"
+    notes.write_text("mine")
+    for path in (tmp_path, notes):
+        with pytest.raises(FileExistsError):
+            fast.save(path)
+    assert notes.read_text() == "mine"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "notes.txt"]
+
+
+@pytest.mark.parametrize(
+    "name", ["manifest.json", "program.so", "report.json", "python.json", "weights.safetensors"]
+)
+def test_a_truncated_file_is_refused(name, saved, tmp_path):
+    path = shutil.copytree(saved[-1], tmp_path / "model") / name
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(autochunk.AutoChunkError, match=name):
+        autochunk.load(path.parent)
+
+
+def test_a_newer_format_is_refused(saved, tmp_path):
+    path = shutil.copytree(saved[-1], tmp_path / "model") / "python.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
+    with pytest.raises(autochunk.AutoChunkError, match="version 99"):
+        autochunk.load(path.parent)
+
+
+def test_a_missing_folder_is_refused(tmp_path):
+    with pytest.raises(FileNotFoundError, match="nothing"):
+        autochunk.load(tmp_path / "nothing")
