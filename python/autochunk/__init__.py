@@ -1,6 +1,40 @@
 """Compiles PyTorch models to run under a memory limit."""
 
-from autochunk._export import export
-from autochunk.errors import AutoChunkError, MemoryLimitError, UnsupportedOpError
+import importlib
+from typing import TYPE_CHECKING
 
-__all__ = ["AutoChunkError", "MemoryLimitError", "UnsupportedOpError", "export"]
+from autochunk.errors import AutoChunkError, MemoryLimitError, UnsupportedOpError
+from autochunk.report import Report
+
+if TYPE_CHECKING:
+    from autochunk._compile import compile
+    from autochunk._export import export
+    from autochunk._load import load
+    from autochunk._module import CompiledModule
+
+__all__ = [
+    "AutoChunkError",
+    "CompiledModule",
+    "MemoryLimitError",
+    "Report",
+    "UnsupportedOpError",
+    "compile",
+    "export",
+    "load",
+]
+
+# These load on first use: the command-line tools start through this package, and should not
+# wait for PyTorch; and onnx is optional.
+_HOMES = {"compile": "_compile", "export": "_export", "load": "_load", "CompiledModule": "_module"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "onnx_backend":
+            return importlib.import_module("autochunk.onnx_backend")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'autochunk' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"autochunk.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

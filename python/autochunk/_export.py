@@ -29,7 +29,9 @@ def export(
     path = Path(path)
     weights_path = path.with_suffix(".safetensors")
     if path == weights_path:
-        raise ValueError(f"{path} is the name of the weights file; give the model's, ending in .mlir")
+        raise ValueError(
+            f"{path} is the name of the weights file; give the model's, ending in .mlir"
+        )
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; give the name of a .mlir file")
     graph = capture(model, example_call(model, args, kwargs))

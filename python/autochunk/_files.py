@@ -21,6 +21,19 @@ def staging_folder(destination: Path) -> Iterator[Path]:
         yield Path(folder)
 
 
+def replace_folder(new: Path, path: Path) -> None:
+    """Moves `new`, from a staging folder, to `path`. What was there goes to the staging folder."""
+    old = new.with_name(f"{new.name}.old")
+    if path.exists():
+        path.rename(old)
+    try:
+        new.rename(path)
+    except BaseException:
+        if old.exists():
+            old.rename(path)
+        raise
+
+
 def write_weights(weights: Mapping[str, Tensor], path: Path) -> None:
     """Writes `weights` row-major as safetensors, which refuses tensors that share memory."""
     storages = set()

@@ -10,7 +10,8 @@ from __future__ import annotations
 import dataclasses
 import enum
 import pkgutil
-from collections.abc import Iterator, Mapping, Sequence
+import types
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from torch import Tensor
 from autochunk.errors import AutoChunkError
 
 _SCALARS = (type(None), bool, int, float, str)
+_OPAQUE = (enum.Enum, types.ModuleType, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Structure(NamedTuple):
@@ -56,8 +58,10 @@ class Structure(NamedTuple):
         """A dotted name for each tensor."""
         if self.kind == "tensor":
             yield prefix
+        if not self.children:
+            return
         keys = self.data or getattr(self.cls, "_fields", range(len(self.children)))
-        for key, child in zip(keys, self.children, strict=True) if self.children else ():
+        for key, child in zip(keys, self.children, strict=True):
             yield from child.paths(f"{prefix}.{key}" if prefix else str(key))
 
     def to_json(self) -> dict[str, Any]:
@@ -111,7 +115,7 @@ def _flatten_all(items: Any, tensors: list[Tensor]) -> tuple[Structure, ...]:
 
 def _fields(value: object) -> Mapping[str, object] | None:
     """The attributes of an object that is plain data."""
-    if callable(value) or isinstance(value, enum.Enum | type(torch)):
+    if callable(value) or isinstance(value, _OPAQUE):
         return None
     if hasattr(value, "__dict__"):
         return vars(value)
@@ -175,10 +179,18 @@ class Call(NamedTuple):
         tensors: list[Tensor] = []
         return Call(flatten((tuple(args), kwargs), tensors), tensors)
 
+    def key(self) -> Hashable:
+        """Equal for the calls that one program can serve."""
+        try:
+            hash(self.structure)
+        except TypeError as error:
+            raise TypeError(f"an argument is neither a tensor nor a constant: {error}") from None
+        return self.structure, *[(x.shape, x.dtype, x.layout) for x in self.tensors]
+
     def names(self, parameters: Sequence[str]) -> list[str]:
         """A name for each tensor, after the parameter that takes it."""
         args, kwargs = self.structure.children
-        names = []
+        names: list[str] = []
         for i, argument in enumerate(args.children):
             names.extend(argument.paths(parameters[i] if i < len(parameters) else f"input{i}"))
         return [*names, *kwargs.paths("")]

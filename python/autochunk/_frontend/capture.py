@@ -2,30 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import logging
 import operator
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from autochunk import _graph as g
-from autochunk._frontend.locations import locate
+from autochunk._frontend.locations import locate, locate_failure
 from autochunk._frontend.mutation import replace_local_mutations
 from autochunk._frontend.printer import Function
 from autochunk._frontend.translate import Translator
 from autochunk._graph import Location, Value
 from autochunk._structure import Call, Structure, flatten
-from autochunk.errors import AutoChunkError, UnsupportedOpError
+from autochunk.errors import AutoChunkError, UnsupportedOp, UnsupportedOpError
 
 #: The most elements that a tensor made inside `forward` may have to be written in the text.
 _TABLE_LIMIT = 256
+_DATA_DEPENDENT = (
+    GuardOnDataDependentSymNode,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+)
 
 
 @dataclass
@@ -43,11 +53,45 @@ class Capture:
     weights: dict[str, Tensor]
     #: The weights that it makes on the fly, or reaches in some other way.
     constants: dict[str, Tensor]
-    #: The weights that are convolution filters.
-    filters: set[str]
+    #: The convolution filters among `weights`.
+    filters: list[str]
+    #: The ops as the model calls them.
+    traced: ExportedProgram
 
     def text(self, weights_file: str | None = None) -> str:
         return self.function.print(self.inputs, self.outputs, weights_file)
+
+    def survives_channels_last(self) -> bool:
+        """Whether the model itself would still run with its filters restrided.
+
+        Its convolutions then give channels-last results, on which `view` can fail.
+        """
+        graph = self.traced.graph
+        views = (torch.ops.aten.view.default, torch.ops.aten.view_as.default)
+        if not any(node.target in views for node in graph.nodes):
+            return True
+        specs = self.traced.graph_signature.input_specs
+        examples = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
+        with detect_fake_mode(examples) or contextlib.nullcontext(), torch.no_grad():
+            for i, spec in enumerate(specs):
+                if _key(spec.target) in self.filters:
+                    examples[i] = examples[i].movedim(1, -1).contiguous().movedim(-1, 1)
+            try:
+                with _silenced("torch._subclasses.fake_tensor"):
+                    self.traced.graph_module(*examples)
+            except (RuntimeError, ValueError):
+                return False
+        return True
+
+
+@contextlib.contextmanager
+def _silenced(logger_name: str) -> Iterator[None]:
+    logger = logging.getLogger(logger_name)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def parameter_names(model: nn.Module) -> list[str]:
@@ -77,7 +121,7 @@ class _TensorsOnly(nn.Module):
         super().__init__()
         self.model = model
         # Closures, because torch.export restores attributes once it is done.
-        self.arguments = lambda: arguments
+        self.arguments: Callable[[], Structure] = lambda: arguments
         self.returned = results.append
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
@@ -98,12 +142,22 @@ def _export(model: nn.Module, call: Call) -> tuple[ExportedProgram, Structure]:
     results: list[Structure] = []
     # Fresh objects, or torch.export would take a tensor that is passed twice for one input.
     inputs = tuple(x.detach() for x in call.tensors)
-    with torch.no_grad(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", category=FutureWarning, module=r"copyreg|torch\.")
-        program = torch.export.export(_TensorsOnly(model, call.structure, results), inputs)
-        if not replace_local_mutations(program.graph_module):
-            program = program.run_decompositions({})
+    try:
+        with torch.no_grad():
+            program = torch.export.export(_TensorsOnly(model, call.structure, results), inputs)
+    except _DATA_DEPENDENT as error:
+        where = locate_failure(error, model)
+        name = str(getattr(error, "func", "control flow"))
+        reason = "it depends on a tensor's values, and tracing cannot go on past it"
+        op = UnsupportedOp(name, where.module, where.file, where.line, reason)
+        raise UnsupportedOpError([op]) from error
     return program, results[-1]
+
+
+def _functionalize(program: ExportedProgram) -> ExportedProgram:
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals.
+        return program.run_decompositions({})
 
 
 def _key(target: str | None) -> str:
@@ -132,7 +186,8 @@ def _check_outputs(outputs: Sequence[Value], result: Structure) -> None:
 
 
 def capture(model: nn.Module, call: Call) -> Capture:
-    program, result = _export(model, call)
+    traced, result = _export(model, call)
+    program = traced if replace_local_mutations(traced.graph_module) else _functionalize(traced)
     root = type(model).__name__
     names = call.names(parameter_names(model))
     for name, x in zip(names, call.tensors, strict=True):
@@ -188,7 +243,7 @@ def capture(model: nn.Module, call: Call) -> Capture:
     for value in outputs.values():
         function.append(value, Location(root))
     if unsupported := translator.unsupported(outputs.values()):
-        raise UnsupportedOpError(list(dict.fromkeys(unsupported.values())))
+        raise UnsupportedOpError(list(dict.fromkeys(unsupported)))
     _check_outputs(list(outputs.values()), result)
 
     needed = function.needed_for(outputs.values())
@@ -197,5 +252,27 @@ def capture(model: nn.Module, call: Call) -> Capture:
     weights = {key: x for key, x in used.items() if _held_tensor(model, key) is x}
     constants = {key: x for key, x in used.items() if key not in weights}
     convolutions = (value for value in needed if value.assembly.startswith("graph.conv"))
-    filters = {sources[x][0] for op in convolutions for x in op.operands[1].operands if x in sources}
-    return Capture(function, inputs, outputs, result, list(updates), weights, constants, filters)
+    convolved = {
+        sources[x][0] for op in convolutions for x in op.operands[1].operands if x in sources
+    }
+    filters = [key for key in weights if key in convolved]
+    return Capture(
+        function, inputs, outputs, result, list(updates), weights, constants, filters, traced
+    )
+
+
+def find_unsupported(model: nn.Module, call: Call) -> tuple[fx.GraphModule, Structure, set[str]]:
+    """Returns `model` as a graph on flat tensors, and the names of the nodes that we lack.
+
+    The graph changes a tensor in place only in its last nodes.
+    """
+    traced, result = _export(model, call)
+    program = _functionalize(traced)
+    translator = Translator(lambda _: Location(""))
+    examples = (node.meta["val"] for node in program.graph.find_nodes(op="placeholder"))
+    inputs = [g.argument(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in examples]
+    translator.translate(program.graph_module, inputs)
+    graph = program.module(check_guards=False)
+    graph.graph.set_codegen(fx.graph.CodeGen())
+    graph.recompile()
+    return graph, result, {node.name for node in translator.refused}

@@ -39,7 +39,13 @@ class Decomposer:
     def expand(self, op: OpOverload, args: Any, kwargs: Any) -> fx.GraphModule:
         """Returns a graph from the tensors among the arguments to the results."""
         leaves, spec = pytree.tree_flatten((args, kwargs))
-        key = (op, str(spec), *map(_describe, leaves))
+        key = (
+            op,
+            torch.is_autocast_enabled("cpu"),
+            torch.is_autocast_enabled("cuda"),
+            str(spec),
+            *map(_describe, leaves),
+        )
         if key not in self._graphs:
             self._graphs[key] = self._trace(op, leaves, spec)
         return self._graphs[key]
@@ -76,5 +82,7 @@ def _describe(leaf: object) -> Hashable:
 
 
 def _like(x: Tensor) -> Tensor:
-    storage = torch.empty(x.untyped_storage().nbytes() // x.itemsize, dtype=x.dtype, device=x.device)
+    storage = torch.empty(
+        x.untyped_storage().nbytes() // x.itemsize, dtype=x.dtype, device=x.device
+    )
     return storage.as_strided(x.shape, x.stride(), x.storage_offset()).detach()

@@ -3,9 +3,10 @@
 import functools
 import re
 import sys
+import traceback
 from pathlib import Path
 
-from torch import fx
+from torch import fx, nn
 
 from autochunk._graph import Location
 
@@ -26,8 +27,23 @@ def locate(node: fx.Node, prefix: str, root: str) -> Location:
     """Drops `prefix` from module paths, and calls the model itself `root`."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     module = paths[-1][len(prefix) :].lstrip(".") if paths and paths[-1].startswith(prefix) else ""
-    frames = [(_import_path(f), int(n)) for f, n in _FRAME.findall(node.stack_trace or "")]
+    frames = [(file, int(line)) for file, line in _FRAME.findall(node.stack_trace or "")]
+    return _innermost(module or root, frames)
+
+
+def locate_failure(error: Exception, model: nn.Module) -> Location:
+    """Where in `model` tracing stopped."""
+    paths = {id(module): path for path, module in model.named_modules()}
+    module, frames = "", []
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        module = paths.get(id(frame.f_locals.get("self")), module)
+        frames.append((frame.f_code.co_filename, line))
+    return _innermost(module or type(model).__name__, frames)
+
+
+def _innermost(module: str, frames: list[tuple[str, int]]) -> Location:
+    frames = [(_import_path(file), line) for file, line in frames]
     frames = [frame for frame in frames if not frame[0].startswith("autochunk/")]
     # The line that calls a layer says more than the one inside torch.nn.
     frames = [frame for frame in frames if not frame[0].startswith("torch/")] or frames
-    return Location(module or root, *frames[-1]) if frames else Location(module or root)
+    return Location(module, *frames[-1]) if frames else Location(module)

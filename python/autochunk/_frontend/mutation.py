@@ -57,7 +57,9 @@ def replace_local_mutations(module: fx.GraphModule) -> bool:
                 return False
             replacements[node] = variant
         is_external = node.op in ("placeholder", "get_attr")
-        last_use = len(nodes) if is_external else max(map(positions.__getitem__, node.users), default=0)
+        last_use = (
+            len(nodes) if is_external else max(map(positions.__getitem__, node.users), default=0)
+        )
         for storage in storages:
             visible_until[storage] = max(visible_until[storage], last_use)
 

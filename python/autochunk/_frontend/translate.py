@@ -1,7 +1,9 @@
 """Walks an FX graph of ATen operators and writes each as graph ops."""
 
+import functools
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,10 +17,10 @@ from autochunk._frontend.decompose import Decomposer
 from autochunk._frontend.printer import Function
 from autochunk._graph import Location, Value
 from autochunk._lowerings import Result, UnsupportedError, find_lowering
-from autochunk.errors import UnsupportedOp
+from autochunk.errors import AutoChunkError, UnsupportedOp
 
-#: Higher-order ops that only set a mode, and the position of the graph that they call.
-_WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+#: PyTorch refuses mixed types for these, outside autocast, but only once they run.
+_OF_ONE_TYPE = re.compile(r"linear|matmul|b?mm|addmm|baddbmm|einsum|conv\dd|convolution")
 
 
 class Translator:
@@ -26,11 +28,12 @@ class Translator:
 
     def __init__(self, locate: Callable[[fx.Node], Location]) -> None:
         self.function = Function()
+        self.refused: list[fx.Node] = []
         self._locate = locate
         self._decomposer = Decomposer()
         self._expanding: list[OpOverload] = []
         #: Stand-ins for what could not be translated. None marks the mere consequence of another.
-        self._stand_ins: dict[Value, tuple[fx.Node, UnsupportedOp] | None] = {}
+        self._stand_ins: dict[Value, UnsupportedOp | None] = {}
 
     def translate(self, module: fx.GraphModule, inputs: Iterable[Any]) -> Any:
         """Returns the outputs of `module`, given a `Value` for each tensor among its inputs."""
@@ -51,39 +54,47 @@ class Translator:
                 values[node] = self._record(node, args, kwargs)
         raise ValueError("the graph has no output")
 
-    def unsupported(self, results: Iterable[Value]) -> dict[fx.Node, UnsupportedOp]:
+    def unsupported(self, results: Iterable[Value]) -> list[UnsupportedOp]:
         """The unsupported ops on which `results` depend."""
-        return dict(filter(None, map(self._stand_ins.get, self.function.needed_for(results))))
+        return list(filter(None, map(self._stand_ins.get, self.function.needed_for(results))))
 
     def _record(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         location = self._locate(node)
         try:
             results = self._call(node, args, kwargs)
         except UnsupportedError as error:
-            name = str(node.target) if isinstance(node.target, OpOverload) else _name(node)
-            op = UnsupportedOp(name, location.module, location.file, location.line, str(error))
+            self.refused.append(node)
             operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Value)]
-            inherited = any(_is_dynamic(x.meta.get("val")) for x in node.all_input_nodes)
-
-            def stand_in(example: object) -> Value:
-                value = Value("", operands, (), torch.bool)
-                if isinstance(example, Tensor) and not _is_dynamic(example):
-                    value.shape, value.dtype = tuple(example.shape), example.dtype
-                self._stand_ins[value] = None if inherited else (node, op)
-                return value
-
+            stand_in = functools.partial(self._stand_in, node, str(error), operands)
             results = pytree.tree_map(stand_in, node.meta.get("val"))
         for result in pytree.tree_leaves(results):
             if isinstance(result, Value):
                 self.function.append(result, location)
         return results
 
+    def _stand_in(
+        self, node: fx.Node, reason: str, operands: Sequence[Value], example: object
+    ) -> Value:
+        value = Value("", operands, (), torch.bool)
+        if isinstance(example, Tensor) and not _is_dynamic(example):
+            value.shape, value.dtype = tuple(example.shape), example.dtype
+        name = str(node.target) if isinstance(node.target, OpOverload) else _name(node)
+        where = self._locate(node)
+        op = UnsupportedOp(name, where.module, where.file, where.line, reason)
+        inherited = any(_is_dynamic(x.meta.get("val")) for x in node.all_input_nodes)
+        self._stand_ins[value] = None if inherited else op
+        return value
+
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         op = node.target
         if op is operator.getitem:
             return args[0] if isinstance(args[0], Value) else args[0][args[1]]
-        if (position := _WRAPPERS.get(_name(node))) is not None:
-            return self.translate(args[position], args[position + 1 :])
+        if _name(node) == "wrap_with_set_grad_enabled":
+            return self.translate(args[1], args[2:])
+        if _name(node) == "wrap_with_autocast":
+            device, dtype, enabled, _, body, *operands = args
+            with torch.autocast(device, dtype, enabled):
+                return self.translate(body, operands)
         if not isinstance(op, OpOverload):
             raise UnsupportedError
         if not op._schema.returns:  # An assertion or a profiler's mark.
@@ -92,16 +103,19 @@ class Translator:
         example = node.meta.get("val")
         examples = fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
         tensors = _check_types(example, examples)
-        if not any(x.numel() for x in tensors):
-            results: Any = [g.splat(0, x.dtype, x.shape) for x in tensors]
-        else:
+        results: Any = ()
+        if any(x.numel() for x in tensors):
             results = self._lower(node, op, tensors[0], (args, kwargs), examples)
         results = iter([results] if isinstance(results, Value) else results)
 
         def conform(expected: object) -> Value | None:
-            value = next(results)
+            value = next(results, None)
             if not isinstance(expected, Tensor):
                 return None
+            if not expected.numel():
+                return g.splat(0, expected.dtype, expected.shape)
+            if value is None:
+                return self._stand_in(node, "only its first result is supported", (), expected)
             return g.cast(g.reshape(value, expected.shape), expected.dtype)
 
         return pytree.tree_map(conform, example)
@@ -112,6 +126,13 @@ class Translator:
         args, kwargs = arguments
         if op._opname == "as_strided":
             args, kwargs = _over_storage(args, examples[0][0], first), {}
+        if _OF_ONE_TYPE.fullmatch(op._opname) and not torch.is_autocast_enabled(first.device.type):
+            types = {str(x.dtype) for x in pytree.tree_leaves(args) if isinstance(x, Value)}
+            if len(types) > 1:
+                raise AutoChunkError(
+                    f"{op} in {self._locate(node).module} is given {' and '.join(sorted(types))}, "
+                    "but its operands must have one type"
+                )
         if lowering := find_lowering(op):
             out = Result(tuple(first.shape), first.dtype)
             if node.meta.get("was_in_place") and torch.Tag.pointwise in op.tags:
@@ -171,11 +192,13 @@ def _out_of_place_type(op: OpOverload, examples: Any) -> torch.dtype:
 
 def _over_storage(args: Sequence[Any], source: Tensor, view: Tensor) -> tuple[Any, ...]:
     """Restates `as_strided` on its operand's elements in memory order."""
-    order = sorted(range(source.dim()), key=lambda d: -source.stride(d))
+    order = sorted(range(source.dim()), key=source.stride().__getitem__, reverse=True)
     offset = int(view.storage_offset() - source.storage_offset())
     last = offset + sum((n - 1) * s for n, s in zip(view.shape, view.stride(), strict=True))
     strides = [math.prod(source.shape[d] for d in order[i + 1 :]) for i in range(len(order))]
-    dense = all(source.shape[d] == 1 or source.stride(d) == s for d, s in zip(order, strides, strict=True))
+    dense = all(
+        source.shape[d] == 1 or source.stride(d) == s for d, s in zip(order, strides, strict=True)
+    )
     if not dense or offset < 0 or last >= source.numel():
         raise UnsupportedError("it reads memory that is not its operand's")
     storage = g.reshape(g.transpose(args[0], order), [source.numel()])

@@ -8,6 +8,7 @@ from autochunk._lowerings import (  # noqa: F401  Each registers its lowerings.
     pointwise,
     products,
     reductions,
+    resampling,
     windows,
 )
 from autochunk._lowerings.registry import LOWERINGS, Result, UnsupportedError, find_lowering

@@ -63,6 +63,11 @@ def index_select(_: Result, x: Value, dim: int, positions: Value) -> Value:
     return take(x, dim % x.rank, positions) if x.rank else x
 
 
+@lowers("take")
+def take_flat(_: Result, x: Value, positions: Value) -> Value:
+    return take(g.reshape(x, [math.prod(x.shape)]), 0, positions)
+
+
 @lowers("gather")
 def gather(_: Result | None, x: Value, dim: int, positions: Value, **__: object) -> Value:
     x, positions = g.with_rank(x, 1), g.with_rank(positions, 1)
@@ -194,5 +199,43 @@ def index_put(
 def masked_scatter(out: Result, x: Value, mask: Value, source: Value) -> Value:
     flat = g.reshape(g.broadcast(mask, out.shape), [math.prod(out.shape)])
     positions = g.apply("max", g.scan("sum", g.cast(flat, torch.int64), 0) - 1, 0)
-    spread = take(g.reshape(source, [math.prod(source.shape)]), 0, g.reshape(positions, out.shape))
-    return g.apply("select", mask, spread, x)
+    return g.apply("select", mask, take_flat(out, source, g.reshape(positions, out.shape)), x)
+
+
+@lowers("diagonal_scatter")
+def diagonal_scatter(
+    out: Result, x: Value, update: Value, offset: int = 0, rows: int = 0, columns: int = 1
+) -> Value:
+    if not all(update.shape):
+        return x
+    rows, columns = rows % x.rank, columns % x.rank
+    row, column = (g.iota(x.shape[d], d, x.rank) for d in (rows, columns))
+    along = g.apply("min", column if offset < 0 else row, update.shape[-1] - 1)
+    dims = [*(d for d in range(x.rank) if d not in (rows, columns)), -1]
+    spread = g.cast(g.gather(update, [along], dims, out.shape), x.dtype)
+    return g.apply("select", g.apply("eq", column - row, offset), spread, x)
+
+
+@lowers("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    out: Result,
+    table: Value,
+    ids: Value,
+    offsets: Value,
+    _: bool = False,
+    mode: int = 0,
+    __: bool = False,
+    weights: Value | None = None,
+    ___: bool = False,
+    padding_id: int = -1,
+) -> Value:
+    rows = g.widen(take(table, 0, ids))
+    column = (rows.shape[0], 1)
+    rows = rows * g.reshape(g.widen(weights), column) if weights else rows
+    has_begun = g.iota(rows.shape[0], 0, 2) >= g.cast(offsets, torch.int64)
+    bags = g.reduce("sum", g.cast(has_begun, torch.int64), [1]) - 1
+    # Padding goes to a bag that is out of range, and so is skipped.
+    is_padding = g.apply("eq", g.reshape(ids, column), padding_id)
+    bags = g.broadcast(g.apply("select", is_padding, out.shape[0], bags), rows.shape)
+    empty = g.splat(0, rows.dtype, out.shape)
+    return scatter_reduce(out, empty, 0, bags, rows, ("sum", "mean", "amax")[mode], False)

@@ -1,6 +1,7 @@
 """Views, copies and other operators that rearrange elements by a fixed rule."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -114,6 +115,17 @@ def flip(_: Result, x: Value, dims: Sequence[int]) -> Value:
 @lowers("cat", "concat", "concatenate")
 def cat(out: Result, pieces: Sequence[Value], dim: int = 0) -> Value:
     return g.concat([g.cast(x, out.dtype) for x in pieces if all(x.shape)], dim % out.rank)
+
+
+@lowers("roll")
+def roll(out: Result, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
+    if not dims or not x.rank:
+        x, dims = g.reshape(x, [math.prod(x.shape)]), [0]
+    for shift, dim in zip(shifts, dims, strict=True):
+        cut = -shift % x.shape[dim]
+        pieces = slice_(out, x, dim, cut), slice_(out, x, dim, 0, cut)
+        x = g.concat([piece for piece in pieces if piece.shape[dim]], dim % x.rank)
+    return x
 
 
 @lowers("stack")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from autochunk import _graph as g
 from autochunk._graph import Value
@@ -113,5 +114,12 @@ def _channel_norm(
     return _affine(x, scale, g.widen(bias) - shift if bias else -shift)
 
 
-lowers("batch_norm")(partial(_channel_norm, [0]))
+@lowers("_native_batch_norm_legit_no_training")
+def stored_batch_norm(out: Result, *arguments: Any) -> Value:
+    *tensors, momentum, epsilon = arguments
+    return _batch_norm(out, *tensors, False, momentum, epsilon)
+
+
+_batch_norm = partial(_channel_norm, [0])
+lowers("batch_norm", "cudnn_batch_norm")(_batch_norm)
 lowers("instance_norm")(partial(_channel_norm, []))

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -48,7 +49,7 @@ def _promoted(function: str, out: Result, *operands: Operand) -> Value:
 
 
 def _common_type(*operands: Operand) -> torch.dtype:
-    def stand_in(x: Operand) -> torch.Tensor | Scalar:
+    def stand_in(x: Operand) -> Any:
         return torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, Value) else x
 
     return torch.result_type(*map(stand_in, operands))
@@ -86,7 +87,7 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
 for _name in ("isnan", "isinf"):
     lowers(_name)(partial(_classify, _name))
 for _name in ("floor", "ceil", "trunc", "round"):
-    lowers(f"{_name}.default")(partial(_round, _name))
+    lowers(f"{_name}.default", f"prims::{_name}")(partial(_round, _name))
 for _name in ("not", "and", "or", "xor"):
     lowers(f"logical_{_name}")(partial(_logical, _name))
 for _name in ("add", "sub"):
@@ -151,6 +152,12 @@ def signbit(_: Result, x: Value) -> Value:
     return g.apply("or", x < 0, g.apply("div", 1, x) < 0)  # The quotient tells -0 from 0.
 
 
+@lowers("copysign")
+def copysign(out: Result, x: Value, sign: Operand) -> Value:
+    magnitude = g.apply("abs", g.cast(x, out.dtype))
+    return g.apply("select", signbit(out, g.cast(sign, out.dtype)), -magnitude, magnitude)
+
+
 @lowers("fmax")
 def fmax(out: Result, lhs: Value, rhs: Value, function: str = "max") -> Value:
     lhs, rhs = g.cast(lhs, out.dtype), g.cast(rhs, out.dtype)
@@ -192,7 +199,7 @@ def leaky_relu(_: Result, x: Value, slope: Scalar = 0.01) -> Value:
     return g.apply("select", g.apply("gt", x, 0), x, x * slope)
 
 
-@lowers("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
+@lowers("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar", "prims::where")
 def where(out: Result, condition: Value, then: Operand, otherwise: Operand) -> Value:
     choices = (g.cast(x, out.dtype) for x in (then, otherwise))
     return g.apply("select", g.cast(condition, torch.bool), *choices)

@@ -9,7 +9,7 @@ import torch
 
 from autochunk import _graph as g
 from autochunk._graph import Value
-from autochunk._lowerings.indexing import gather
+from autochunk._lowerings.indexing import gather, take
 from autochunk._lowerings.registry import Result, lowers
 
 Dims: TypeAlias = int | Sequence[int] | None
@@ -109,3 +109,70 @@ def topk(
     positions = sort(out, x, dim, largest)[1]
     positions = g.narrow(positions, dim % positions.rank, 0, count)
     return gather(None, x, dim, positions), positions
+
+
+@lowers("kthvalue")
+def kthvalue(out: Result, x: Value, k: int, dim: int = -1, *_: object) -> list[Value]:
+    return [g.narrow(part, dim % part.rank, k - 1, 1) for part in sort(out, x, dim)]
+
+
+@lowers("median")
+def median(out: Result, x: Value, dim: int | None = None, *_: object) -> list[Value]:
+    if dim is None or not x.rank:
+        x, dim = g.reshape(x, [math.prod(x.shape)]), 0
+    middle = kthvalue(out, x, (x.shape[dim] + 1) // 2, dim)
+    last = kthvalue(out, x, x.shape[dim], dim)
+    has_nan = g.apply("ne", last[0], last[0])
+    return [g.apply("select", has_nan, *choices) for choices in zip(last, middle, strict=True)]
+
+
+@lowers("searchsorted.Tensor")
+def searchsorted(
+    _: Result,
+    edges: Value,
+    x: Value,
+    right: bool = False,
+    side: str | None = None,
+    **__: object,
+) -> Value:
+    """Counts the edges before each element, for which their order does not matter."""
+    dtype = torch.promote_types(edges.dtype, x.dtype)
+    edges = g.reshape(g.cast(edges, dtype), (*edges.shape[:-1], 1, edges.shape[-1]))
+    x = g.reshape(g.cast(x, dtype), (*x.shape, 1))
+    is_after = g.apply("gt" if right or side == "right" else "ge", edges, x)
+    return g.reduce("sum", g.cast(g.apply("not", is_after), torch.int64), [is_after.rank - 1])
+
+
+@lowers("bucketize.Tensor")
+def bucketize(out: Result, x: Value, edges: Value, right: bool = False, **_: object) -> Value:
+    return searchsorted(out, edges, x, right)
+
+
+@lowers("_cdist_forward")
+def cdist(_: Result, x: Value, y: Value, power: float, *__: object) -> Value:
+    rows = g.reshape(g.widen(x), (*x.shape[:-1], 1, x.shape[-1]))
+    columns = g.reshape(g.widen(y), (*y.shape[:-2], 1, *y.shape[-2:]))
+    return _length(rows - columns, power)
+
+
+@lowers("_pdist_forward")
+def pdist(_: Result, x: Value, power: float = 2) -> Value:
+    # Pair k, counted from the end, joins the row that has n rows after it to one of those.
+    last = x.shape[0] - 1
+    count = last * (last + 1) // 2
+    k = -g.iota(count) + (count - 1)
+    n = g.cast((g.apply("sqrt", g.cast(k, torch.float64) * 8 + 1) + 1) / 2, torch.int64)
+    first, second = -n + last, n * (n - 1) // 2 - k + last
+    return _length(g.widen(take(x, 0, first)) - g.widen(take(x, 0, second)), power)
+
+
+def _length(vectors: Value, power: float) -> Value:
+    """The p-norm along the last dimension."""
+    sizes, last = g.apply("abs", vectors), [vectors.rank - 1]
+    if power == math.inf:
+        return g.reduce("max", sizes, last)
+    if power == 0:
+        return g.reduce("sum", g.apply("sign", sizes), last)
+    if power == 2:
+        return g.apply("sqrt", g.reduce("sum", sizes * sizes, last))
+    return g.apply("pow", g.reduce("sum", g.apply("pow", sizes, power), last), 1 / power)

@@ -31,6 +31,13 @@ _L = TypeVar("_L", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}
 
+#: The primitives of PyTorch's decompositions that take the arguments of their ATen namesakes.
+_LIKE_ATEN = (
+    *("abs", "neg", "add", "sub", "mul", "div", "fmod", "pow", "exp", "log", "log1p", "sqrt"),
+    *("maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge", "signbit", "cat", "clone"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"),
+)
+
 
 def lowers(*names: str) -> Callable[[_L], _L]:
     """Registers a lowering for operators (`sum`) or single overloads (`max.dim`).
@@ -48,6 +55,8 @@ def lowers(*names: str) -> Callable[[_L], _L]:
 
 def find_lowering(op: OpOverload) -> Lowering | None:
     name = op._schema.name
+    if op.namespace == "prims" and name not in LOWERINGS and op._opname in _LIKE_ATEN:
+        return LOWERINGS[f"aten::{op._opname}"]
     return LOWERINGS.get(f"{name}.{op._overloadname}") or LOWERINGS.get(name)
 
 

@@ -1,4 +1,4 @@
-"""Convolution, pooling and resampling."""
+"""Convolution and pooling."""
 
 import math
 from collections.abc import Sequence
@@ -30,7 +30,9 @@ def convolution(
     if not out.dtype.is_floating_point:
         raise UnsupportedError("it convolves integers")
     rank = kernel.rank - 2
-    x, kernel = (g.move_dim(g.cast(g.with_rank(v, rank + 2), out.dtype), 1, -1) for v in (x, kernel))
+    x, kernel = (
+        g.move_dim(g.cast(g.with_rank(v, rank + 2), out.dtype), 1, -1) for v in (x, kernel)
+    )
     strides, dilations = per_dim(strides, rank), per_dim(dilations, rank)
     shape = (x.shape[0], *out.shape[-rank:], out.shape[-rank - 1])
     if padding == "same":
@@ -164,34 +166,3 @@ for _n in (1, 2, 3):
     lowers(f"adaptive_max_pool{_n}d")(partial(_adaptive_max_pool, _n))
 for _n in (2, 3):
     lowers(f"_adaptive_avg_pool{_n}d")(partial(_adaptive_avg_pool, _n))
-
-
-def _resize(
-    mode: str, out: Result, x: Value, _: object, align_corners: bool, *factors: Any
-) -> Value:
-    """The factors come one by one or as a list, and any may be missing."""
-    factors = tuple(factors[0]) if factors and isinstance(factors[0], Sequence) else factors
-    if out.shape == x.shape and mode in ("linear", "cubic"):
-        return x
-    for dim, factor in zip(range(2, x.rank), (*factors, None, None, None), strict=False):
-        size, count = x.shape[dim], out.shape[dim]
-        scale, before, after = 1 / factor if factor else size / count, 0.0, 0.0
-        if align_corners:
-            scale = (size - 1) / (count - 1) if count > 1 else 0
-        elif mode != "nearest":
-            before, after = 0.5, 0.0 if mode == "nearest-exact" else -0.5
-        if count != size or scale != 1:
-            x = g.resize(x, mode.removesuffix("-exact"), dim, count, scale, before, after)
-    return x
-
-
-def _nearest(mode: str, out: Result, x: Value, size: object, *factors: Any) -> Value:
-    return _resize(mode, out, x, size, False, *factors)
-
-
-lowers(*(f"upsample_nearest{n}d" for n in "123"))(partial(_nearest, "nearest"))
-lowers(*(f"_upsample_nearest_exact{n}d" for n in "123"))(partial(_nearest, "nearest-exact"))
-lowers("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")(
-    partial(_resize, "linear")
-)
-lowers("upsample_bicubic2d")(partial(_resize, "cubic"))

@@ -1,0 +1,94 @@
+"""Runs a Stable Diffusion pipeline with its UNet and VAE decoder under a memory limit.
+
+    python examples/diffusers_pipeline.py --model FOLDER_OR_NAME --size 2048 --max-memory 3GiB
+
+Without --model it uses small components with random weights, and downloads nothing.
+"""
+
+import argparse
+import sys
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+
+import autochunk
+
+
+def limit_memory(pipeline: Any, max_memory: str) -> None:
+    """The recipe. Each part compiles on its first call, and shares the pipeline's weights."""
+    pipeline.unet = autochunk.compile(pipeline.unet, max_memory=max_memory)
+    pipeline.vae.decoder = autochunk.compile(pipeline.vae.decoder, max_memory=max_memory)
+
+
+def small_pipeline() -> Any:
+    torch.manual_seed(0)
+    unet = UNet2DConditionModel(
+        sample_size=64,
+        block_out_channels=(32, 64),
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        layers_per_block=1,
+        cross_attention_dim=32,
+    )
+    vae = AutoencoderKL(
+        block_out_channels=(32, 64),
+        down_block_types=("DownEncoderBlock2D",) * 2,
+        up_block_types=("UpDecoderBlock2D",) * 2,
+    )
+    return StableDiffusionPipeline(
+        unet=unet.eval(),
+        vae=vae.eval(),
+        scheduler=DDIMScheduler(steps_offset=1, clip_sample=False),
+        text_encoder=None,
+        tokenizer=None,
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    )
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help="a Stable Diffusion 1 or 2 pipeline")
+    parser.add_argument("--prompt", default="a lighthouse at dusk")
+    parser.add_argument("--size", type=int, default=128)
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--max-memory", default="70%")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    options = parser.parse_args(argv)
+    torch.backends.cudnn.allow_tf32 = False  # So that the two images can be compared closely.
+
+    if options.model:
+        pipeline = StableDiffusionPipeline.from_pretrained(options.model).to(options.device)
+        prompt: dict[str, Any] = {"prompt": options.prompt}
+    else:
+        pipeline = small_pipeline().to(options.device)
+        positive, negative = torch.randn(2, 1, 7, 32).to(options.device)
+        prompt = {"prompt_embeds": positive, "negative_prompt_embeds": negative}
+
+    def generate() -> Any:
+        return pipeline(
+            **prompt,
+            height=options.size,
+            width=options.size,
+            num_inference_steps=options.steps,
+            generator=torch.Generator().manual_seed(0),
+            output_type="pt",
+        ).images.cpu()
+
+    expected = generate()
+    resident = torch.cuda.memory_allocated()
+    limit_memory(pipeline, options.max_memory)
+    difference = float((generate() - expected).abs().max()) * 255
+
+    print(f"UNet: {pipeline.unet.report}\nVAE decoder: {pipeline.vae.decoder.report}")
+    print(f"The images differ by at most {difference:.3f} of 255 levels.")
+    if pipeline.device.type == "cuda":
+        after = torch.cuda.memory_allocated()
+        print(f"Between calls the GPU held {resident:,} bytes before, and holds {after:,} now.")
+    return 0 if difference < 1 else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

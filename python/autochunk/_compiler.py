@@ -1,0 +1,154 @@
+"""Runs autochunk-compile, and keeps what it builds in a cache on disk."""
+
+import atexit
+import contextlib
+import dataclasses
+import fcntl
+import functools
+import hashlib
+import json
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from autochunk import _native, _runtime
+from autochunk._options import Budget, Target, automatic_limit
+from autochunk._progress import Progress
+from autochunk._runtime import DamagedModelError, Program
+from autochunk.errors import AutoChunkError, MemoryLimitError
+from autochunk.report import Report, read_report
+
+_TOOL = "bin/autochunk-compile"
+#: A plan made for this much less free memory than there is now is still used.
+_AUTO_TOLERANCE = 0.9
+
+
+def build(
+    text: str, target: Target, budget: Budget, progress: Progress, *, keep_weight_layout: bool
+) -> tuple[Program, Report]:
+    """Compiles a graph-dialect module without its weights, unless the cache has it."""
+    flags = [*target.flags(), f"--max-slowdown={float(budget.max_slowdown)}", "--no-weights"]
+    flags += ["--keep-weight-layout"] * keep_weight_layout
+    key = json.dumps([text, flags, budget.limit, _toolchain()])
+    entry = _cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
+    free = automatic_limit(target.device) if budget.limit == "auto" else None
+    if budget.limit:
+        flags.append(f"--max-memory={free or budget.limit}")
+
+    def opened(folder: Path) -> tuple[Program, Report]:
+        report = read_report(folder)
+        report = dataclasses.replace(report, limit_bytes=free) if free else report
+        return Program(folder, target.device.index or 0), report
+
+    progress.stage("waiting for another process that compiles the same model")
+    with _locked(entry):
+        # An entry has one plan, or for `auto` one for each amount of free memory met so far.
+        for folder in sorted(entry.glob("plan*")):
+            try:
+                if free is None or _suits(read_report(folder), free):
+                    return opened(folder)
+            except (DamagedModelError, OSError, ValueError, KeyError, TypeError):
+                shutil.rmtree(folder, ignore_errors=True)
+        folder = entry / (f"plan-{free}" if free else "plan")
+        _run_compiler(text, [*flags, "-o", str(folder)], progress)
+        return opened(folder)
+
+
+def _suits(report: Report, free: int) -> bool:
+    is_fastest = report.peak_bytes >= report.unchunked_bytes
+    is_near = (report.limit_bytes or 0) >= free * _AUTO_TOLERANCE
+    return report.peak_bytes <= free and (is_fastest or is_near)
+
+
+def _run_compiler(text: str, flags: Sequence[str], progress: Progress) -> None:
+    progress.stage("planning")
+    log = []
+    with tempfile.TemporaryDirectory(prefix="autochunk-") as scratch:
+        source, answer = Path(scratch, "model.mlir"), Path(scratch, "answer.json")
+        source.write_text(text, encoding="utf-8")
+        command = [str(_native.find(_TOOL)), str(source), "--json", *flags]
+        with (
+            answer.open("wb") as stdout,
+            subprocess.Popen(
+                command, stdout=stdout, stderr=subprocess.PIPE, text=True, errors="replace"
+            ) as compiler,
+        ):
+            try:
+                for line in compiler.stderr or ():
+                    log.append(line)
+                    progress.stage(line.strip().removeprefix("autochunk-compile: "))
+            except BaseException:
+                compiler.terminate()
+                raise
+        if compiler.returncode == 0:
+            return
+        try:
+            failure = json.loads(answer.read_bytes())
+        except ValueError:
+            status = f"autochunk-compile ended with status {compiler.returncode}"
+            raise AutoChunkError(f"{status}:\n{''.join(log)}") from None
+    if failure.get("error") == "memory_limit":
+        raise MemoryLimitError(failure["message"], failure["minimum_bytes"])
+    raise AutoChunkError(failure.get("message") or "".join(log))
+
+
+def _toolchain() -> list[str]:
+    """All that makes one graph give another program: versions, host compiler and processor."""
+    choices = [os.environ.get(name, "") for name in ("CXX", "CUDACXX", "CUDA_HOME")]
+    tool = _native.find(_TOOL)
+    status = tool.stat()
+    return [_runtime.version(), _digest(tool, status.st_mtime_ns), _processor(), *choices]
+
+
+@functools.cache
+def _digest(tool: Path, _modified: int) -> str:
+    """Covers the compiler and the headers that its output includes."""
+    digest = hashlib.sha256(tool.read_bytes())
+    for header in sorted((tool.parent.parent / "include/autochunk/Runtime").glob("**/*.*h")):
+        digest.update(header.read_bytes())
+    return digest.hexdigest()
+
+
+@functools.cache
+def _processor() -> str:
+    with Path("/proc/cpuinfo").open() as lines:
+        features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return platform.machine() + features
+
+
+def _cache_folder() -> Path:
+    chosen = os.environ.get("AUTOCHUNK_CACHE_DIR")
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    folder = Path(chosen or Path(base, "autochunk")).absolute()
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder.is_dir() and os.access(folder, os.W_OK):
+        return folder
+    return _temporary_cache(folder)
+
+
+@functools.cache
+def _temporary_cache(instead_of: Path) -> Path:
+    warnings.warn(
+        f"cannot write to {instead_of}, so compiled models will not outlast this process; "
+        "set AUTOCHUNK_CACHE_DIR to another folder",
+        stacklevel=1,
+    )
+    folder = tempfile.mkdtemp(prefix="autochunk-cache-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+@contextlib.contextmanager
+def _locked(entry: Path) -> Iterator[None]:
+    """Lets one process at a time look into `entry`. The lock dies with its holder."""
+    entry.mkdir(exist_ok=True)
+    with (entry / "lock").open("w") as lock:
+        with contextlib.suppress(OSError):  # Without locks, work is at worst done twice.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,140 @@
+"""`autochunk.load`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import safetensors
+import torch
+from torch import Tensor
+
+from autochunk._compiler import build
+from autochunk._files import StrPath
+from autochunk._module import CompiledModule, Variant, device_of
+from autochunk._options import Budget, MemoryLimit, Target
+from autochunk._progress import Progress
+from autochunk._runtime import Program
+from autochunk._saving import WEIGHTS_FILE, SavedProgram, Signature, read_signatures
+from autochunk._structure import TENSOR, Call, Structure
+from autochunk._weights import BorrowedWeights, StaleProgramError
+from autochunk.errors import AutoChunkError
+from autochunk.report import read_report
+
+
+def load(path: StrPath, *, device_index: int | None = None) -> CompiledModule:
+    """Opens a folder that `CompiledModule.save` or `autochunk-compile` wrote.
+
+    That runs native code from the folder, so trust it as you would a shared
+    library. The result takes only the shapes for which it was compiled.
+
+    Args:
+        device_index: The GPU for a CUDA model; by default PyTorch's current one.
+    """
+    root = Path(path).absolute()
+    if not root.exists():
+        raise FileNotFoundError(f"there is no compiled model at {root}")
+    if device_index is None:
+        device_index = torch.cuda.current_device() if _is_for_cuda(root) else 0
+    return LoadedModule(root, root / WEIGHTS_FILE, device_index)
+
+
+def load_mlir(
+    path: Path, weights: Path, device: torch.device, max_memory: MemoryLimit = "auto"
+) -> CompiledModule:
+    """Compiles a graph-dialect file, through the cache, to a module on flat tensors."""
+    with Progress(path.stem) as progress:
+        text, budget = path.read_text(encoding="utf-8"), Budget.of(max_memory)
+        program, report = build(
+            text, Target.current(device), budget, progress, keep_weight_layout=False
+        )
+    module = LoadedModule(program.folder, weights, device.index or 0)
+    module._report = next(iter(module._variants.values())).report = report
+    return module
+
+
+def _is_for_cuda(root: Path) -> bool:
+    return (root / "program.cu").exists() and torch.cuda.is_available()
+
+
+def _flat_signature(program: Program) -> Signature:
+    def sequence(*children: Structure) -> Structure:
+        return Structure("sequence", tuple, None, children)
+
+    no_keywords = Structure("mapping", dict, ())
+    arguments = sequence(sequence(*[TENSOR] * len(program.inputs)), no_keywords)
+    outputs = [TENSOR] * len(program.outputs)
+    return Signature(arguments, TENSOR if len(outputs) == 1 else sequence(*outputs))
+
+
+def _describe(names: Sequence[str], call: Call) -> str:
+    def show(x: Tensor) -> str:
+        return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
+
+    args, kwargs = call.structure.fill(map(show, call.tensors))  # type: ignore[arg-type]
+    given = [f"{names[i]}={x}" if i < len(names) else f"{x}" for i, x in enumerate(args)]
+    return f"({', '.join([*given, *(f'{name}={x}' for name, x in kwargs.items())])})"
+
+
+class LoadedModule(CompiledModule):
+    """Programs with weights of their own, and no model to trace for other shapes."""
+
+    def __init__(self, root: Path, weights_file: Path, device_index: int) -> None:
+        first = Program(root, device_index)
+        names, saved = read_signatures(root) or (
+            [spec.name for spec in first.inputs],
+            [SavedProgram(root, _flat_signature(first), {})],
+        )
+        super().__init__(names)
+        self.training = False
+        self.device = first.device
+        self._accepted: list[str] = []
+        weights: dict[str, Tensor] = {}
+        for folder, signature, renamed in saved:
+            program = first if folder == root else Program(folder, device_index)
+            used = [*(spec.name for spec in program.weights), *signature.updates]
+            slots = {k: (weights, renamed.get(k, k)) for k in used if isinstance(k, str)}
+            self._read(
+                weights_file, [key for _, key in slots.values() if key not in weights], weights
+            )
+            try:
+                variant = Variant(
+                    program, read_report(folder), signature, BorrowedWeights(program, slots, self)
+                )
+                variant.weights.arrange()
+                inputs = [
+                    torch.empty(x.shape, dtype=x.dtype, device="meta") for x in program.inputs
+                ]
+                call = Call(signature.arguments, inputs)
+                self._accepted.append(_describe(names, call))
+            except StaleProgramError as error:
+                raise AutoChunkError(f"{weights_file} does not match the model: {error}") from None
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                raise AutoChunkError(f"{folder} is damaged: {error!r}") from error
+            self._variants.setdefault(call.key(), variant)
+        self._report = next(iter(self._variants.values())).report
+
+    def _read(self, path: Path, keys: Sequence[str], weights: dict[str, Tensor]) -> None:
+        if not keys:
+            return
+        try:
+            with safetensors.safe_open(path, framework="pt") as file:
+                for key in keys:
+                    # A copy, since the file is mapped and may be overwritten.
+                    weights[key] = file.get_tensor(key).to(self.device, copy=True)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise AutoChunkError(f"cannot read the weights in {path}: {error}") from error
+
+    def _variant_for(self, call: Call) -> Variant:
+        if (device := device_of(call.tensors) or self.device) != self.device:
+            raise AutoChunkError(f"the inputs are on {device}, but the model is on {self.device}")
+        if (variant := self._variants.get(call.key())) is None:
+            raise AutoChunkError(
+                f"the model was compiled for {' and '.join(self._accepted)}, "
+                f"but was called with {_describe(self._parameter_names, call)}"
+            )
+        return variant
+
+    def _forget_programs(self) -> NoReturn:
+        raise AutoChunkError("the weights of a loaded model cannot change their shapes or types")

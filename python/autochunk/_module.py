@@ -1,0 +1,122 @@
+"""What `compile` and `load` return."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from autochunk._files import StrPath
+from autochunk._runtime import Program
+from autochunk._saving import Signature, save_programs
+from autochunk._structure import Call
+from autochunk._weights import BorrowedWeights, StaleProgramError
+from autochunk.errors import AutoChunkError
+from autochunk.report import Report
+
+#: Held while tracing, which swaps a model's tensors for stand-ins, and while weights move.
+TRACING_LOCK = threading.RLock()
+
+
+@dataclass
+class Variant:
+    """The program for one form of call."""
+
+    program: Program
+    report: Report
+    signature: Signature
+    weights: BorrowedWeights
+
+    def run(self, tensors: Sequence[Tensor]) -> Any:
+        while (loan := self.weights.lend()) is None:
+            with TRACING_LOCK:
+                self.weights.arrange()
+        outputs = self.program.run(tensors, loan[0])
+        for target in reversed(self.signature.updates):
+            if isinstance(target, int):
+                tensors[target].detach().copy_(outputs.pop())
+            else:
+                holder, name = self.weights.slots[target]
+                holder[name].detach().copy_(outputs.pop())
+        return self.signature.result.fill(iter(without_backward(outputs, tensors)))
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(_: Any, outputs: list[Tensor], *__: Tensor) -> tuple[Tensor, ...]:
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(_: Any, *__: Tensor) -> NoReturn:
+        raise AutoChunkError("no gradient passes through a model that is compiled for inference")
+
+
+def without_backward(outputs: list[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Makes `backward` fail, where it would otherwise skip `inputs` in silence."""
+    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+        tracked: Sequence[Tensor] = _NoBackward.apply(outputs, *inputs)  # type: ignore[no-untyped-call]
+        return tracked
+    return outputs
+
+
+def device_of(tensors: Sequence[Tensor]) -> torch.device | None:
+    """As in PyTorch, a CPU tensor of no dimensions can go with tensors on a GPU."""
+    devices = {x.device for x in tensors if x.dim() or not x.is_cpu}
+    if len(devices) > 1:
+        raise AutoChunkError(f"the inputs are on several devices: {sorted(map(str, devices))}")
+    device = devices.pop() if devices else None
+    if device and device.type not in ("cpu", "cuda"):
+        raise AutoChunkError(f"the inputs are on {device}; AutoChunk runs on cpu and cuda")
+    return device
+
+
+class CompiledModule(nn.Module):
+    """A model that runs under a memory limit. Call it as you would the original."""
+
+    def __init__(self, parameter_names: Sequence[str]) -> None:
+        super().__init__()
+        self._parameter_names = parameter_names
+        self._variants: dict[Hashable, Variant] = {}
+        self._report: Report
+
+    @property
+    def report(self) -> Report:
+        """The plan for the latest call's inputs, or before any call for the example's."""
+        return self._report
+
+    def save(self, path: StrPath) -> None:
+        """Writes the weights, and the program for every shape so far, to the folder `path`.
+
+        `autochunk.load`, `autochunk-run` and the C API open it. It replaces an
+        earlier compiled model or an empty folder, and nothing else.
+        """
+        with TRACING_LOCK:
+            programs = [(v.program, v.signature, v.weights.slots) for v in self._current_variants()]
+            save_programs(Path(path), self._parameter_names, programs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        call = Call.of(self._parameter_names, args, kwargs)
+        try:
+            return self._run(call)
+        except StaleProgramError:
+            self._forget_programs()
+            return self._run(call)
+
+    def _run(self, call: Call) -> Any:
+        variant = self._variant_for(call)
+        vars(self)["_report"] = variant.report  # nn.Module's own assignment is slow.
+        return variant.run(call.tensors)
+
+    def _variant_for(self, call: Call) -> Variant:
+        raise NotImplementedError
+
+    def _forget_programs(self) -> None:
+        raise NotImplementedError
+
+    def _current_variants(self) -> list[Variant]:
+        return list(self._variants.values())

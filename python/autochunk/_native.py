@@ -1,0 +1,30 @@
+"""Finds the compiler's tools and the runtime library."""
+
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from autochunk.errors import AutoChunkError
+
+
+def find(relative: str) -> Path:
+    """Returns a file such as `bin/autochunk-opt`: the wheel's own, or else the checkout's."""
+    package = Path(__file__).resolve().parent
+    if home := os.environ.get("AUTOCHUNK_HOME"):
+        roots = [Path(home).absolute()]
+    else:
+        roots = [package / "native", package.parent.parent / "build"]
+    for root in roots:
+        if (root / relative).exists():
+            return root / relative
+    raise AutoChunkError(
+        f"{relative} is not in {' or '.join(map(str, roots))}. Install the wheel, run "
+        "`./dev build` in a checkout, or set AUTOCHUNK_HOME to a build or install folder."
+    )
+
+
+def run_tool() -> NoReturn:
+    """The entry point of each `autochunk-*` script that pip puts on PATH."""
+    tool = find(f"bin/{Path(sys.argv[0]).name}")
+    os.execv(tool, [tool.name, *sys.argv[1:]])

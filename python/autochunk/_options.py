@@ -1,0 +1,82 @@
+"""What a program is compiled for, other than its graph."""
+
+import contextlib
+import numbers
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+#: A size such as "2GiB", a number of bytes, a percentage, "min", "auto", or None for no limit.
+MemoryLimit: TypeAlias = str | int | None
+
+
+class Target(NamedTuple):
+    device: torch.device
+    conv_tf32: bool = False
+    matmul_tf32: bool = False
+
+    @staticmethod
+    def current(device: torch.device) -> "Target":
+        """`device` under PyTorch's present TF32 flags."""
+        if device.type == "cpu":
+            return Target(device)
+        conv = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+        return Target(device, conv == "tf32", torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+    def flags(self) -> list[str]:
+        flags = [f"--target={self.device.type}"]
+        if self.device.type == "cuda":
+            major, minor = torch.cuda.get_device_capability(self.device)
+            flags.append(f"--arch=sm_{major}{minor}")
+        return flags + ["--conv-tf32"] * self.conv_tf32 + ["--matmul-tf32"] * self.matmul_tf32
+
+
+class Budget(NamedTuple):
+    #: As `--max-memory` takes it; the compiler parses it.
+    limit: str | None
+    max_slowdown: float
+
+    @staticmethod
+    def of(max_memory: MemoryLimit, max_slowdown: float = 2) -> "Budget":
+        if not max_slowdown >= 1:
+            raise ValueError(f"max_slowdown must be at least 1, not {max_slowdown}")
+        if max_memory is None:
+            return Budget(None, max_slowdown)
+        if isinstance(max_memory, bool) or not isinstance(max_memory, str | numbers.Integral):
+            raise TypeError(
+                'max_memory must be an int of bytes or a string such as "512MiB", "40%", "min" '
+                f'or "auto", not {max_memory!r}'
+            )
+        limit = str(max_memory).strip()
+        if not limit:
+            raise ValueError("max_memory is empty; pass None for no limit")
+        return Budget("auto" if limit.lower() == "auto" else limit, max_slowdown)
+
+
+def automatic_limit(device: torch.device) -> int:
+    """95% of free memory, counting what PyTorch's allocator has cached and can give back."""
+    if device.type == "cuda":
+        stats = torch.cuda.memory_stats(device)
+        reserved, active, trapped = (
+            stats.get(f"{kind}_bytes.all.current", 0)
+            for kind in ("reserved", "active", "inactive_split")
+        )
+        allowed = torch.cuda.get_per_process_memory_fraction(device)
+        free, total = torch.cuda.mem_get_info(device)
+        free = min(free, int(allowed * total) - reserved) + reserved - active - trapped
+    else:
+        free = _free_host_bytes()
+    return max(int(free) * 95 // 100, 1)
+
+
+def _free_host_bytes() -> int:
+    def table(path: Path) -> dict[str, int]:
+        return {row[0]: int(row[1]) for row in map(str.split, path.read_text().splitlines())}
+
+    free = table(Path("/proc/meminfo"))["MemAvailable:"] * 1024
+    group = Path("/sys/fs/cgroup")
+    with contextlib.suppress(OSError, ValueError, KeyError):  # There may be no container limit.
+        allowed = int((group / "memory.max").read_text())
+        free = min(free, allowed - table(group / "memory.stat")["anon"])
+    return free

@@ -1,0 +1,180 @@
+"""Runs a compiled model on PyTorch's tensors, through the runtime's C API."""
+
+import ctypes
+import functools
+import math
+import os
+import weakref
+from collections.abc import Sequence
+from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from autochunk import _native
+from autochunk.errors import AutoChunkError
+
+# These mirror include/autochunk/Runtime/autochunk.h.
+_DTYPES = (
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool),
+    *(torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+)
+_TARGETS = ("cpu", "cuda")
+_INPUT_ALIGNMENT, _OUTPUT_ALIGNMENT = 16, 256
+_INPUT, _OUTPUT, _WEIGHT = range(3)
+
+Pointers: TypeAlias = "ctypes.Array[c_void_p]"
+
+
+class DamagedModelError(AutoChunkError):
+    """A compiled model's files are missing or malformed."""
+
+
+_ERRORS = {2: DamagedModelError, 3: DamagedModelError, 6: torch.OutOfMemoryError, 7: IndexError}
+
+
+class _TensorInfo(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("dtype", c_int),
+        ("rank", c_size_t),
+        ("shape", POINTER(c_int64)),
+        ("order", POINTER(c_int64)),
+        ("bytes", c_size_t),
+    )
+
+
+class _Call(ctypes.Structure):
+    _fields_ = (
+        ("inputs", POINTER(c_void_p)),
+        ("num_inputs", c_size_t),
+        ("outputs", POINTER(c_void_p)),
+        ("num_outputs", c_size_t),
+        ("weights", POINTER(c_void_p)),
+        ("num_weights", c_size_t),
+        ("arena", c_void_p),
+        ("arena_bytes", c_size_t),
+        ("stream", c_void_p),
+    )
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(_native.find("lib/libautochunk.so")))
+    except OSError as error:
+        raise AutoChunkError(f"cannot load the runtime: {error}") from error
+    prototypes: dict[str, tuple[Any, ...]] = {
+        "version": (c_char_p,),
+        "last_error": (c_char_p,),
+        "model_open": (c_int, c_char_p, c_int, POINTER(c_void_p)),
+        "model_close": (None, c_void_p),
+        "model_target": (c_int, c_void_p),
+        "model_arena_bytes": (c_size_t, c_void_p),
+        "model_num_tensors": (c_size_t, c_void_p, c_int),
+        "model_tensor_info": (c_int, c_void_p, c_int, c_size_t, POINTER(_TensorInfo)),
+        "model_run": (c_int, c_void_p, POINTER(_Call)),
+    }
+    for name, (result, *arguments) in prototypes.items():
+        function = getattr(library, f"autochunk_{name}")
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def version() -> str:
+    return str(_library().autochunk_version().decode())
+
+
+def _check(status: int) -> None:
+    if status:
+        message = _library().autochunk_last_error().decode(errors="replace")
+        raise _ERRORS.get(status, AutoChunkError)(message)
+
+
+def pointers_to(tensors: Sequence[Tensor]) -> Pointers:
+    return (c_void_p * len(tensors))(*map(Tensor.data_ptr, tensors))
+
+
+class TensorSpec(NamedTuple):
+    """A tensor that a program reads or writes."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    #: The dimensions from outermost to innermost in memory; empty if it is row-major.
+    order: tuple[int, ...]
+
+    def is_laid_out(self, tensor: Tensor) -> bool:
+        """Whether a program can read `tensor` where it lies."""
+        in_order = tensor.permute(self.order) if self.order else tensor
+        return in_order.is_contiguous() and tensor.data_ptr() % _INPUT_ALIGNMENT == 0
+
+    def copy_of(self, tensor: Tensor, device: torch.device) -> Tensor:
+        order = self.order or tuple(range(len(self.shape)))
+        copy = torch.empty_permuted(self.shape, order, dtype=self.dtype, device=device)
+        return copy.copy_(tensor.detach())
+
+
+def _close(handle: c_void_p, device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    _library().autochunk_model_close(handle)
+
+
+class Program:
+    """An open compiled model, without weights."""
+
+    def __init__(self, folder: Path, device_index: int) -> None:
+        self.folder = folder
+        self._handle = c_void_p()
+        library = _library()
+        _check(library.autochunk_model_open(os.fsencode(folder), device_index, byref(self._handle)))
+        self._on_cuda = _TARGETS[library.autochunk_model_target(self._handle)] == "cuda"
+        self.device = torch.device("cuda", device_index) if self._on_cuda else torch.device("cpu")
+        weakref.finalize(self, _close, self._handle, self.device).atexit = False
+        self.inputs, self.outputs, self.weights = map(self._specs, (_INPUT, _OUTPUT, _WEIGHT))
+        self._arena_bytes: int = library.autochunk_model_arena_bytes(self._handle)
+
+    def _specs(self, role: int) -> list[TensorSpec]:
+        specs = []
+        info = _TensorInfo()
+        for i in range(_library().autochunk_model_num_tensors(self._handle, role)):
+            _check(_library().autochunk_model_tensor_info(self._handle, role, i, byref(info)))
+            shape, order = (tuple(array[: info.rank]) for array in (info.shape, info.order))
+            order = () if list(order) == sorted(order) else order
+            specs.append(TensorSpec(info.name.decode(), _DTYPES[info.dtype], shape, order))
+        return specs
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self._on_cuda:
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        # PyTorch aligns less on the CPU than programs need.
+        size = math.prod(shape) * dtype.itemsize
+        raw = torch.empty(size + _OUTPUT_ALIGNMENT, dtype=torch.uint8, device=self.device)
+        skipped = -raw.data_ptr() % _OUTPUT_ALIGNMENT // dtype.itemsize
+        result = torch.empty(0, dtype=dtype, device=self.device)
+        return result.set_(raw.untyped_storage(), skipped, shape, ())
+
+    def run(self, inputs: Sequence[Tensor], weights: Pointers) -> list[Tensor]:
+        """Runs on the current stream. `inputs` have the program's shapes and types."""
+        inputs = [
+            x
+            if x.is_cuda == self._on_cuda and spec.is_laid_out(x)
+            else spec.copy_of(x, self.device)
+            for x, spec in zip(inputs, self.inputs, strict=True)
+        ]
+        # Freed on return: the allocator gives it only to later work on this stream.
+        arena = self._allocate((self._arena_bytes,), torch.uint8)
+        outputs = [self._allocate(spec.shape, spec.dtype) for spec in self.outputs]
+        call = _Call(
+            *(pointers_to(inputs), len(inputs)),
+            *(pointers_to(outputs), len(outputs)),
+            *(weights, len(weights)),
+            *(arena.data_ptr(), self._arena_bytes),
+            torch.cuda.current_stream(self.device).cuda_stream if self._on_cuda else None,
+        )
+        _check(_library().autochunk_model_run(self._handle, byref(call)))
+        return outputs

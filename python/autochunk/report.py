@@ -1,0 +1,97 @@
+"""The compiler's plan. Memory figures count all that the limit covers; times are estimates."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One loop of a region."""
+
+    #: The position in the region's `shape`, or -1 for a product's inner dimension.
+    dimension: int
+    extent: int
+    chunk: int
+    trips: int
+    #: The most elements that a chunk computes or reads beyond its own share.
+    halo: int
+    #: Whether partial results are merged across the chunks.
+    reduces: bool
+
+
+@dataclass(frozen=True)
+class Region:
+    """A part of the model that runs in chunks."""
+
+    shape: list[int]
+    axes: list[Axis]
+    modules: list[str]
+    #: The modules whose work an earlier step has done before.
+    recomputed: list[str]
+    bytes_saved: int
+    seconds: float
+    #: The part of `seconds` due to halos, small launches and recomputation.
+    overhead_seconds: float
+
+    def __str__(self) -> str:
+        loops = ", ".join(f"{axis.extent} in chunks of {axis.chunk}" for axis in self.axes)
+        ends = dict.fromkeys(self.modules[:1] + self.modules[-1:])
+        return f"{' to '.join(ends)}: {loops}; saves {_mebibytes(self.bytes_saved)}"
+
+
+@dataclass(frozen=True)
+class Report:
+    """The plan for one shape of input."""
+
+    peak_bytes: int
+    unchunked_bytes: int
+    limit_bytes: int | None
+    arena_bytes: int
+    output_bytes: int
+    #: The most bytes alive at once, which no packing can beat.
+    live_bytes: int
+    weight_bytes: int
+    flops: float
+    seconds: float
+    unchunked_seconds: float
+    regions: list[Region] = dataclasses.field(repr=False)
+    #: Modules that run a second time outside any region, so as not to be stored.
+    recomputed: list[str] = dataclasses.field(repr=False)
+
+    def __str__(self) -> str:
+        limit = "none" if self.limit_bytes is None else _mebibytes(self.limit_bytes)
+        return "\n".join(
+            [
+                f"peak {_mebibytes(self.peak_bytes)} "
+                f"(unchunked {_mebibytes(self.unchunked_bytes)}, limit {limit})",
+                f"estimated {self.seconds * 1e3:.3g} ms "
+                f"(unchunked {self.unchunked_seconds * 1e3:.3g} ms)",
+                *(f"  {region}" for region in self.regions),
+            ]
+        )
+
+
+def read_report(folder: Path) -> Report:
+    """The report of the compiled model in `folder`."""
+
+    def make(cls: type[_T], stored: Mapping[str, Any], **parsed: object) -> _T:
+        return cls(**{name: stored[name] for name in inspect.signature(cls).parameters} | parsed)
+
+    def region(stored: Mapping[str, Any]) -> Region:
+        return make(Region, stored, axes=[make(Axis, axis) for axis in stored["axes"]])
+
+    stored = {"limit_bytes": None} | json.loads((folder / "report.json").read_bytes())
+    return make(Report, stored, regions=list(map(region, stored["regions"])))
+
+
+def _mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.2f} MiB"
