@@ -114,9 +114,15 @@ def _expand_functions(model: onnx.ModelProto) -> onnx.ModelProto:
         for node in _walk(model.graph.node):
             if (node.domain, node.op_type) in missing:
                 _add_default_attributes(node, opsets.get(node.domain, 1))
-        model = onnx.inliner.inline_selected_functions(
-            onnx.shape_inference.infer_shapes(model), sorted(missing), inline_schema_functions=True
-        )
+        typed = onnx.shape_inference.infer_shapes(model)
+        # The inliner wants a type even for an input that is left out, whose name is empty.
+        typed.graph.value_info.add(name="").type.SetInParent()
+        try:
+            model = onnx.inliner.inline_selected_functions(
+                typed, sorted(missing), inline_schema_functions=True
+            )
+        except RuntimeError:
+            return model  # The importer will list those operators.
 
 
 def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -345,7 +351,9 @@ class Backend(base.Backend):
             [node],
             node.op_type,
             [
-                helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+                helper.make_tensor_value_info(
+                    name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape
+                )
                 for name, x in arrays.items()
             ],
             [helper.make_empty_tensor_value_info(name) for name in node.output if name],
