@@ -64,8 +64,8 @@ template <typename Real>
 static Real findMaximum(const Real *scores, int64_t count, Real maximum) {
   using Vector [[gnu::vector_size(16)]] = Real;
   constexpr int64_t kLanes = sizeof(Vector) / sizeof(Real);
-  std::array<Vector, 4> maxima;
-  maxima.fill(Vector{} + maximum);
+  const Vector start = Vector{} + maximum;
+  Vector maxima[] = {start, start, start, start};
   for (; count >= 4 * kLanes; count -= 4 * kLanes) {
     for (Vector &best : maxima) {
       Vector next;

@@ -22,3 +22,6 @@ target_compile_options(autochunk_cpu PRIVATE -fopenmp-simd -fno-math-errno
                                              -fno-trapping-math)
 target_link_libraries(autochunk_cpu PRIVATE AutoChunkRuntimeCore
                                             ${DNNL_LIBRARY} :libgomp.so.1)
+# oneDNN may be installed outside the system's folders, or be shipped alongside.
+set_target_properties(autochunk_cpu PROPERTIES INSTALL_RPATH $ORIGIN
+                                               INSTALL_RPATH_USE_LINK_PATH ON)

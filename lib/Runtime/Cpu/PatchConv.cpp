@@ -12,7 +12,36 @@
 #include "TiledProduct.h"
 #include "Window.h"
 
+#include <cstring>
+
 namespace autochunk::rt::cpu {
+
+/// The pixels that are gathered together: a cache line of floats.
+static constexpr int64_t kBand = 16;
+
+/// to[channel * stride + pixel] = pixels[pixel][channel], in 4 x 4 blocks.
+template <typename Real>
+static void transposeBand(Real *to, int64_t stride,
+                          const std::array<const Real *, kBand> &pixels,
+                          int64_t channels) {
+  using Quad [[gnu::vector_size(4 * sizeof(Real))]] = Real;
+  int64_t channel = 0;
+  for (; channel + 4 <= channels; channel += 4) {
+    for (int64_t pixel = 0; pixel < kBand; pixel += 4) {
+      Quad in[4];
+      for (int i = 0; i < 4; ++i)
+        std::memcpy(&in[i], pixels[pixel + i] + channel, sizeof(Quad));
+      for (int i = 0; i < 4; ++i) {
+        Quad out = {in[0][i], in[1][i], in[2][i], in[3][i]};
+        std::memcpy(to + (channel + i) * stride + pixel, &out, sizeof(Quad));
+      }
+    }
+  }
+  for (; channel < channels; ++channel)
+    for (int64_t pixel = 0; pixel < kBand; ++pixel)
+      to[channel * stride + pixel] = pixels[pixel][channel];
+}
+
 namespace {
 
 /// A problem's spatial dimensions and the layout of its filter.
@@ -99,39 +128,75 @@ private:
           first + (rows.begin * problem.inChannels + inner.begin), rows.size,
           inner.size, problem.inChannels, 1);
 
-    Real *tile = getTile<Real>(TileSlot::Lhs, rows.size * inner.size);
-    // A few rows at a time, which stay in the first-level cache over all taps.
-    constexpr int64_t kBand = 8;
-    for (int64_t band = 0; band < rows.size; band += kBand) {
-      const Window start(problem, rows.begin + band);
-      forEachTap(inner,
-                 [&](const Point &tap, Range channels, int64_t position) {
-                   Window window = start;
-                   for (int64_t row = band;
-                        row < std::min(band + kBand, rows.size); ++row) {
-                     copyChannels(tile + row * inner.size + position, first,
-                                  window.getSource(tap), channels);
-                     window.advance();
-                   }
-                 });
+    return geometry.channelsFirst ? gatherColumns(first, rows, inner)
+                                  : gatherRows(first, rows, inner);
+  }
+
+  /// Calls `visit(sources, band, channels, position)` for each tap and each
+  /// band of rows. A source is null in the padding.
+  template <typename Visit>
+  void forEachBand(FloatPointer first, Range rows, Range inner,
+                   Visit &&visit) const {
+    for (int64_t begin = 0; begin < rows.size; begin += kBand) {
+      const Range band{begin, std::min(kBand, rows.size - begin)};
+      const Window start(problem, rows.begin + begin);
+      forEachTap(inner, [&](const Point &tap, Range channels,
+                            int64_t position) {
+        std::array<const void *, kBand> sources{};
+        Window window = start;
+        for (int64_t row = 0; row < band.size; ++row, window.advance())
+          if (int64_t pixel = window.getSource(tap); pixel >= 0)
+            sources[row] =
+                (first + (pixel * problem.inChannels + channels.begin)).address;
+        visit(sources, band, channels.size, position);
+      });
     }
+  }
+
+  void loadChannels(Real *to, const void *source, int64_t count) const {
+    if (source)
+      loadRow(to, {problem.type, source}, count);
+    else
+      std::fill_n(to, count, 0);
+  }
+
+  /// In [tap, channel] order, a pixel's channels are a run of one row.
+  Matrix<Real> gatherRows(FloatPointer first, Range rows, Range inner) const {
+    Real *tile = getTile<Real>(TileSlot::Lhs, rows.size * inner.size);
+    forEachBand(
+        first, rows, inner,
+        [&](const auto &sources, Range band, int64_t count, int64_t position) {
+          for (int64_t row = 0; row < band.size; ++row)
+            loadChannels(tile + (band.begin + row) * inner.size + position,
+                         sources[row], count);
+        });
     return {tile, inner.size, 1};
   }
 
-  void copyChannels(Real *to, FloatPointer first, int64_t source,
-                    Range channels) const {
-    const int64_t stride = geometry.channelsFirst ? geometry.taps : 1;
-    if (source < 0) {
-      for (int64_t i = 0; i < channels.size; ++i)
-        to[i * stride] = 0;
-      return;
-    }
-    FloatPointer from = first + (source * problem.inChannels + channels.begin);
-    if (stride == 1)
-      return loadRow(to, from, channels.size);
-    const Real *values = viewRow<Real>(from, channels.size);
-    for (int64_t i = 0; i < channels.size; ++i)
-      to[i * stride] = values[i];
+  /// In [channel, tap] order they lie apart, so the tile is stored by columns,
+  /// which vectors can fill.
+  Matrix<Real> gatherColumns(FloatPointer first, Range rows,
+                             Range inner) const {
+    // An odd number of cache lines keeps the columns in different cache sets.
+    const int64_t stride = (ceilDiv(rows.size, kBand) | 1) * kBand;
+    Real *tile = getTile<Real>(TileSlot::Lhs, stride * inner.size);
+    Real *copies =
+        getTile<Real>(TileSlot::Row, kBand * inner.size / geometry.taps);
+    forEachBand(
+        first, rows, inner,
+        [&](const auto &sources, Range band, int64_t count, int64_t tap) {
+          std::array<const Real *, kBand> pixels;
+          for (int64_t row = 0; row < kBand; ++row) {
+            bool isUsable = sources[row] && problem.type == kTypeOf<Real>;
+            if (!isUsable)
+              loadChannels(copies + row * count, sources[row], count);
+            pixels[row] = isUsable ? static_cast<const Real *>(sources[row])
+                                   : copies + row * count;
+          }
+          transposeBand(tile + tap * stride + band.begin,
+                        geometry.taps * stride, pixels, count);
+        });
+    return {tile, 1, stride};
   }
 
   int64_t getChannel(int64_t group, Range columns) const {
