@@ -102,8 +102,8 @@ ARCHITECTURES = dict(
         _timm("xcit_nano_12_p16_224", depth=2),
         _timm("cait_xxs24_224", 224, depth=2),
         _timm("eva02_tiny_patch14_224", 224, depth=2),
-        _timm("mixer_s16_224", 224, num_blocks=2),
-        _timm("focalnet_tiny_srf", depths=(1, 1, 1, 1)),
+        _timm("mixer_s16_224", 224),
+        _timm("focalnet_tiny_srf"),
         _transformers("RobertaForMaskedLM", tokens, **ENCODER),
         _transformers("AlbertModel", tokens, **ENCODER),
         _transformers("DebertaV2Model", tokens, **ENCODER, relative_attention=True),
@@ -189,8 +189,15 @@ def enliven(model: nn.Module, run: Callable[[], object]) -> None:
             weight.normal_(std=0.1 if weight.dim() < 2 else weight[0].numel() ** -0.5)
     model.eval()
     norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-    for norm in norms:
-        norm.train().momentum = 1
-    if norms:
+    hooks = [norm.register_forward_pre_hook(_fit_statistics) for norm in norms]
+    if hooks:
         run()
-    model.eval()
+    for hook in hooks:
+        hook.remove()
+
+
+def _fit_statistics(norm: Any, inputs: tuple[Tensor, ...]) -> None:
+    """Removes half the mean. Removing all of it makes a deep untrained network chaotic."""
+    channels = inputs[0].transpose(0, 1).flatten(1)
+    norm.running_mean = channels.mean(1) / 2
+    norm.running_var = (channels - norm.running_mean[:, None]).square().mean(1)

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch._guards import active_fake_mode
 
 from autochunk._compiler import build
 from autochunk._frontend.capture import capture, example_call, parameter_names
@@ -80,7 +81,7 @@ class TracedModule(CompiledModule):
         self._report = variant.report
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # As part of a larger model that is being traced.
+        if active_fake_mode():  # As part of a larger model that is being traced.
             return self._original(*args, **kwargs)
         return super().forward(*args, **kwargs)
 

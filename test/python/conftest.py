@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from autochunk import _compiler
+from autochunk._runtime import Program
 from benchmarks.measure import tf32
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -25,11 +27,24 @@ def _seeded_and_exact():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _poisoned_memory():
+    """Fills the arena and the outputs with NaN, which shows any read before a write."""
+    allocate = Program._allocate
+
+    def poisoned(self, shape, dtype):
+        tensor = allocate(self, shape, dtype)
+        tensor.untyped_storage().fill_(0xFF)
+        return tensor
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Program, "_allocate", poisoned)
+        yield
+
+
 @pytest.fixture
 def compilations(monkeypatch):
     """The flags of each run of the compiler during the test."""
-    from autochunk import _compiler
-
     runs = []
     run = _compiler._run_compiler
 

@@ -5,7 +5,7 @@ from torch import nn
 
 import autochunk
 from autochunk._structure import flatten
-from benchmarks.measure import relative_error
+from benchmarks.measure import peak_bytes, relative_error
 
 
 class Function(nn.Module):
@@ -55,3 +55,11 @@ def compile_tightly(model, args, kwargs=None, limit="50%"):
         return autochunk.compile(model, args, kwargs, max_memory=limit)
     except autochunk.MemoryLimitError as error:
         return autochunk.compile(model, args, kwargs, max_memory=error.minimum_bytes)
+
+
+def assert_within_limit(fast, args, device):
+    """What the allocator sees stays within the plan, and the plan within the limit."""
+    allocations = 1 + len(tensors_of(fast(*args)))
+    alignment = 256 * allocations if device == "cpu" else 0
+    measured = peak_bytes(lambda: fast(*args), device) - alignment
+    assert 0 < measured <= fast.report.peak_bytes <= fast.report.limit_bytes

@@ -7,17 +7,8 @@ import torch
 
 import autochunk
 import unet
-from benchmarks.measure import peak_bytes, tf32
-from support import Function, assert_matches, mlp
-
-#: What aligning the arena and one output can add on the CPU, outside the plan.
-CPU_PADDING = 2 * 256
-
-
-def assert_within_limit(fast, args, device):
-    fast(*args)
-    measured = peak_bytes(lambda: fast(*args), device) - CPU_PADDING * (device == "cpu")
-    assert 0 < measured <= fast.report.peak_bytes <= fast.report.limit_bytes
+from benchmarks.measure import tf32
+from support import Function, assert_matches, assert_within_limit, mlp
 
 
 def test_a_unet_under_half_its_memory(device):

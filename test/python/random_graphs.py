@@ -1,0 +1,179 @@
+"""Seeded random networks of the ops that can be chunked, on prime and tiny sizes.
+
+A maker looks at its input and returns a module for it, or None if it does not apply.
+"""
+
+import random
+
+import torch
+from torch import nn
+from torch.nn import functional as F  # noqa: N812
+
+from support import Function
+
+SIZES = {1: (3, 31, 97, 257, 509), 2: (1, 2, 7, 23, 37, 61), 3: (1, 3, 7, 13, 19)}
+MAX_ELEMENTS = 400_000
+
+
+def _layer(name, x):
+    return getattr(nn, f"{name}{x.dim() - 2}d")
+
+
+def _each(rng, x, choices):
+    return [rng.choice(choices) for _ in x.shape[2:]]
+
+
+def _channels(rng, x):
+    groups = rng.choice([n for n in (1, 1, 1, 2, x.shape[1]) if x.shape[1] % n == 0])
+    outputs = max(rng.choice((3, 8, 16, 24)) // groups, 1) * groups
+    return {"in_channels": x.shape[1], "out_channels": outputs, "groups": groups}
+
+
+def conv(rng, x):
+    window = _each(rng, x, (1, 2, 3, 3, 5))
+    dilation = _each(rng, x, (1, 1, 1, 2, 5))
+    return _layer("Conv", x)(
+        **_channels(rng, x),
+        kernel_size=window,
+        dilation=dilation,
+        stride=_each(rng, x, (1, 1, 1, 2, 3)),
+        padding=[rng.randint(0, (k - 1) * d + 1) for k, d in zip(window, dilation, strict=True)],
+        padding_mode=rng.choice(("zeros", "zeros", "reflect", "replicate")),
+        bias=rng.random() < 0.7,
+    )
+
+
+def causal_conv(rng, x):
+    padding = (4, 0) * (x.dim() - 2)
+    layer = _layer("Conv", x)(**_channels(rng, x), kernel_size=3, dilation=2)
+    return nn.Sequential(_layer("ConstantPad", x)(padding, rng.choice((0, 0.5))), layer)
+
+
+def transposed_conv(rng, x):
+    stride = _each(rng, x, (1, 2, 3))
+    return _layer("ConvTranspose", x)(
+        **_channels(rng, x),
+        kernel_size=_each(rng, x, (2, 3, 4)),
+        stride=stride,
+        padding=_each(rng, x, (0, 1)),
+        output_padding=[rng.randrange(s) for s in stride],
+    )
+
+
+def pool(rng, x):
+    window, stride = rng.choice((2, 3)), rng.choice((1, 2))
+    layer = _layer(rng.choice(("MaxPool", "AvgPool")), x)
+    return layer(window, stride, rng.randint(0, 1), ceil_mode=rng.random() < 0.5)
+
+
+def resize(rng, x):
+    mode = rng.choice(("nearest", ("linear", "bilinear", "trilinear")[x.dim() - 3]))
+    corners = None if mode == "nearest" else rng.random() < 0.5
+    return nn.Upsample(
+        scale_factor=rng.choice((2, 2, 3, 1.5, 0.6)), mode=mode, align_corners=corners
+    )
+
+
+def pixel_shuffle(rng, x):
+    return (
+        nn.Sequential(_layer("Conv", x)(x.shape[1], 12, 1), nn.PixelShuffle(2))
+        if x.dim() == 4
+        else None
+    )
+
+
+def norm(rng, x):
+    if x[0, 0].numel() < 16:  # A spread of so few values is too sensitive to rounding.
+        return None
+    groups = rng.choice([n for n in (1, 2, 4, x.shape[1]) if x.shape[1] % n == 0])
+    layer = rng.choice(
+        (
+            nn.GroupNorm(groups, x.shape[1]),
+            _layer("InstanceNorm", x)(x.shape[1], affine=True),
+            _layer("BatchNorm", x)(x.shape[1]),
+        )
+    )
+    nn.init.normal_(layer.weight)
+    nn.init.normal_(layer.bias)
+    return layer
+
+
+def activation(rng, x):
+    return rng.choice((nn.ReLU, nn.SiLU, nn.GELU, nn.Tanh))()
+
+
+def reduction(rng, x):
+    dim, space = rng.randrange(x.dim()), tuple(range(2, x.dim()))
+    functions = (
+        lambda y: y.softmax(dim) + y,
+        lambda y: y.log_softmax(dim),
+        lambda y: y * y.mean(space, keepdim=True).sigmoid(),
+        lambda y: y - y.amax(space, keepdim=True) / 2,
+        lambda y: y + y.sum(dim, keepdim=True) / y.shape[dim],
+    )
+    return Function(rng.choice(functions))
+
+
+def mixing(rng, x):
+    def attend(y):
+        tokens = y.flatten(2).mT
+        return ((tokens @ tokens.mT / y.shape[1]).softmax(-1) @ tokens).mT.reshape(y.shape)
+
+    def gram(y):
+        rows = y.flatten(2)
+        return ((rows @ rows.mT / rows.shape[2]).tanh() @ rows).reshape(y.shape)
+
+    return Function(attend if x[0, 0].numel() < 1000 and rng.random() < 0.5 else gram)
+
+
+def rearrange(rng, x):
+    functions = (lambda y: y.mT, lambda y: y.flip(2), lambda y: y[..., 1:], lambda y: y[:, :, ::2])
+    return Function(rng.choice(functions))
+
+
+def fork(rng, x):
+    """A residual connection, or a skip connection around any other steps."""
+    if rng.random() < 0.5:
+        width, same = rng.choice((8, 32)), _layer("Conv", x)
+        first, last = same(x.shape[1], width, 3, padding=1), same(width, x.shape[1], 3, padding=1)
+        branch = nn.Sequential(first, norm(rng, first(x)) or nn.Identity(), nn.SiLU(), last)
+        return Function(lambda self, y: y + self.branch(y), branch=branch)
+    return Function(
+        lambda self, y: torch.cat([y, F.interpolate(self.branch(y), y.shape[2:])], 1),
+        branch=chain(rng, x, rng.randint(1, 3), [m for m in MAKERS if m is not fork]),
+    )
+
+
+MAKERS = (
+    *(conv, conv, causal_conv, transposed_conv, pool, resize, pixel_shuffle, norm, norm),
+    *(activation, reduction, mixing, rearrange, fork, fork),
+)
+
+
+def chain(rng, x, length, makers=MAKERS):
+    layers = nn.Sequential()
+    while len(layers) < length:
+        layer = rng.choice(makers)(rng, x)
+        if layer is None:
+            continue
+        try:
+            y = layer.eval()(x)
+        except RuntimeError:  # Such as a window that is larger than its input.
+            continue
+        if 0 < y.numel() <= MAX_ELEMENTS:
+            layers.append(layer)
+            x = y
+    return layers
+
+
+def build(seed):
+    """A model that widens its input and narrows it again, that input, and a limit."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    rank = rng.choice((1, 2, 2, 2, 3))
+    x = torch.randn(rng.choice((1, 1, 2, 3)), 2, *(rng.choice(SIZES[rank]) for _ in range(rank)))
+    stem = _layer("Conv", x)(2, rng.choice((8, 16)), 3, padding=1)
+    body = chain(rng, stem(x), rng.randint(3, 7))
+    y = body(stem(x))
+    head = _layer("Conv", y)(y.shape[1], 2, 1)
+    return nn.Sequential(stem, body, head).eval(), x, f"{rng.randint(5, 80)}%"
