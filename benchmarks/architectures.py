@@ -197,7 +197,8 @@ def enliven(model: nn.Module, run: Callable[[], object]) -> None:
 
 
 def _fit_statistics(norm: Any, inputs: tuple[Tensor, ...]) -> None:
-    """Removes half the mean. Removing all of it makes a deep untrained network chaotic."""
+    """Goes halfway to the true statistics, with which a deep untrained network is chaotic."""
     channels = inputs[0].transpose(0, 1).flatten(1)
     norm.running_mean = channels.mean(1) / 2
-    norm.running_var = (channels - norm.running_mean[:, None]).square().mean(1)
+    squares = (channels - norm.running_mean[:, None]).square()
+    norm.running_var = (squares.mean(1) + squares.mean()) / 2

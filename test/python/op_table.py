@@ -50,7 +50,7 @@ Nor are:
 - dropout that is active, and batch norm that updates its running statistics;
 - convolutions of integers;
 - matrix factorisations and solvers, and most of `torch.special`;
-- mixture-of-experts layers in `transformers`, whose grouped products have sizes that depend on values;
+- mixture-of-experts layers in `transformers`, whose products have sizes that depend on values;
 - custom operators that have no decomposition.
 
 ## Core ATen

@@ -157,7 +157,8 @@ def _export(model: nn.Module, call: Call) -> tuple[ExportedProgram, Structure]:
 def _functionalize(program: ExportedProgram) -> ExportedProgram:
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own internals.
-        return program.run_decompositions({})
+        functional: ExportedProgram = program.run_decompositions({})
+    return functional
 
 
 def _key(target: str | None) -> str:
