@@ -1,4 +1,8 @@
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME Runtime)
+# A sanitiser's symbols come from the executable.
+if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)
+  add_link_options(LINKER:--no-undefined)
+endif()
 
 find_package(nlohmann_json 3.9 REQUIRED)
 find_package(Threads REQUIRED)
@@ -34,8 +38,7 @@ target_include_directories(
                    $<INSTALL_INTERFACE:include>)
 target_link_libraries(autochunk PRIVATE AutoChunkRuntimeCore)
 target_link_options(
-  autochunk PRIVATE LINKER:--no-undefined
-  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/Exports.map)
+  autochunk PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/Exports.map)
 set_target_properties(autochunk PROPERTIES EXPORT_NAME Runtime)
 
 # Adds libautochunk_<device>.so, which implements Backend.h, as the target
@@ -46,7 +49,6 @@ function(autochunk_add_backend device)
   target_include_directories(
     ${target} PRIVATE ${PROJECT_SOURCE_DIR}/include
                       ${PROJECT_SOURCE_DIR}/lib/Runtime)
-  target_link_options(${target} PRIVATE LINKER:--no-undefined)
   set_target_properties(
     ${target} PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET
                                                       hidden)
