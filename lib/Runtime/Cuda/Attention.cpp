@@ -19,15 +19,28 @@ int64_t getAlignment(const AttentionProblem &p, const AttentionOperands &o) {
                          strides * byteWidth(p.type));
 }
 
+/// Whether the fastest kernels apply: they want aligned half types. cuDNN does
+/// take one bias, but does not treat masked rows as PyTorch does.
+bool isPlain(const AttentionProblem &p, const AttentionOperands &o) {
+  return byteWidth(p.type) == 2 && p.numBiases == 0 && p.scale > 0 &&
+         getAlignment(p, o) == kVectorBytes;
+}
+
+constexpr int64_t kMaxCudnnHead = 256;
+
 /// cuDNN compiles a kernel for each problem, so it pays only for large ones. It
-/// gains nothing on small heads, where exponentials bound the time. And its
-/// treatment of masked rows is not PyTorch's, so biases stay with us.
-bool suitsCudnn(const AttentionProblem &p, const AttentionOperands &o) {
+/// gains nothing on small heads, where exponentials bound the time.
+bool suitsCudnn(const AttentionProblem &p) {
   constexpr int64_t kMinScores = 1 << 26;
   int64_t features = std::max(p.headSize, p.valueSize);
-  return byteWidth(p.type) == 2 && p.numBiases == 0 && features > 32 &&
-         features <= 256 && p.scale > 0 && getAlignment(p, o) == kVectorBytes &&
+  return features > 32 && features <= kMaxCudnnHead &&
          p.batch * p.heads * p.queries * p.keys >= kMinScores;
+}
+
+bool suitsWideKernel(const AttentionProblem &p) {
+  int64_t features = std::max(p.headSize, p.valueSize);
+  return features > kMaxCudnnHead && features <= kMaxWideHead && !p.causal &&
+         getComputeCapability() == 90;
 }
 
 /// cuDNN recognises attention in this spelling of it.
@@ -80,7 +93,8 @@ auto listCudnnPlans(Solver &solver, const AttentionProblem &p,
   graph.multiply(weights, value, output);
 
   return graph.listPlans<AttentionOperands>(
-      {workspace.bytes, /*allowTensorCores=*/true, /*allowCompiling=*/true},
+      {workspace.bytes, /*allowTensorCores=*/true, /*allowCompiling=*/true,
+       /*allowReference=*/true},
       [p](CudnnGraph::Launch launch) {
         return [p, launch](const AttentionOperands &o, Workspace workspace) {
           auto scale = static_cast<float>(p.scale);
@@ -186,18 +200,22 @@ Key getKey(const AttentionProblem &p, const AttentionOperands &o) {
 void attention(Solver &solver, const AttentionProblem &p,
                const AttentionOperands &o, Workspace workspace) {
   auto propose = [&](Contest<AttentionOperands> &contest) {
-    if (suitsCudnn(p, o))
+    auto enterKernel = [&](const char *name, auto launch) {
+      contest.enter(name, [=, &solver](const AttentionOperands &o, Workspace) {
+        check(launch(p, o, solver.getStream()), "compute attention");
+      });
+    };
+    if (isPlain(p, o) && suitsCudnn(p))
       contest.enterFamily("cudnn", 1,
                           [&] { return listCudnnPlans(solver, p, workspace); });
     if (canStream(p))
-      contest.enter("streaming",
-                    [&solver, p](const AttentionOperands &o, Workspace) {
-                      check(launchStreamingAttention(p, o, solver.getStream()),
-                            "compute attention");
-                    });
-    else if (contest.empty())
-      contest.enter("blocks",
-                    std::bind_front(attendInBlocks, std::ref(solver), p));
+      return enterKernel("streaming", launchStreamingAttention);
+    if (!contest.empty())
+      return;
+    if (isPlain(p, o) && suitsWideKernel(p))
+      enterKernel("wide", launchWideAttention);
+    contest.enter("blocks",
+                  std::bind_front(attendInBlocks, std::ref(solver), p));
   };
   solver.solve(getKey(p, o), o, workspace, propose);
 }

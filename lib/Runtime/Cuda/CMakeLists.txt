@@ -40,8 +40,8 @@ autochunk_add_backend(
   Matmul.cpp
   Solver.cpp
   Kernels/Delay.cu
-  Kernels/DirectConv.cu
   Kernels/Epilogue.cu
+  Kernels/ImplicitGemm.cu
   Kernels/Lines.cu
   Kernels/OnlineSoftmax.cu
   Kernels/StreamingAttention.cu)
@@ -54,6 +54,19 @@ target_include_directories(
 target_compile_options(
   autochunk_cuda
   PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_80,code=sm_90>)
+
+# The instructions of sm_90a exist on no other GPU, earlier or later.
+add_library(AutoChunkHopperKernels OBJECT Kernels/WideAttention.cu)
+target_include_directories(AutoChunkHopperKernels
+                           PRIVATE ${PROJECT_SOURCE_DIR}/include)
+target_compile_options(AutoChunkHopperKernels
+                       PRIVATE --generate-code=arch=compute_90a,code=sm_90a)
+set_target_properties(
+  AutoChunkHopperKernels
+  PROPERTIES CUDA_ARCHITECTURES OFF
+             CUDA_VISIBILITY_PRESET hidden
+             POSITION_INDEPENDENT_CODE ON)
+target_link_libraries(autochunk_cuda PRIVATE AutoChunkHopperKernels)
 
 # cuDNN and cuBLASLt are named by soname, so a process that has loaded them, as
 # PyTorch has, shares its copies. Otherwise the search tries NVIDIA's wheels

@@ -58,7 +58,7 @@ public:
       : solver(solver), p(p), o(o),
         graph(solver, p.type == DType::F64 ? DType::F64 : DType::F32),
         limits{workspace.bytes, p.type != DType::F32 || p.allowTF32,
-               /*allowCompiling=*/false},
+               /*allowCompiling=*/false, /*allowReference=*/p.groups > 1},
         input(declare(o.input, p.batch, p.inChannels, p.input)),
         filter(declare(o.filter, p.outChannels, p.inChannels / p.groups,
                        p.window)),
@@ -178,6 +178,8 @@ void convolveAsProduct(Solver &solver, const ConvProblem &p,
 void convolveWhole(Solver &solver, const ConvProblem &p, const ConvOperands &o,
                    Workspace workspace) {
   solver.solve(getKey(p, o), o, workspace, [&](Contest<ConvOperands> &contest) {
+    if (p.activation == Activation::Relu)
+      contest.require(keepsNaN(solver, p.type, p.outChannels, o, workspace));
     if (isProduct(p))
       contest.enter("product",
                     std::bind_front(convolveAsProduct, std::ref(solver), p));
@@ -188,9 +190,15 @@ void convolveWhole(Solver &solver, const ConvProblem &p, const ConvOperands &o,
     contest.enterFamily("plain", contest.empty() ? kEnginesToTime : 2, [&] {
       return ConvGraph(solver, p, o, workspace).listPlainPlans();
     });
-    if (contest.empty())
-      contest.enter("direct", [&solver, p](const ConvOperands &o, Workspace) {
-        check(launchDirectConv(p, o, solver.getStream()), "convolve");
+    // Ours is never as fast as cuDNN on TF32 or half types that fill vectors.
+    bool isUsual =
+        (byteWidth(p.type) == 2 || p.allowTF32) && p.type != DType::F64 &&
+        commonAlignment(o.input, o.output,
+                        (p.inChannels | p.outChannels) * byteWidth(p.type)) ==
+            kVectorBytes;
+    if (contest.empty() || !isUsual)
+      contest.enter("implicit", [&solver, p](const ConvOperands &o, Workspace) {
+        check(launchImplicitGemm(p, o, solver.getStream()), "convolve");
       });
   });
 }

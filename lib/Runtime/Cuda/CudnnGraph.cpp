@@ -330,7 +330,11 @@ static bool isAcceptable(Raw configuration, CudnnGraph::Limits limits) {
   Descriptor descriptor(CUDNN_BACKEND_ENGINE_DESCRIPTOR);
   Raw engine = descriptor.get();
   read(configuration, CUDNN_ATTR_ENGINECFG_ENGINE, &engine, 1);
-  return !hasNote(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
+  constexpr int64_t kReference = 0;
+  int64_t index = 0;
+  read(engine, CUDNN_ATTR_ENGINE_GLOBAL_INDEX, &index, 1);
+  return (limits.allowReference || index != kReference) &&
+         !hasNote(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
                   {CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS,
                    CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION,
                    CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC,

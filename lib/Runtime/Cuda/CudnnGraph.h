@@ -42,6 +42,8 @@ public:
     bool allowTensorCores;
     /// Compiling an engine at run time takes about a second.
     bool allowCompiling;
+    /// The reference engine solves anything, but is far too slow on long sums.
+    bool allowReference;
   };
 
   /// Runs a plan, given the address of each operand in order of declaration.

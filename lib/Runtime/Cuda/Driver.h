@@ -79,6 +79,15 @@ inline double timeOn(cudaStream_t stream,
   return secondsBetween(start, recordEvent(stream));
 }
 
+/// Of the current device, such as 90 for sm_90.
+inline int getComputeCapability() {
+  int device = 0, major = 0, minor = 0;
+  check(cudaGetDevice(&device), "query the GPU");
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
+  return major * 10 + minor;
+}
+
 /// Makes a device current for a scope. It never throws, so that destructors can
 /// use it: if it fails, so does whatever follows.
 class DeviceScope {

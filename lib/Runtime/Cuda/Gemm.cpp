@@ -204,10 +204,14 @@ void gemm(Solver &solver, const Gemm &g, const MatmulOperands &operands,
       .add("aligned", alignments.lhs, alignments.rhs, alignments.output);
 
   solver.solve(key, operands, workspace, [&](Contest<MatmulOperands> &contest) {
-    // The library's GELU uses the hardware's tanh, good to about 11 bits.
+    if (g.activation == Activation::Relu)
+      contest.require(keepsNaN(solver, g.outputType, g.n, operands, workspace));
+    // The library's GELU uses the hardware's tanh, good to about 11 bits. And
+    // its ReLU can be tested only through a bias.
     bool exact =
         byteWidth(g.type) > 2 && !(g.type == DType::F32 && g.allowTF32);
-    if (g.activation != Activation::GeluTanh || !exact)
+    if (!(g.activation == Activation::GeluTanh && exact) &&
+        !(g.activation == Activation::Relu && !operands.bias))
       contest.enterFamily("cublas", kAlgorithmsToTime, [&] {
         return listLibraryPlans(solver, g, operands, workspace);
       });

@@ -47,6 +47,29 @@ cublasLtContext *Solver::getCublas() {
   return cublas.get();
 }
 
+bool passesOnNaN(Solver &solver, DType type, int64_t channels,
+                 const void *output,
+                 const std::function<void(const void *bias)> &run) {
+  constexpr std::string_view kAction = "test an engine";
+  cudaStream_t stream = solver.getStream();
+  int64_t bytes = channels * byteWidth(type);
+  void *bias = nullptr;
+  check(cudaMalloc(&bias, bytes), kAction);
+  Owned<void *, cudaFree> owner(bias);
+
+  // A float of all ones is NaN in every type. A ReLU that loses it gives zero.
+  check(cudaMemsetAsync(bias, 0xff, bytes, stream), kAction);
+  run(bias);
+  uint64_t first = 0;
+  check(cudaMemcpyAsync(&first, output, byteWidth(type), cudaMemcpyDeviceToHost,
+                        stream),
+        kAction);
+  check(cudaStreamSynchronize(stream), kAction);
+  if (first == 0)
+    log("  an engine's ReLU loses NaN");
+  return first != 0;
+}
+
 /// The device's seconds for one `run`, without the host's time to enqueue it.
 static double measure(cudaStream_t stream, const std::function<void()> &run) {
   // The first run loads the kernel.

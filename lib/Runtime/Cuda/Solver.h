@@ -51,6 +51,11 @@ public:
   /// Gives an empty plan if its engine turns out not to apply.
   using Builder = std::function<Plan<Operands>()>;
 
+  using Test = std::function<bool(const Plan<Operands> &)>;
+
+  /// Admits later plans only if they pass. An earlier winner has already.
+  void require(Test test) { this->test = std::move(test); }
+
   /// Enters the first `limit` plans that build, from the builders that `list`
   /// returns. Neither is called for a plan that is known not to win.
   template <typename List>
@@ -62,7 +67,8 @@ public:
       std::string name = family + '#' + std::to_string(rank++);
       if (limit == 0 || (!wanted.empty() && name != wanted))
         continue;
-      if (Plan<Operands> plan = build()) {
+      if (Plan<Operands> plan = build();
+          plan && (!wanted.empty() || !test || test(plan))) {
         names.push_back(name);
         plans.push_back(std::move(plan));
         --limit;
@@ -81,6 +87,7 @@ private:
   friend class Solver;
   /// The winner of an earlier run, if any.
   std::string wanted;
+  Test test;
   std::vector<std::string> names;
   std::vector<Plan<Operands>> plans;
 };
@@ -95,6 +102,7 @@ public:
   void begin(cudaStream_t stream, bool tune);
 
   cudaStream_t getStream() const { return stream; }
+  bool isTuning() const { return tune; }
   cudnnContext *getCudnn();
   cublasLtContext *getCublas();
 
@@ -130,6 +138,26 @@ private:
   std::shared_ptr<cublasLtContext> cublas;
   std::unordered_map<std::string, std::any> plans;
 };
+
+/// Whether `run`, given a bias of NaN, writes NaN to the start of `output`.
+bool passesOnNaN(Solver &, DType type, int64_t channels, const void *output,
+                 const std::function<void(const void *bias)> &run);
+
+/// A test for plans that end in a ReLU, which some engines let turn NaN to
+/// zero.
+template <typename Operands>
+auto keepsNaN(Solver &solver, DType type, int64_t channels,
+              const Operands &operands, Workspace workspace) {
+  return [=, &solver](const Plan<Operands> &plan) {
+    return !operands.bias || !solver.isTuning() ||
+           passesOnNaN(solver, type, channels, operands.output,
+                       [&](const void *bias) {
+                         Operands probe = operands;
+                         probe.bias = bias;
+                         plan(probe, workspace);
+                       });
+  };
+}
 
 /// Such as "CUDA 13.0, cuDNN 9.19.0, cuBLAS 13.1.0".
 std::string describeLibraries();

@@ -4,23 +4,25 @@ The structures mirror include/autochunk/Runtime/Problems.h. Each builder returns
 `Call` on random operands, which also knows how PyTorch computes the same result.
 """
 
-import ctypes as C
+import ctypes
 import functools
 import math
 import os
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
+from torch.nn import functional
 
-LIBRARIES = Path(os.environ.get("AUTOCHUNK_TEST_LIBRARIES", Path(__file__).parents[3] / "build/lib"))
+LIBRARIES = Path(
+    os.environ.get("AUTOCHUNK_TEST_LIBRARIES", Path(__file__).parents[3] / "build/lib")
+)
 
 f16, bf16, f32, f64 = FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 DTYPES = [*FLOATS, torch.bool, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8]
 ACTIVATIONS = {
     None: lambda x: x,
     "relu": torch.relu,
-    "gelu": functools.partial(F.gelu, approximate="tanh"),
+    "gelu": functools.partial(functional.gelu, approximate="tanh"),
 }
 COMBINERS = ["replace", "sum", "prod", "amax", "amin"]
 GUARD_BYTES = 4096
@@ -28,10 +30,10 @@ GUARD_BYTES = 4096
 
 def struct(kind, *groups):
     fields = [(name, ctype) for ctype, names in groups for name in names.split()]
-    return type("Problem", (C.Structure,), {"_fields_": fields, "kind": kind})
+    return type("Problem", (ctypes.Structure,), {"_fields_": fields, "kind": kind})
 
 
-i32, i64, flag = C.c_int32, C.c_int64, C.c_bool
+i32, i64, flag = ctypes.c_int32, ctypes.c_int64, ctypes.c_bool
 Conv = struct(
     0,
     (i32, "type rank"),
@@ -59,21 +61,21 @@ Attention = struct(
     (i64 * 3, "queryStrides keyStrides valueStrides"),
     (i32, "numBiases"),
     (i64 * 4 * 2, "biasStrides"),
-    (C.c_double, "scale"),
+    (ctypes.c_double, "scale"),
     (flag, "causal zeroMaskedRows allowTF32"),
 )
 Scan = struct(3, (i32, "type"), (i64, "outer length inner"), (i32, "combiner"))
 Argsort = struct(4, (i32, "type"), (i64, "outer length inner"), (flag, "descending"))
 Scatter = struct(5, (i32, "type"), (i64, "outer length updates inner"), (i32, "combiner"))
-Header = struct(None, (i32, "problemKind"), (C.c_void_p, "problem"), (i64, "workspaceBytes"))
+Header = struct(None, (i32, "problemKind"), (ctypes.c_void_p, "problem"), (i64, "workspaceBytes"))
 
 
 @functools.cache
 def library():
-    harness = C.CDLL(str(LIBRARIES / "libautochunk_cuda_harness.so"))
+    harness = ctypes.CDLL(str(LIBRARIES / "libautochunk_cuda_harness.so"))
     harness.getGrant.restype = i64
-    harness.createExecutor.restype = harness.run.restype = C.c_char_p
-    harness.run.argtypes = [C.c_void_p] * 7
+    harness.createExecutor.restype = harness.run.restype = ctypes.c_char_p
+    harness.run.argtypes = [ctypes.c_void_p] * 7
     return harness
 
 
@@ -87,11 +89,11 @@ class Call:
 
     def __init__(self, problem, inputs, output, reference=None):
         self.problem, self.inputs, self.output, self.reference = problem, inputs, output, reference
-        self.header = Header(problem.kind, C.addressof(problem))
-        self.grant(library().getGrant(C.byref(self.header)))
-        self.executor = C.c_void_p()
+        self.header = Header(problem.kind, ctypes.addressof(problem))
+        self.grant(library().getGrant(ctypes.byref(self.header)))
+        self.executor = ctypes.c_void_p()
         backend = bytes(LIBRARIES / "libautochunk_cuda.so")
-        check(library().createExecutor(backend, C.byref(self.executor)))
+        check(library().createExecutor(backend, ctypes.byref(self.executor)))
 
     def __del__(self):
         library().destroyExecutor(self.executor)
@@ -104,11 +106,11 @@ class Call:
     def run(self, output=None, seconds=None):
         """Enqueues the call on the current stream."""
         output = self.output if output is None else output
-        inputs = (C.c_void_p * 5)(*(None if x is None else x.data_ptr() for x in self.inputs))
+        inputs = (ctypes.c_void_p * 5)(*(None if x is None else x.data_ptr() for x in self.inputs))
         check(
             library().run(
                 self.executor,
-                C.byref(self.header),
+                ctypes.byref(self.header),
                 inputs,
                 output.data_ptr(),
                 self.workspace.data_ptr(),
@@ -120,8 +122,8 @@ class Call:
 
     def profile(self):
         """Returns the seconds that the backend's own profile gives the call."""
-        seconds = C.c_double()
-        self.run(seconds=C.byref(seconds))
+        seconds = ctypes.c_double()
+        self.run(seconds=ctypes.byref(seconds))
         return seconds.value
 
     def compare(self):
@@ -181,8 +183,8 @@ def conv(dtype, shape, channels, window, *, stride=1, dilation=1, pads=None, gro
     def reference(x, weight, *terms):
         x, padding = x.movedim(-1, 1), [low for low, _ in pads]
         if any(low != high for low, high in pads):
-            x, padding = F.pad(x, [p for pad in reversed(pads) for p in pad]), 0
-        convolve = getattr(F, f"conv{rank}d")
+            x, padding = functional.pad(x, [p for pad in reversed(pads) for p in pad]), 0
+        convolve = getattr(functional, f"conv{rank}d")
         y = convolve(x, weight.movedim(-1, 1), None, stride, padding, dilation, groups)
         return finish(y.movedim(1, -1), *terms)
 
@@ -220,7 +222,8 @@ def matmul(dtype, lhs, rhs, *, transposed="", output_type=None, bias=False, resi
 
 
 def attention(dtype, batch, heads, queries, size, *, keys=None, key_heads=None, value_size=None,
-              biases=(), scale=None, causal=False, zero_masked=False, tf32=False, offset=0):  # fmt: skip
+              biases=(), scale=None, causal=False, zero_masked=False, tf32=False,
+              offset=0):  # fmt: skip
     """Query, key and value are slices of one projection. A bias is a tensor or a shape."""
     keys, key_heads, value_size = keys or queries, key_heads or heads, value_size or size
     scale = size**-0.5 if scale is None else scale

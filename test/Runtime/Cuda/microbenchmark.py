@@ -8,8 +8,8 @@ import time
 from functools import partial
 
 import torch
-import torch.nn.functional as F
-from harness import Attention, attention, bf16, conv, f16, f32, matmul
+from harness import Attention, attention, bf16, conv, f16, f32, f64, matmul
+from torch.nn import functional
 
 torch.backends.cudnn.benchmark = True
 
@@ -28,6 +28,7 @@ CASES = {
     "attention gpt2": partial(attention, bf16, 1, 12, 32768, 64, causal=True),
     "attention vit": partial(attention, bf16, 1, 12, 16385, 64),
     "attention vae": partial(attention, bf16, 1, 1, 65536, 512),
+    "attention vae chunk": partial(attention, bf16, 1, 1, 8192, 512, keys=65536),
     "conv vae": partial(conv, bf16, (1, 2048, 2048, 128), 128, 3),
     "conv vae residual": partial(conv, bf16, (1, 512, 512, 512), 512, 3, residual="in place"),
     "conv vae first strip": partial(conv, bf16, (1, 129, 2048, 128), 128, 3, pads=FIRST),
@@ -43,6 +44,9 @@ CASES = {
     "conv unet in": partial(unet, (1, 192, 192, 3), 224, 3),
     "conv unet out": partial(unet, (1, 192, 192, 224), 3, 3),
     "conv unet f32 strip": partial(conv, f32, (1, 49, 192, 448), 224, 3, pads=FIRST),
+    "conv f64": partial(conv, f64, (12, 28, 28, 128), 128, 3, activation="relu"),
+    "conv odd channels": partial(conv, f16, (1, 64, 64, 64, 30), 30, 3),
+    "conv without bias": partial(conv, f16, (32, 56, 56, 64), 64, 3, bias=False, residual="apart"),
     "conv resnet stem": partial(conv, f16, (32, 224, 224, 3), 64, 7, stride=2, activation="relu"),
     "conv resnet 3x3": partial(conv, f16, (128, 14, 14, 256), 256, 3, activation="relu"),
     "conv resnet 1x1": partial(
@@ -84,7 +88,9 @@ def run_pytorch(call):
         return call.reference(*call.inputs)
     mask = sum(call.inputs[3:]) if call.problem.numBiases else None
     heads_first = (x.transpose(1, 2) for x in call.inputs[:3])
-    output = F.scaled_dot_product_attention(*heads_first, mask, is_causal=call.problem.causal)
+    output = functional.scaled_dot_product_attention(
+        *heads_first, mask, is_causal=call.problem.causal
+    )
     return output.transpose(1, 2)
 
 
@@ -100,7 +106,8 @@ def main(filters):
         call.run()
         torch.cuda.synchronize()
         tuning = time.perf_counter() - start
-        expected = run_pytorch(call).float()
+        call.output.normal_()  # Tuning spoils a residual that is also the output.
+        expected = run_pytorch(call).double()
         difference = (call.run() - expected).norm() / expected.norm()
         ours, theirs = milliseconds(call.run), milliseconds(partial(run_pytorch, call))
         grant = call.header.workspaceBytes / 2**20

@@ -1,6 +1,7 @@
 """Convolution, products and attention on the CUDA backend, against PyTorch in f64."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -134,7 +135,12 @@ ATTENTIONS = {
 @each_precision
 @each(ATTENTIONS)
 def test_attention(dtype, tf32, args, options):
-    assert_matches(attention(dtype, *args, tf32=tf32, **options))
+    call = attention(dtype, *args, tf32=tf32, **options)
+    if tf32:
+        # TF32 rounds queries and keys to f16's precision, which the softmax magnifies.
+        exact = call.reference
+        call.reference = lambda q, k, *rest: exact(q.half().double(), k.half().double(), *rest)
+    assert_matches(call)
 
 
 @pytest.mark.parametrize(
@@ -142,6 +148,17 @@ def test_attention(dtype, tf32, args, options):
 )
 def test_attention_large_enough_for_cudnn(dtype, size, causal):
     assert_matches(attention(dtype, 2, 4, 3001, size, keys=3077, key_heads=2, causal=causal))
+
+
+@each_precision
+@pytest.mark.parametrize("size", [8, 64, 512])
+def test_attention_with_rising_scores(dtype, tf32, size):
+    call = attention(dtype, 1, 2, 70, size, keys=900, scale=1.0, tf32=tf32)
+    q, k, _ = call.inputs
+    # Whole numbers, so that scores are exact. Some rows climb gently, and some jump.
+    q.zero_()[..., 0] = torch.arange(70, device="cuda")[:, None] % 14 - 1
+    k[..., 0] = torch.arange(900, device="cuda")[:, None] // 200
+    assert_matches(call)
 
 
 @pytest.mark.parametrize("dtype", [bf16, f32, f64], ids=str)
@@ -155,12 +172,45 @@ def test_attention_masks(dtype, size, zero_masked):
     mask[:, :, 2, :2100] = -math.inf
     mask[:, :, 3, 100:] = torch.finfo(dtype).min
     mask[0, :, 4, 7] = math.nan
-    assert_matches(attention(dtype, 2, 2, 6, size, keys=keys, biases=[mask], zero_masked=zero_masked))
+    assert_matches(
+        attention(dtype, 2, 2, 6, size, keys=keys, biases=[mask], zero_masked=zero_masked)
+    )
 
 
-@pytest.mark.parametrize("dtype", [f16, f32], ids=str)
-@pytest.mark.parametrize("window", [1, 3])
-def test_relu_keeps_nan(dtype, window):
-    call = conv(dtype, (4, 56, 56, 64), 64, window, activation="relu", tf32=dtype == f32)
+def conv_of_nan(dtype, window, **options):
+    call = conv(dtype, (4, 56, 56, 64), 64, window, activation="relu", **options)
     call.inputs[0][1, 5, 5, 3] = math.nan
-    assert_matches(call)
+    return call
+
+
+CONTESTS = {
+    "NaN through a ReLU, f16": lambda: conv_of_nan(f16, 3),
+    "NaN through a ReLU, tf32": lambda: conv_of_nan(f32, 3, tf32=True),
+    "NaN through a pointwise ReLU, bf16": lambda: conv_of_nan(bf16, 1),
+    "NaN through a pointwise ReLU, tf32": lambda: conv_of_nan(f32, 1, tf32=True),
+    "NaN through a ReLU alone": lambda: conv_of_nan(f32, 1, bias=False),
+    "odd channels": lambda: conv(bf16, (2, 9, 31, 33, 30), 70, 3, residual="in place"),
+    "odd bytes": lambda: conv(f16, (2, 31, 33, 29), 35, 3),
+    "odd groups": lambda: conv(f16, (2, 31, 33, 48), 6, 3, groups=2, stride=2, dilation=2),
+    "long sums": lambda: conv(f32, (1, 12, 12, 1792), 96, 3, residual="apart"),
+    "f64 groups": lambda: conv(f64, (2, 31, 33, 48), 72, 3, groups=2, pads=[(1, 0), (1, 1)]),
+    "fused attention": lambda: attention(bf16, 1, 8, 3001, 64, causal=True),
+    "wide head": lambda: attention(bf16, 2, 1, 300, 512, keys=4500),
+    "ragged wide heads": lambda: attention(f16, 1, 4, 70, 264, key_heads=2, value_size=136),
+    "wide head of one tile": lambda: attention(f16, 1, 1, 1, 512, keys=64),
+}
+
+
+@pytest.mark.parametrize("make", CONTESTS.values(), ids=CONTESTS.keys())
+def test_every_plan_that_could_win(make, tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("AUTOCHUNK_CUDA_LOG", "1")
+    assert_matches(make())
+    log = capfd.readouterr().err
+    assert " fails: " not in log
+
+    # Plant each loser as the remembered choice.
+    for rivals, key in re.findall(r"((?:.* takes .*\n)+)autochunk: (.*): ", log):
+        (file,) = (tmp_path / "engines").iterdir()
+        for name in re.findall(r"(\S+) takes ", rivals):
+            file.write_text(f"{key}\t{name}\n")
+            assert_matches(make())

@@ -44,16 +44,19 @@ constexpr int64_t workspaceBytes(const ConvProblem &p) {
   int64_t outRow = p.outChannels * byteWidth(p.type);
   int64_t tensors = inPixels * inRow + outPixels * outRow;
 
-  // To use tensor cores on a few channels, cuDNN makes padded copies.
+  // To use tensor cores on a few channels, cuDNN makes padded copies. They are
+  // granted where they are small, as at the ends of an image model.
   int64_t copies = 0;
   if (inRow % kVectorBytes != 0)
     copies += inPixels * roundUp(inRow, kVectorBytes);
   if (outRow % kVectorBytes != 0)
     copies += outPixels * roundUp(outRow, kVectorBytes);
-  if (copies == 0 || p.groups > 1)
-    return engineBytes(tensors);
-  copies += roundUp(p.outChannels, 8) * taps * roundUp(inRow, kVectorBytes);
-  return engineBytes(tensors) + roundUp(std::min(copies, tensors / 2), 256);
+  if (copies > 0)
+    copies += roundUp(p.outChannels, 8) * taps * roundUp(inRow, kVectorBytes);
+  if (copies > tensors / 8 || p.groups > 1)
+    copies = 0;
+  return std::max(engineBytes(tensors),
+                  roundUp(copies, 256) + kBookkeepingBytes);
 }
 
 /// Whether a product is large, and its output's rows too ragged for tensor

@@ -26,6 +26,28 @@ struct alignas(Size * sizeof(T) < 16 ? Size * sizeof(T) : 16) Vector {
   T at[Size];
 };
 
+/// Stores in one access what the compiler might store by the element.
+template <typename T, int Size>
+__device__ void storeVector(T *to, const Vector<T, Size> &vector) {
+  if constexpr (sizeof(vector) == kVectorBytes) {
+    uint4 bits;
+    memcpy(&bits, &vector, sizeof(bits));
+    asm volatile("st.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(bits.x),
+                 "r"(bits.y), "r"(bits.z), "r"(bits.w)
+                 : "memory");
+  } else {
+    *reinterpret_cast<Vector<T, Size> *>(to) = vector;
+  }
+}
+
+/// Lets a kernel have more than 48 KiB. A failure is left for cudaGetLastError.
+template <typename Kernel>
+bool allowSharedBytes(Kernel kernel, int bytes) {
+  return cudaFuncSetAttribute(kernel,
+                              cudaFuncAttributeMaxDynamicSharedMemorySize,
+                              bytes) == cudaSuccess;
+}
+
 /// Calls `launch` with a value of the float type that `type` names, and returns
 /// the status of its launches.
 template <typename Launch>
@@ -93,17 +115,6 @@ __device__ inline int64_t peel(int64_t &index, int64_t size) {
   int64_t coordinate = index % size;
   index /= size;
   return coordinate;
-}
-
-template <typename T>
-__device__ T activate(T x, Activation activation) {
-  if (activation == Activation::Relu)
-    return x < 0 ? T(0) : x;
-  if (activation == Activation::GeluTanh) {
-    T inner = T(0.7978845608028654) * (x + T(0.044715) * x * x * x);
-    return T(0.5) * x * (1 + tanh(inner));
-  }
-  return x;
 }
 
 } // namespace autochunk::rt::cuda

@@ -7,6 +7,18 @@
 namespace autochunk::rt::cuda {
 namespace {
 
+template <typename T, int Width>
+__device__ void activate(T (&values)[Width], Activation activation) {
+  if (activation == Activation::Relu) {
+    for (T &x : values)
+      x = x < 0 ? T(0) : x;
+  } else if (activation == Activation::GeluTanh) {
+    for (T &x : values)
+      x *= T(0.5) *
+           (1 + tanh(T(0.7978845608028654) * (x + T(0.044715) * x * x * x)));
+  }
+}
+
 /// The rows that a thread loads before it stores any.
 template <int Width>
 constexpr int kRowsInFlight = Width == 1 ? 8 : 2;
@@ -39,14 +51,19 @@ __global__ void epilogue(Epilogue e, unsigned columnBlocks) {
   for (int r = 0; r < kRows; ++r) {
     if (first + r >= e.rows)
       return;
+    Wide<T> sums[Width];
+#pragma unroll
+    for (int i = 0; i < Width; ++i)
+      sums[i] = Wide<T>(input[r].at[i]) + Wide<T>(bias.at[i]) +
+                Wide<T>(residual[r].at[i]);
+    activate(sums, e.activation);
     Pack result;
 #pragma unroll
     for (int i = 0; i < Width; ++i)
-      result.at[i] = T(activate(Wide<T>(input[r].at[i]) + Wide<T>(bias.at[i]) +
-                                    Wide<T>(residual[r].at[i]),
-                                e.activation));
-    *reinterpret_cast<Pack *>(static_cast<T *>(e.output) +
-                              (first + r) * e.outputPitch + column) = result;
+      result.at[i] = T(sums[i]);
+    storeVector(static_cast<T *>(e.output) + (first + r) * e.outputPitch +
+                    column,
+                result);
   }
 }
 

@@ -35,13 +35,21 @@ struct Epilogue {
 };
 cudaError_t launchEpilogue(const Epilogue &, cudaStream_t);
 
-/// Solves any convolution, slowly, in no workspace.
-cudaError_t launchDirectConv(const ConvProblem &, const ConvOperands &,
-                             cudaStream_t);
+/// Solves any convolution, in no workspace and never in TF32. The bias and the
+/// residual count unless they are null.
+cudaError_t launchImplicitGemm(const ConvProblem &, const ConvOperands &,
+                               cudaStream_t);
 
 /// Solves a problem for which `canStream` holds.
 cudaError_t launchStreamingAttention(const AttentionProblem &,
                                      const AttentionOperands &, cudaStream_t);
+
+constexpr int64_t kMaxWideHead = 512;
+
+/// Solves a problem in a half type, with aligned operands, a positive scale and
+/// no mask or bias, on sm_90 alone.
+cudaError_t launchWideAttention(const AttentionProblem &,
+                                const AttentionOperands &, cudaStream_t);
 
 /// The part of an attention problem that an AttentionBlock now holds.
 struct BlockPosition {

@@ -109,7 +109,7 @@ __global__ void onlineSoftmax(AttentionProblem p, AttentionOperands operands,
     total += weight;
   }
   if (first < at.keys)
-    *reinterpret_cast<decltype(weights) *>(row.weights + first) = weights;
+    storeVector(row.weights + first, weights);
   total = reduceBlock(total, totals, [](W a, W b) { return a + b; });
 
   W decay = exponential<T>(before - reference);

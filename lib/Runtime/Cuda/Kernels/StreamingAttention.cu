@@ -9,29 +9,30 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "TensorCores.cuh"
+#include "WarpSoftmax.cuh"
 
 namespace autochunk::rt::cuda {
 namespace {
 
 constexpr int kWarps = 4, kThreads = 32 * kWarps;
-constexpr float kLog2E = 1.4426950408889634f;
 
-/// Split asks for f32's accuracy, where T is float.
-template <typename T, int Features, bool Split>
+/// Exact asks for f32's accuracy, where T is float.
+template <typename T, int Features, bool Exact>
 struct Tiling {
   using Element = T;
   static constexpr int kFeatures = Features;
-  static constexpr bool kSplit = Split;
+  static constexpr bool kExact = Exact;
   /// The elements in 16 bytes.
   static constexpr int kVector = kVectorBytes / sizeof(T);
   /// A warp owns this many bands of 16 queries.
   static constexpr int kBands = Features <= (kIsHalf<T> ? 64 : 16) ? 2 : 1;
   /// Small heads need many warps on a multiprocessor to hide their latencies.
-  static constexpr int kRowBytes = Features * sizeof(T);
-  static constexpr int kMinBlocks = Split || kRowBytes > 64 ? 2
-                                    : kRowBytes > 32        ? 3
-                                                            : 4;
+  static constexpr int minBlocks(bool plain) {
+    constexpr int kRowBytes = Features * sizeof(T);
+    if (Exact || kRowBytes > 64)
+      return 2;
+    return plain && kRowBytes <= 32 ? 4 : 3;
+  }
   static constexpr int kWarpQueries = 16 * kBands;
   static constexpr int kQueries = kWarps * kWarpQueries;
   static constexpr int kKeys = !kIsHalf<T> && Features == 64 ? 32 : 64;
@@ -93,7 +94,7 @@ __device__ void fetchTile(T *tile, const Matrix<T> &matrix, int top, int left,
     for (int i = 0; i < kVector; ++i)
       if (i < count)
         values.at[i] = from[down * matrix.rowStride + i * matrix.columnStride];
-    *reinterpret_cast<decltype(values) *>(tile + down * Pitch) = values;
+    storeVector(tile + down * Pitch, values);
   }
 }
 
@@ -102,7 +103,7 @@ __device__ void fetchTile(T *tile, const Matrix<T> &matrix, int top, int left,
 template <typename Tiles, int Rows>
 __device__ void awaitStage(typename Tiles::Element *stage) {
   awaitCopies();
-  if constexpr (!kIsHalf<typename Tiles::Element> && !Tiles::kSplit) {
+  if constexpr (!kIsHalf<typename Tiles::Element> && !Tiles::kExact) {
     constexpr int kAcross = Tiles::kFeatures / 4, kDown = kThreads / kAcross;
     static_assert(Tiles::kKeys % kDown == 0);
     stage += threadIdx.x / kAcross * Tiles::kPitch + threadIdx.x % kAcross * 4;
@@ -119,71 +120,43 @@ __device__ void awaitStage(typename Tiles::Element *stage) {
   __syncthreads();
 }
 
-/// What a warp holds in registers. Arrays go by band, then by group of 8
-/// columns, then by a lane's four places in a product (see TensorCores.cuh).
+/// What a warp holds in registers.
 template <typename Tiles>
 struct Warp {
   using T = typename Tiles::Element;
   static constexpr int kBands = Tiles::kBands, kPitch = Tiles::kPitch;
-  static constexpr int kVector = Tiles::kVector, kDepth = 2 * kVector;
+  static constexpr int kDepth = 2 * Tiles::kVector;
   static constexpr int kSteps = Tiles::kFeatures / kDepth;
   static constexpr int kKeyGroups = Tiles::kKeys / 8;
   static constexpr int kFeatureGroups = Tiles::kFeatures / 8;
+  static constexpr bool kExact = Tiles::kExact;
 
-  int lane = threadIdx.x % 32, laneRow = lane / 4, laneColumn = lane % 4 * 2;
   uint32_t queries[kBands][kSteps][4];
   float scores[kBands][kKeyGroups][4];
   float sums[kBands][kFeatureGroups][4] = {};
-  /// For a lane's two rows in each band. A total covers the lane's own columns.
-  float maxima[kBands][2], totals[kBands][2] = {};
-
-  __device__ static void product(float (&to)[4], const uint32_t (&a)[4],
-                                 uint32_t b0, uint32_t b1) {
-    if constexpr (Tiles::kSplit)
-      multiplyAddSplit(to, a, b0, b1);
-    else
-      multiplyAdd<T>(to, a, b0, b1);
-  }
-
-  /// Calls `visit(row, column, first, second)` on each pair of neighbours that
-  /// this lane holds of `matrix`.
-  template <int Groups, typename Visit>
-  __device__ void forEachPair(float (&matrix)[kBands][Groups][4], Visit visit) {
-#pragma unroll
-    for (int half = 0; half < 2 * kBands; ++half)
-#pragma unroll
-      for (int group = 0; group < Groups; ++group) {
-        float *pair = matrix[half / 2][group] + half % 2 * 2;
-        visit(half * 8 + laneRow, group * 8 + laneColumn, pair[0], pair[1]);
-      }
-  }
+  WarpSoftmax<kBands> softmax;
 
   __device__ explicit Warp(const T *queryTile) {
-    queryTile += lane % 16 * kPitch + lane / 16 * kVector;
 #pragma unroll
-    for (int band = 0; band < kBands; ++band) {
-      maxima[band][0] = maxima[band][1] = -INFINITY;
+    for (int band = 0; band < kBands; ++band)
 #pragma unroll
       for (int step = 0; step < kSteps; ++step)
-        loadMatrices(queries[band][step],
-                     queryTile + band * 16 * kPitch + step * kDepth);
-    }
+        loadLhs<kPitch>(queries[band][step],
+                        queryTile + band * 16 * kPitch + step * kDepth);
   }
 
   __device__ void computeScores(const T *keys) {
     forEachPair(scores, [](int, int, float &a, float &b) { a = b = 0; });
-    keys += (lane / 16 * 8 + lane % 8) * kPitch + lane / 8 % 2 * kVector;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)
 #pragma unroll
       for (int group = 0; group < kKeyGroups; group += 2) {
         uint32_t k[4];
-        loadMatrices(k, keys + group * 8 * kPitch + step * kDepth);
+        loadRhs<kPitch>(k, keys + group * 8 * kPitch + step * kDepth);
 #pragma unroll
-        for (int band = 0; band < kBands; ++band) {
-          product(scores[band][group], queries[band][step], k[0], k[1]);
-          product(scores[band][group + 1], queries[band][step], k[2], k[3]);
-        }
+        for (int band = 0; band < kBands; ++band)
+          multiplyAddTwice<T, kExact>(scores[band] + group, queries[band][step],
+                                      k);
       }
   }
 
@@ -198,70 +171,22 @@ struct Warp {
     });
   }
 
-  /// Turns each score into exp2(factor * (score - its row's maximum)). One
-  /// fused operation does for that unless the scores are `extreme`: a mask of
-  /// the lowest float would overflow in it.
-  __device__ void exponentiate(float factor, bool extreme) {
-    float offsets[kBands][2];
-#pragma unroll
-    for (int half = 0; half < 2 * kBands; ++half) {
-      int band = half / 2, row = half % 2;
-      float maximum = maxima[band][row];
-#pragma unroll
-      for (int group = 0; group < kKeyGroups; ++group)
-        maximum = fmaxf(maximum, fmaxf(scores[band][group][2 * row],
-                                       scores[band][group][2 * row + 1]));
-      maximum = fmaxf(maximum, __shfl_xor_sync(~0u, maximum, 1));
-      maximum = fmaxf(maximum, __shfl_xor_sync(~0u, maximum, 2));
-      float reference = maximum == -INFINITY ? 0 : maximum;
-      float decay = fastExp2((maxima[band][row] - reference) * factor);
-      maxima[band][row] = maximum;
-      offsets[band][row] = -reference;
-      totals[band][row] *= decay;
-#pragma unroll
-      for (int i = 0; i < 2 * kFeatureGroups; ++i)
-        sums[band][i / 2][2 * row + i % 2] *= decay;
-    }
-
-    auto forEachScore = [&](auto update) {
-#pragma unroll
-      for (int band = 0; band < kBands; ++band)
-#pragma unroll
-        for (int i = 0; i < 4 * kKeyGroups; ++i)
-          update(scores[band][i / 4][i % 4], band, i % 4 / 2);
-    };
-    if (extreme)
-      forEachScore([&](float &score, int band, int row) {
-        score += offsets[band][row];
-      });
-    float offsetFactor = extreme ? 0 : factor;
-    forEachScore([&](float &score, int band, int row) {
-      score = fastExp2(fmaf(score, factor, offsets[band][row] * offsetFactor));
-      totals[band][row] += score;
-    });
-  }
-
   __device__ void addValues(const T *values)
     requires kIsHalf<T>
   {
-    values += lane % 16 * kPitch + lane / 16 * 8;
 #pragma unroll
     for (int group = 0; group < kKeyGroups; group += 2) {
       uint32_t weights[kBands][4];
 #pragma unroll
-      for (int i = 0; i < 4 * kBands; ++i) {
-        const float *pair = scores[i / 4][group + i % 4 / 2] + i % 2 * 2;
-        weights[i / 4][i % 4] = packHalves<T>(pair[0], pair[1]);
-      }
+      for (int band = 0; band < kBands; ++band)
+        packWeights<T>(weights[band], scores[band] + group);
 #pragma unroll
       for (int feature = 0; feature < kFeatureGroups; feature += 2) {
         uint32_t v[4];
-        loadTransposed(v, values + group * 8 * kPitch + feature * 8);
+        loadRhsByDepth<kPitch>(v, values + group * 8 * kPitch + feature * 8);
 #pragma unroll
-        for (int band = 0; band < kBands; ++band) {
-          product(sums[band][feature], weights[band], v[0], v[1]);
-          product(sums[band][feature + 1], weights[band], v[2], v[3]);
-        }
+        for (int band = 0; band < kBands; ++band)
+          multiplyAddTwice<T, kExact>(sums[band] + feature, weights[band], v);
       }
     }
   }
@@ -271,65 +196,34 @@ struct Warp {
   __device__ void addValues(const T *values)
     requires(!kIsHalf<T>)
   {
-    // Tensor cores truncate their sums, so each tile starts from zero.
-    float tile[kBands][kFeatureGroups][4] = {};
     // Rounds to nearest. A weight that is NaN has already spoilt its total.
     auto bits = [](float weight) {
-      return __float_as_uint(weight) + (Tiles::kSplit ? 0 : 0x1000);
+      return __float_as_uint(weight) + (kExact ? 0 : 0x1000);
     };
-    values += laneColumn * kPitch + laneRow;
+    values += threadIdx.x % 4 * 2 * kPitch + threadIdx.x % 32 / 4;
+    accumulate</*Rounded=*/true>(sums, [&](auto &to) {
 #pragma unroll
-    for (int group = 0; group < kKeyGroups; ++group)
+      for (int group = 0; group < kKeyGroups; ++group)
 #pragma unroll
-      for (int feature = 0; feature < kFeatureGroups; ++feature) {
-        const T *v = values + group * 8 * kPitch + feature * 8;
+        for (int feature = 0; feature < kFeatureGroups; ++feature) {
+          const T *v = values + group * 8 * kPitch + feature * 8;
 #pragma unroll
-        for (int band = 0; band < kBands; ++band) {
-          const float *w = scores[band][group];
-          product(tile[band][feature],
-                  {bits(w[0]), bits(w[2]), bits(w[1]), bits(w[3])},
-                  __float_as_uint(v[0]), __float_as_uint(v[kPitch]));
+          for (int band = 0; band < kBands; ++band) {
+            const float *w = scores[band][group];
+            multiplyAdd<T, kExact>(
+                to[band][feature],
+                {bits(w[0]), bits(w[2]), bits(w[1]), bits(w[3])},
+                __float_as_uint(v[0]), __float_as_uint(v[kPitch]));
+          }
         }
-      }
-#pragma unroll
-    for (int band = 0; band < kBands; ++band)
-#pragma unroll
-      for (int i = 0; i < 4 * kFeatureGroups; ++i)
-        sums[band][i / 4][i % 4] += tile[band][i / 4][i % 4];
-  }
-
-  /// Writes the first `rows` of the warp's results.
-  __device__ void store(const AttentionProblem &p, T *output, int rows) {
-#pragma unroll
-    for (int half = 0; half < 2 * kBands; ++half) {
-      float total = totals[half / 2][half % 2];
-      total += __shfl_xor_sync(~0u, total, 1);
-      total += __shfl_xor_sync(~0u, total, 2);
-      float inverse = total == 0 && p.zeroMaskedRows ? 0 : 1 / total;
-#pragma unroll
-      for (int i = 0; i < 2 * kFeatureGroups; ++i)
-        sums[half / 2][i / 2][half % 2 * 2 + i % 2] *= inverse;
-    }
-    int width = p.valueSize;
-    bool paired = width % 2 == 0 &&
-                  reinterpret_cast<uintptr_t>(output) % (2 * sizeof(T)) == 0;
-    forEachPair(sums, [&](int row, int column, float a, float b) {
-      if (row >= rows || column >= width)
-        return;
-      T *to = output + row * p.heads * width + column;
-      if (paired) {
-        *reinterpret_cast<Vector<T, 2> *>(to) = {T(a), T(b)};
-        return;
-      }
-      to[0] = T(a);
-      if (column + 1 < width)
-        to[1] = T(b);
     });
   }
 };
 
-template <typename Tiles>
-__global__ void __launch_bounds__(kThreads, Tiles::kMinBlocks)
+/// Plain scores have no bias. And they have a positive scale, which keeps their
+/// order and so can wait for the exponential.
+template <typename Tiles, bool Plain>
+__global__ void __launch_bounds__(kThreads, Tiles::minBlocks(Plain))
     streamingAttention(const __grid_constant__ AttentionProblem p,
                        const __grid_constant__ AttentionOperands operands,
                        const __grid_constant__ Vectorizable vectorizable) {
@@ -396,22 +290,35 @@ __global__ void __launch_bounds__(kThreads, Tiles::kMinBlocks)
   fetchTile<kQueries, kFeatures, kPitch, kThreads>(stage(1), query, top, 0,
                                                    threadIdx.x);
   fetchKeys(0);
-  fetchBiases(0);
+  if (!Plain)
+    fetchBiases(0);
   awaitStage<Tiles, kQueries>(stage(1));
   Warp<Tiles> warp(stage(1) + warpIndex * kWarpQueries * kPitch);
 
-  // A positive scale keeps the order of scores, so it can wait for exp2.
-  float scale = p.scale;
-  bool scaleFirst = p.numBiases > 0 || !(scale > 0);
+  float scale = p.scale, factor = Plain ? scale * kLog2E : kLog2E;
   int visibleKeys = p.causal ? min(keys, top + kQueries) : keys;
   for (int tile = 0, left = 0; left < visibleKeys; ++tile, left += kKeys) {
     bool isLast = left + kKeys >= visibleKeys;
     awaitStage<Tiles, 2 * kKeys>(stage(tile));
     if (!isLast)
       fetchKeys(tile + 1);
+
+    auto end = [&](int row) {
+      return (p.causal ? min(keys, warpTop + row + 1) : keys) - left;
+    };
+    const T *values = stage(tile) + kKeys * kPitch;
+    // After the first tile, plain scores seldom need a new maximum.
+    if (Plain && tile > 0 && end(0) >= kKeys) {
+      warp.computeScores(stage(tile));
+      if (warp.softmax.tryExponentiate(warp.scores, factor)) {
+        warp.addValues(values);
+        continue;
+      }
+    }
+
     warp.computeScores(stage(tile));
 
-    if (p.numBiases > 0) {
+    if (!Plain && p.numBiases > 0) {
 #pragma unroll 1
       for (int b = 0; b < p.numBiases; ++b) {
         if (p.biasStrides[b][2] == 0)
@@ -422,27 +329,23 @@ __global__ void __launch_bounds__(kThreads, Tiles::kMinBlocks)
       __syncwarp();
       if (!isLast)
         fetchBiases(tile + 1);
-    } else if (scaleFirst) {
-      warp.forEachPair(warp.scores, [&](int, int, float &a, float &b) {
+    } else if (!Plain) {
+      forEachPair(warp.scores, [&](int, int, float &a, float &b) {
         a *= scale;
         b *= scale;
       });
     }
-
-    if (left + kKeys > (p.causal ? min(keys, warpTop + 1) : keys))
-      warp.forEachPair(
-          warp.scores, [&](int row, int column, float &a, float &b) {
-            int end = (p.causal ? min(keys, warpTop + row + 1) : keys) - left;
-            a = column < end ? a : -INFINITY;
-            b = column + 1 < end ? b : -INFINITY;
-          });
-    warp.exponentiate(scaleFirst ? kLog2E : scale * kLog2E, scaleFirst);
-    warp.addValues(stage(tile) + kKeys * kPitch);
+    if (end(0) < kKeys)
+      warp.softmax.mask(warp.scores, end);
+    warp.softmax.exponentiate(warp.scores, factor, /*extreme=*/!Plain);
+    warp.softmax.rescale(warp.sums);
+    warp.addValues(values);
   }
 
   int64_t row = (batch * p.queries + warpTop) * p.heads + head;
-  warp.store(p, static_cast<T *>(operands.output) + row * p.valueSize,
-             queries - warpTop);
+  warp.softmax.store(p, warp.sums,
+                     static_cast<T *>(operands.output) + row * p.valueSize,
+                     queries - warpTop, p.valueSize);
 }
 
 Vectorizable findVectorizable(const AttentionProblem &p,
@@ -462,27 +365,27 @@ Vectorizable findVectorizable(const AttentionProblem &p,
 }
 
 /// Launches the kernel of the first of the sizes that holds a head.
-template <typename T, bool Split, int Features, int... Larger>
+template <typename T, bool Exact, int Features, int... Larger>
 cudaError_t launch(const AttentionProblem &p, const AttentionOperands &operands,
                    cudaStream_t stream) {
   if constexpr (sizeof...(Larger) > 0)
     if (std::max(p.headSize, p.valueSize) > Features)
-      return launch<T, Split, Larger...>(p, operands, stream);
+      return launch<T, Exact, Larger...>(p, operands, stream);
 
-  using Tiles = Tiling<T, Features, Split>;
+  using Tiles = Tiling<T, Features, Exact>;
   auto sharedBytes = [](int biasRows) -> int {
     return (2 * Tiles::kStage + kWarps * biasRows * Tiles::kBiasPitch) *
            sizeof(T);
   };
-  auto kernel = streamingAttention<Tiles>;
-  if (cudaError_t status = cudaFuncSetAttribute(
-          kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-          sharedBytes(2 * Tiles::kWarpQueries)))
-    return status;
+  auto kernel = p.numBiases == 0 && float(p.scale) > 0
+                    ? streamingAttention<Tiles, true>
+                    : streamingAttention<Tiles, false>;
+
   unsigned blocks = p.batch * p.heads * ceilDiv(p.queries, Tiles::kQueries);
   int biasRows = Tiles::biasRows(p, 0) + Tiles::biasRows(p, 1);
-  kernel<<<blocks, kThreads, sharedBytes(biasRows), stream>>>(
-      p, operands, findVectorizable(p, operands));
+  if (allowSharedBytes(kernel, sharedBytes(2 * Tiles::kWarpQueries)))
+    kernel<<<blocks, kThreads, sharedBytes(biasRows), stream>>>(
+        p, operands, findVectorizable(p, operands));
   return cudaGetLastError();
 }
 

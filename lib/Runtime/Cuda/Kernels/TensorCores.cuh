@@ -3,7 +3,7 @@
 // A product is sums[16 x 8] += a[16 x depth] * b[depth x 8], where the depth is
 // 32 bytes of elements. With row = lane / 4 and column = lane % 4 * 2, a lane's
 // four sums are those at (row, column), (row, column + 1), and the same 8 rows
-// down. Counted in bytes, operands have one layout for every element type.
+// down. Counted in bytes, operands have one layout for every type but f64.
 //
 //===----------------------------------------------------------------------===//
 
@@ -26,6 +26,14 @@ __device__ inline void copyAsync(void *to, const void *from, int bytes) {
       : "memory");
 }
 
+/// Likewise for 4 bytes.
+__device__ inline void copyWordAsync(void *to, const void *from, int bytes) {
+  asm volatile(
+      "cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(sharedAddress(to)),
+      "l"(from), "r"(bytes)
+      : "memory");
+}
+
 /// Waits for this thread's copies.
 __device__ inline void awaitCopies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
@@ -39,7 +47,35 @@ __device__ inline void loadMatrices(uint32_t (&r)[4], const void *row) {
                : "memory");
 }
 
-__device__ inline void loadTransposed(uint32_t (&r)[4], const void *row) {
+/// Loads the left operand of a product from 16 rows of a tile.
+template <int Pitch, typename T>
+__device__ void loadLhs(uint32_t (&r)[4], const T *tile) {
+  int lane = threadIdx.x % 32;
+  if constexpr (std::is_same_v<T, double>) {
+    tile += lane / 4 * Pitch + lane % 4;
+    double pair[] = {tile[0], tile[8 * Pitch]};
+    memcpy(r, pair, sizeof(pair));
+  } else {
+    loadMatrices(r, tile + lane % 16 * Pitch + lane / 16 * (16 / sizeof(T)));
+  }
+}
+
+/// Loads the right operands of two products, transposed, from 16 rows of a
+/// tile.
+template <int Pitch, typename T>
+__device__ void loadRhs(uint32_t (&r)[4], const T *tile) {
+  int lane = threadIdx.x % 32;
+  if constexpr (std::is_same_v<T, double>)
+    loadLhs<Pitch>(r, tile);
+  else
+    loadMatrices(r, tile + (lane / 16 * 8 + lane % 8) * Pitch +
+                        lane / 8 % 2 * (16 / sizeof(T)));
+}
+
+/// Likewise for half types, where the tile's rows run along the depth.
+template <int Pitch, typename T>
+__device__ void loadRhsByDepth(uint32_t (&r)[4], const T *tile) {
+  const T *row = tile + threadIdx.x % 16 * Pitch + threadIdx.x % 32 / 16 * 8;
   asm volatile(
       "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
       : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
@@ -77,8 +113,8 @@ __device__ uint32_t packHalves(float low, float high) {
 
 /// One product, in TF32 if T is float.
 template <typename T>
-__device__ void multiplyAdd(float (&sums)[4], const uint32_t (&a)[4],
-                            uint32_t b0, uint32_t b1) {
+__device__ void multiplyAddOnce(float (&sums)[4], const uint32_t (&a)[4],
+                                uint32_t b0, uint32_t b1) {
   if constexpr (std::is_same_v<T, __half>)
     AUTOCHUNK_MMA("m16n8k16", "f16");
   else if constexpr (std::is_same_v<T, __nv_bfloat16>)
@@ -100,9 +136,68 @@ __device__ inline void multiplyAddSplit(float (&sums)[4],
   };
   uint32_t aHigh[4] = {high(a[0]), high(a[1]), high(a[2]), high(a[3])};
   uint32_t aLow[4] = {low(a[0]), low(a[1]), low(a[2]), low(a[3])};
-  multiplyAdd<float>(sums, aLow, high(b0), high(b1));
-  multiplyAdd<float>(sums, aHigh, low(b0), low(b1));
-  multiplyAdd<float>(sums, aHigh, high(b0), high(b1));
+  multiplyAddOnce<float>(sums, aLow, high(b0), high(b1));
+  multiplyAddOnce<float>(sums, aHigh, low(b0), low(b1));
+  multiplyAddOnce<float>(sums, aHigh, high(b0), high(b1));
+}
+
+/// One product. Exact rules out the rounding of TF32.
+template <typename T, bool Exact>
+__device__ void multiplyAdd(Wide<T> (&sums)[4], const uint32_t (&a)[4],
+                            uint32_t b0, uint32_t b1) {
+  if constexpr (std::is_same_v<T, double>) {
+#pragma unroll
+    for (int i = 0; i < 4; i += 2)
+      asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, "
+          "{%3}, {%0,%1};"
+          : "+d"(sums[i]), "+d"(sums[i + 1])
+          : "d"(__hiloint2double(a[i + 1], a[i])),
+            "d"(__hiloint2double(b1, b0)));
+  } else if constexpr (std::is_same_v<T, float> && Exact) {
+    multiplyAddSplit(sums, a, b0, b1);
+  } else {
+    multiplyAddOnce<T>(sums, a, b0, b1);
+  }
+}
+
+/// The products of `a` with both operands that loadRhs gives.
+template <typename T, bool Exact>
+__device__ void multiplyAddTwice(Wide<T> (*sums)[4], const uint32_t (&a)[4],
+                                 const uint32_t (&b)[4]) {
+  multiplyAdd<T, Exact>(sums[0], a, b[0], b[1]);
+  multiplyAdd<T, Exact>(sums[1], a, b[2], b[3]);
+}
+
+/// Calls `visit(row, column, first, second)` on each pair of neighbours that
+/// this lane holds of a matrix of sums, which goes by band of 16 rows and then
+/// by group of 8 columns.
+template <typename T, int Bands, int Groups, typename Visit>
+__device__ void forEachPair(T (&matrix)[Bands][Groups][4], Visit visit) {
+  int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+#pragma unroll
+  for (int half = 0; half < 2 * Bands; ++half)
+#pragma unroll
+    for (int group = 0; group < Groups; ++group) {
+      T *pair = matrix[half / 2][group] + half % 2 * 2;
+      visit(half * 8 + row, group * 8 + column, pair[0], pair[1]);
+    }
+}
+
+/// Calls `addProducts` on the sums. Tensor cores truncate what they add up,
+/// which biases a long sum: if Rounded, it starts from zero and is added here.
+template <bool Rounded, typename T, int Bands, int Groups, typename Add>
+__device__ void accumulate(T (&sums)[Bands][Groups][4], Add addProducts) {
+  if constexpr (Rounded) {
+    T part[Bands][Groups][4] = {};
+    addProducts(part);
+#pragma unroll
+    for (int band = 0; band < Bands; ++band)
+#pragma unroll
+      for (int i = 0; i < 4 * Groups; ++i)
+        sums[band][i / 4][i % 4] += part[band][i / 4][i % 4];
+  } else {
+    addProducts(sums);
+  }
 }
 
 } // namespace autochunk::rt::cuda
