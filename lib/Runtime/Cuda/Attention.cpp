@@ -95,7 +95,7 @@ auto listCudnnPlans(Solver &solver, const AttentionProblem &p,
   return graph.listPlans<AttentionOperands>(
       {workspace.bytes, /*allowTensorCores=*/true, /*allowCompiling=*/true,
        /*allowReference=*/true},
-      [p](CudnnGraph::Launch launch) {
+      [p](const CudnnGraph::Launch &launch) {
         return [p, launch](const AttentionOperands &o, Workspace workspace) {
           auto scale = static_cast<float>(p.scale);
           float masked = -std::numeric_limits<float>::infinity();

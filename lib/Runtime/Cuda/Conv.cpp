@@ -83,20 +83,22 @@ public:
       last = {CUDNN_POINTWISE_RELU_FWD, {graph.apply(last)}};
     graph.apply(last, output);
 
-    return graph.listPlans<ConvOperands>(limits, [](CudnnGraph::Launch launch) {
-      return [launch](const ConvOperands &o, Workspace workspace) {
-        launch({o.input, o.filter, o.output, o.bias,
-                o.residual ? o.residual : o.output},
-               workspace);
-      };
-    });
+    return graph.listPlans<ConvOperands>(
+        limits, [](const CudnnGraph::Launch &launch) {
+          return [launch](const ConvOperands &o, Workspace workspace) {
+            launch({o.input, o.filter, o.output, o.bias,
+                    o.residual ? o.residual : o.output},
+                   workspace);
+          };
+        });
   }
 
   /// Plans that leave the epilogue to a kernel of ours.
   auto listPlainPlans() {
     bool inPlace = o.residual == o.output;
     graph.convolve(input, filter, window, /*accumulate=*/inPlace, output);
-    auto bind = [&solver = solver, p = p, inPlace](CudnnGraph::Launch launch) {
+    auto bind = [&solver = solver, p = p,
+                 inPlace](const CudnnGraph::Launch &launch) {
       return [=, &solver](const ConvOperands &o, Workspace workspace) {
         launch({o.input, o.filter, o.output}, workspace);
         const void *residual = inPlace ? nullptr : o.residual;

@@ -79,10 +79,15 @@ inline double timeOn(cudaStream_t stream,
   return secondsBetween(start, recordEvent(stream));
 }
 
+inline int getCurrentDevice() {
+  int device = 0;
+  check(cudaGetDevice(&device), "query the GPU");
+  return device;
+}
+
 /// Of the current device, such as 90 for sm_90.
 inline int getComputeCapability() {
-  int device = 0, major = 0, minor = 0;
-  check(cudaGetDevice(&device), "query the GPU");
+  int device = getCurrentDevice(), major = 0, minor = 0;
   cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
   cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
   return major * 10 + minor;

@@ -178,7 +178,7 @@ private:
       enqueue(arguments, to, /*tune=*/false, &timeline);
     };
     if (usesGraphs)
-      launch(instantiate(capture(record)).get(), stream);
+      launch(instantiate(graphs.capture(record)).get(), stream);
     else
       record(stream);
     check(cudaStreamSynchronize(stream), "finish the call");

@@ -170,6 +170,14 @@ auto listLibraryPlans(Solver &solver, const Gemm &g, const MatmulOperands &o,
   return builders;
 }
 
+/// The library's GELU uses the hardware's tanh, which is good to about 11 bits.
+/// Its ReLU can be tested only through a bias.
+bool canFuseActivation(const Gemm &g, const MatmulOperands &o) {
+  if (g.activation == Activation::GeluTanh)
+    return byteWidth(g.type) == 2 || (g.type == DType::F32 && g.allowTF32);
+  return g.activation == Activation::None || o.bias;
+}
+
 /// Leaves the bias and the activation to a kernel of ours.
 void multiplyThenFinish(Solver &solver, const Gemm &g, const MatmulOperands &o,
                         Workspace workspace) {
@@ -206,12 +214,7 @@ void gemm(Solver &solver, const Gemm &g, const MatmulOperands &operands,
   solver.solve(key, operands, workspace, [&](Contest<MatmulOperands> &contest) {
     if (g.activation == Activation::Relu)
       contest.require(keepsNaN(solver, g.outputType, g.n, operands, workspace));
-    // The library's GELU uses the hardware's tanh, good to about 11 bits. And
-    // its ReLU can be tested only through a bias.
-    bool exact =
-        byteWidth(g.type) > 2 && !(g.type == DType::F32 && g.allowTF32);
-    if (!(g.activation == Activation::GeluTanh && exact) &&
-        !(g.activation == Activation::Relu && !operands.bias))
+    if (canFuseActivation(g, operands))
       contest.enterFamily("cublas", kAlgorithmsToTime, [&] {
         return listLibraryPlans(solver, g, operands, workspace);
       });

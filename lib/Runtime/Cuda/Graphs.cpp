@@ -8,21 +8,19 @@ namespace autochunk::rt::cuda {
 
 constexpr size_t kGraphsPerStream = 3, kMaxGraphs = 8 * kGraphsPerStream;
 
-Graph capture(const Enqueue &enqueue) {
-  // The caller's stream might be the legacy default, which cannot capture.
-  OwnedStream stream = createStream();
-  check(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeRelaxed),
+Graph GraphCache::capture(const Enqueue &enqueue) {
+  check(cudaStreamBeginCapture(recorder.get(), cudaStreamCaptureModeRelaxed),
         "capture a call");
   cudaGraph_t graph = nullptr;
   try {
-    enqueue(stream.get());
+    enqueue(recorder.get());
   } catch (...) {
-    if (cudaStreamEndCapture(stream.get(), &graph) == cudaSuccess)
+    if (cudaStreamEndCapture(recorder.get(), &graph) == cudaSuccess)
       cudaGraphDestroy(graph);
     cudaGetLastError();
     throw;
   }
-  check(cudaStreamEndCapture(stream.get(), &graph), "capture a call");
+  check(cudaStreamEndCapture(recorder.get(), &graph), "capture a call");
   return Graph(graph);
 }
 
@@ -36,8 +34,8 @@ cudaGraphExec_t GraphCache::get(const Addresses &addresses, cudaStream_t stream,
                                 const Enqueue &enqueue) {
   auto entry = std::ranges::find(entries, addresses, &Entry::addresses);
   bool grows = entries.size() < kMaxGraphs && !streams.contains(stream);
-  Graph graph = grows || entry == entries.end() ? capture(enqueue) : nullptr;
   bool isNew = entry == entries.end();
+  Graph graph = grows || isNew ? capture(enqueue) : nullptr;
 
   if (grows) {
     for (size_t i = 0; i < kGraphsPerStream; ++i) {

@@ -17,9 +17,6 @@ using ExecutableGraph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 /// Puts one call on the stream that it is given.
 using Enqueue = std::function<void(cudaStream_t)>;
 
-/// Records what `enqueue` does, and runs none of it.
-Graph capture(const Enqueue &enqueue);
-
 ExecutableGraph instantiate(const Graph &graph);
 
 /// The graphs of one program's latest calls. A graph has a call's addresses
@@ -30,6 +27,9 @@ ExecutableGraph instantiate(const Graph &graph);
 class GraphCache {
 public:
   using Addresses = std::vector<const void *>;
+
+  /// Records what `enqueue` does, and runs none of it.
+  Graph capture(const Enqueue &enqueue);
 
   /// Returns the graph of the call with these addresses, to run on `stream`.
   cudaGraphExec_t get(const Addresses &addresses, cudaStream_t stream,
@@ -44,6 +44,8 @@ private:
   /// The most recently used is first.
   std::list<Entry> entries;
   std::set<cudaStream_t> streams;
+  /// The caller's stream might be the legacy default, which cannot capture.
+  OwnedStream recorder = createStream();
 };
 
 } // namespace autochunk::rt::cuda

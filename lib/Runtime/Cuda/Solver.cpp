@@ -6,6 +6,7 @@
 #include "Kernels/Kernels.h"
 
 #include <limits>
+#include <mutex>
 
 namespace autochunk::rt::cuda {
 
@@ -26,12 +27,31 @@ void Solver::begin(cudaStream_t stream, bool tune) {
   cudnnHasStream = false;
 }
 
-cudnnContext *Solver::getCudnn() {
-  if (!cudnn) {
-    cudnnHandle_t handle = nullptr;
+/// Lends a handle for the current device. cuDNN does not free all of a handle
+/// that is destroyed, so one that comes back waits for the next model.
+static std::shared_ptr<cudnnContext> borrowCudnn() {
+  struct Pool {
+    std::mutex mutex;
+    std::unordered_multimap<int, cudnnHandle_t> idle;
+  };
+  // Never destroyed, as a model may be unloaded while the process exits.
+  static Pool &pool = *new Pool;
+
+  int device = getCurrentDevice();
+  cudnnHandle_t handle = nullptr;
+  if (std::scoped_lock lock(pool.mutex); auto node = pool.idle.extract(device))
+    handle = node.mapped();
+  if (!handle)
     check(cudnnCreate(&handle), "start cuDNN");
-    cudnn.reset(handle, cudnnDestroy);
-  }
+  return {handle, [device](cudnnHandle_t handle) {
+            std::scoped_lock lock(pool.mutex);
+            pool.idle.emplace(device, handle);
+          }};
+}
+
+cudnnContext *Solver::getCudnn() {
+  if (!cudnn)
+    cudnn = borrowCudnn();
   if (!cudnnHasStream)
     check(cudnnSetStream(cudnn.get(), stream), "give cuDNN the stream");
   cudnnHasStream = true;

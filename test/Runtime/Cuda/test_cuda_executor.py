@@ -121,7 +121,9 @@ def test_no_device_memory_goes_after_warm_up(reload):
         for output in outputs:
             current.run(output)
 
-    cycle()
+    # The driver's own pools take a few loads to reach their size.
+    for _ in range(50 if reload else 1):
+        cycle()
     before = free_bytes()
     for _ in range(50):
         cycle()
