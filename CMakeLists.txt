@@ -13,6 +13,9 @@ option(AUTOCHUNK_BUILD_COMPILER "Build the compiler, which needs MLIR" ON)
 option(AUTOCHUNK_BUILD_TESTS "Build the tests" ON)
 
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wall>)
+# Clang flags libstdc++ 12's own use of a deprecated function in stable_sort.
+add_compile_options(
+  $<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-deprecated-declarations>)
 
 add_subdirectory(lib/Runtime)
 if(AUTOCHUNK_BUILD_COMPILER)
@@ -27,5 +30,6 @@ if(AUTOCHUNK_BUILD_COMPILER)
 endif()
 add_subdirectory(tools)
 if(AUTOCHUNK_BUILD_TESTS)
+  enable_testing()
   add_subdirectory(test)
 endif()

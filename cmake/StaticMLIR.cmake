@@ -12,8 +12,8 @@ include(AddLLVM)
 include(AddMLIR)
 
 # Debian's MLIR archives depend on the shared libLLVM and libMLIR. The parts
-# that we use need only LLVM's support library.
-foreach(target IN LISTS MLIR_ALL_LIBS ITEMS MLIROptLib)
+# that we use need only LLVM's support and remarks libraries.
+foreach(target IN LISTS MLIR_EXPORTED_TARGETS)
   if(TARGET ${target})
     get_target_property(libraries ${target} INTERFACE_LINK_LIBRARIES)
     if(libraries)
@@ -24,3 +24,5 @@ foreach(target IN LISTS MLIR_ALL_LIBS ITEMS MLIROptLib)
     endif()
   endif()
 endforeach()
+set_property(TARGET MLIRRemarkStreamer APPEND PROPERTY INTERFACE_LINK_LIBRARIES
+                                                       LLVMRemarks)

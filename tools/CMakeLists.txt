@@ -1,7 +1,6 @@
 if(AUTOCHUNK_BUILD_COMPILER)
   add_subdirectory(autochunk-opt)
-endif()
-if(TARGET AutoChunkTransforms AND TARGET AutoChunkTarget)
+  add_subdirectory(autochunk-translate)
   add_subdirectory(autochunk-compile)
 endif()
 add_subdirectory(autochunk-run)

@@ -18,7 +18,7 @@ def Graph_RuleOpInterface : OpInterface<"RuleOpInterface"> {
         Adjusts this op, a fresh clone that already has the operands and the
         result type of one tile, so that it computes that tile.
       }], "void", "adaptToTile", (ins "const ::autochunk::graph::Tile &":$tile),
-      "", "">,
+      "", "return;">,
   ];
 }
 

@@ -149,9 +149,8 @@ bool MatmulOp::canOverwrite(unsigned operand) {
 
 bool AttentionOp::acceptsStrides(unsigned operand, ArrayRef<int64_t> strides,
                                  rt::Device) {
-  bool isBias = operand > 2;
-  return runsForward(strides) && (isBias || strides.back() == 1 ||
-                                  shapeOf(getOperand(operand)).back() == 1);
+  return runsForward(strides) &&
+         (strides.back() == 1 || shapeOf(getOperand(operand)).back() == 1);
 }
 
 bool KernelOp::acceptsStrides(unsigned operand, ArrayRef<int64_t> strides,

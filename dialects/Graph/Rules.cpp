@@ -359,14 +359,20 @@ Rule KernelOp::getRule() {
           known.push_back(composed);
       }
   }
-  for (BlockArgument argument : getBody()->getArguments())
+  for (BlockArgument argument : getBody()->getArguments()) {
     for (const Read &read : reads[argument])
       rule.reads.push_back({argument.getArgNumber(), read.dims});
+    // An input that is never read still needs some box.
+    if (reads[argument].empty())
+      rule.reads.push_back(
+          {argument.getArgNumber(),
+           llvm::map_to_vector<4>(shapeOf(argument), Access::whole)});
+  }
   return rule;
 }
 
 void KernelOp::adaptToTile(const Tile &tile) {
-  setExtents(ArrayRef<int64_t>(autochunk::shapeOf(tile.loops)));
+  setExtents(ArrayRef<int64_t>(sizesOf(tile.loops)));
   setOriginsAttr(
       mlir::Builder(getContext()).getAffineMapArrayAttr(tile.origins));
   if (tile.accumulator)

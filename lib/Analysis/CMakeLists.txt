@@ -1,0 +1,5 @@
+autochunk_add_layer(
+  AutoChunkAnalysis
+  SOURCES Buffers.cpp CostModel.cpp Memory.cpp Problems.cpp Report.cpp Target.cpp
+          VerifyAllocation.cpp
+  LINKS AutoChunkGraph)

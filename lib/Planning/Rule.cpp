@@ -15,7 +15,7 @@ Box autochunk::wholeBox(ArrayRef<int64_t> shape) {
   return box;
 }
 
-Shape autochunk::shapeOf(ArrayRef<Interval> box) {
+Shape autochunk::sizesOf(ArrayRef<Interval> box) {
   Shape shape;
   for (Interval interval : box)
     shape.push_back(interval.size());

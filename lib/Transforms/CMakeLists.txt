@@ -1,0 +1,26 @@
+autochunk_tablegen(
+  AutoChunkPassesIncGen
+  ${PROJECT_SOURCE_DIR}/include/autochunk/Transforms/Passes.td
+  "Passes.h.inc:-gen-pass-decls:-name=AutoChunk")
+
+autochunk_add_layer(
+  AutoChunkTransforms
+  SOURCES Allocate.cpp
+          Chunk/BuildLoops.cpp
+          Chunk/Chunk.cpp
+          Chunk/Explain.cpp
+          Chunk/Iterations.cpp
+          Chunk/Program.cpp
+          Fuse.cpp
+          Inspect.cpp
+          Pipeline.cpp
+          Simplify/Attention.cpp
+          Simplify/Canonical.cpp
+          Simplify/Epilogues.cpp
+          Simplify/Libraries.cpp
+          Simplify/Masks.cpp
+          Simplify/Reductions.cpp
+          Simplify/Simplify.cpp
+          Simplify/SinkTransposes.cpp
+  DEPENDS AutoChunkPassesIncGen
+  LINKS AutoChunkAnalysis MLIRPass MLIRTransforms)

@@ -1,8 +1,56 @@
-#include "Graph/Graph.h"
+//===- Main.cpp - autochunk-opt -------------------------------------------===//
+
+#include "Target/Devices.h"
+#include "Target/ToolFiles.h"
+#include "autochunk/Transforms/Passes.h"
+#include "mlir/Pass/PassManager.h"
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
+#include "mlir/Transforms/Passes.h"
+#include "llvm/Support/InitLLVM.h"
+
+using namespace autochunk;
+namespace cl = llvm::cl;
+
 int main(int argc, char **argv) {
+  llvm::InitLLVM init(argc, argv);
+  cl::opt<std::string> maxMemory(
+      "max-memory", cl::value_desc("limit"),
+      cl::desc(
+          "Simplify, fuse and chunk the model to fit 512MiB, 40%, min, ..."));
+  cl::opt<double> maxSlowdown(
+      "max-slowdown", cl::init(2),
+      cl::desc("How much slower than unchunked --max-memory=min may be"));
+  cl::opt<std::string> device("target", cl::value_desc("cuda|cpu"),
+                              cl::init("cuda"),
+                              cl::desc("The device to plan for"));
+  cl::opt<bool> tf32("tf32", cl::desc("Let CUDA use TF32"));
+
   mlir::DialectRegistry registry;
-  autochunk::graph::registerDialects(registry);
+  graph::registerDialects(registry);
+  registerAutoChunkPasses();
+  mlir::registerCanonicalizerPass();
+  mlir::registerCSEPass();
+  auto [input, output] = mlir::registerAndParseCLIOptions(
+      argc, argv, "AutoChunk optimizer", registry);
+
+  // The flags above put their passes before any that are named.
+  auto named = mlir::MlirOptMainConfig::createFromCLOptions();
+  mlir::MlirOptMainConfig config = named;
+  config.setPassPipelineSetupFn([&](mlir::PassManager &manager) {
+    if (device.getNumOccurrences() || tf32)
+      manager.addPass(createSetTargetPass({device, tf32}));
+    if (maxMemory.getNumOccurrences()) {
+      manager.addPass(createSimplifyPass());
+      manager.addPass(createFusePass());
+      manager.addPass(
+          createChunkPass({maxMemory, maxSlowdown}, [](rt::Device target) {
+            return getFreeBytes(target, 0);
+          }));
+    }
+    return named.setupPassPipeline(manager);
+  });
   return mlir::asMainReturnCode(
-      mlir::MlirOptMain(argc, argv, "AutoChunk", registry));
+      transformFile(input, output, [&](auto file, llvm::raw_ostream &os) {
+        return mlir::MlirOptMain(os, std::move(file), registry, config);
+      }));
 }

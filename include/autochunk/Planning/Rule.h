@@ -31,7 +31,7 @@ using Shape = llvm::SmallVector<int64_t, 5>;
 using Box = llvm::SmallVector<Interval, 5>;
 
 Box wholeBox(llvm::ArrayRef<int64_t> shape);
-Shape shapeOf(llvm::ArrayRef<Interval> box);
+Shape sizesOf(llvm::ArrayRef<Interval> box);
 int64_t volume(llvm::ArrayRef<Interval> box);
 /// Grows `box` to hold `other` too. A box with no dimensions takes its value.
 void unite(Box &box, llvm::ArrayRef<Interval> other);
@@ -101,6 +101,7 @@ struct Loop {
   int64_t granule = 1;
 
   bool isBlocked() const { return granule >= extent; }
+  bool operator==(const Loop &) const = default;
 };
 
 struct Rule {
@@ -123,6 +124,7 @@ struct Rule {
   Box needed(unsigned operand, llvm::ArrayRef<Interval> loops) const;
 
   void print(llvm::raw_ostream &os) const;
+  bool operator==(const Rule &) const = default;
 };
 
 } // namespace autochunk

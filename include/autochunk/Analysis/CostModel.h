@@ -1,0 +1,32 @@
+//===- CostModel.h - What a step, or a tile of it, costs ------------------===//
+
+#ifndef AUTOCHUNK_ANALYSIS_COSTMODEL_H
+#define AUTOCHUNK_ANALYSIS_COSTMODEL_H
+
+#include "Graph/Graph.h"
+#include "autochunk/Analysis/Target.h"
+#include "autochunk/Planning/Dataflow.h"
+
+namespace autochunk {
+
+/// Prices any tile of one step without building it. Time is a roofline on an
+/// H100 or an eight-core CPU, plus the launch and a partly filled last wave.
+class CostModel {
+public:
+  CostModel(mlir::Operation *step, const Target &target);
+
+  StepCost getCost(llvm::ArrayRef<Interval> loops) const;
+  /// The cost of the op as it stands.
+  StepCost getCost() const { return getCost(rule.wholeLoops()); }
+
+  static double getCopySeconds(int64_t bytes, const Target &target);
+
+private:
+  mlir::Operation *step;
+  Target target;
+  Rule rule;
+};
+
+} // namespace autochunk
+
+#endif // AUTOCHUNK_ANALYSIS_COSTMODEL_H

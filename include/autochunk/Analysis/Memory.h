@@ -1,0 +1,81 @@
+//===- Memory.h - What a fused program keeps alive, and where -------------===//
+//
+// Memory here is what the limit covers: activations, workspaces and outputs,
+// but neither inputs nor weights.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef AUTOCHUNK_ANALYSIS_MEMORY_H
+#define AUTOCHUNK_ANALYSIS_MEMORY_H
+
+#include "autochunk/Analysis/Buffers.h"
+#include "autochunk/Planning/Packing.h"
+
+namespace autochunk {
+
+/// The lifetimes of a program's memory. Buffers that overwrite one another
+/// count as one block.
+class MemoryEstimate {
+public:
+  MemoryEstimate(const Buffers &buffers, const Target &target);
+
+  int64_t getLiveBytes(mlir::Operation *step) const;
+  int64_t getPeakBytes() const { return peakBytes; }
+  int64_t getOutputBytes() const;
+
+  /// Lists each step with its live bytes, and then the peak regions.
+  void printTimeline(llvm::raw_ostream &os) const;
+  /// Names the steps at the peak, and the largest tensors alive there.
+  void printPeak(llvm::raw_ostream &os) const;
+
+private:
+  friend class Allocation;
+
+  const Buffers &buffers;
+  Target target;
+  std::vector<Lifetime> blocks, outputs;
+  /// For each buffer that lies in one of `blocks`, and each step's workspace.
+  llvm::DenseMap<unsigned, size_t> blockOfBuffer;
+  llvm::DenseMap<mlir::Operation *, size_t> blockOfWorkspace;
+  /// For each buffer that lies in one of `outputs`.
+  llvm::DenseMap<unsigned, unsigned> outputOfBuffer;
+  std::vector<int64_t> liveBytes;
+  int64_t peakBytes = 0;
+};
+
+/// A place for each buffer and workspace.
+class Allocation {
+public:
+  explicit Allocation(const MemoryEstimate &estimate);
+
+  int64_t getArenaBytes() const { return packing.arenaBytes; }
+  /// What the arena and the outputs count for against the limit.
+  int64_t getChargedBytes() const;
+
+  /// Writes the places into the program's attributes.
+  void annotate(mlir::ModuleOp module) const;
+
+private:
+  const MemoryEstimate &estimate;
+  Packing packing;
+};
+
+struct WorkspacePlace {
+  Place place;
+  int64_t bytes = 0;
+};
+
+/// Read back what `Allocation::annotate` wrote.
+std::optional<int64_t> getArenaBytes(mlir::ModuleOp module);
+std::optional<Place> getPlace(const Buffer &buffer);
+WorkspacePlace getWorkspace(mlir::Operation *step);
+
+/// Checks the places in `module`, trusting nothing of how they were chosen:
+/// each is aligned and in bounds, and no two blocks overlap while both are
+/// alive, unless a step overwrites its operand element for element.
+mlir::LogicalResult verifyAllocation(mlir::ModuleOp module,
+                                     const Buffers &buffers);
+
+} // namespace autochunk
+
+#endif // AUTOCHUNK_ANALYSIS_MEMORY_H

@@ -1,0 +1,103 @@
+//===- Dataflow.h - A fused program, as the planner sees it ---------------===//
+
+#ifndef AUTOCHUNK_PLANNING_DATAFLOW_H
+#define AUTOCHUNK_PLANNING_DATAFLOW_H
+
+#include "autochunk/Planning/Rule.h"
+#include "llvm/ADT/STLExtras.h"
+
+#include <functional>
+#include <vector>
+
+namespace autochunk {
+
+struct StepCost {
+  double seconds = 0;
+  double flops = 0;
+  int64_t workspaceBytes = 0;
+
+  bool operator==(const StepCost &) const = default;
+};
+
+/// What makes one tensor: a step, or an input or a weight of the program.
+struct Producer {
+  enum class Kind : uint8_t { Input, Weight, Step };
+  struct Operand {
+    /// The result may take this operand's place, element for element.
+    bool canOverwrite = false;
+    /// A slice of it that is not contiguous must be copied first.
+    bool needsPacked = false;
+
+    bool operator==(const Operand &) const = default;
+  };
+
+  Kind kind = Kind::Step;
+  /// Producers of one class differ in nothing that the planner can see.
+  unsigned classId = 0;
+  Shape shape;
+  /// Tensors of one element type share this number.
+  unsigned elementId = 0;
+  /// The bytes of an element, and of one of a partial result.
+  int64_t width = 0, partialWidth = 0;
+  /// Whether it depends on no input.
+  bool isConstant = false;
+  /// Whether it can write its result into a slice that is not contiguous.
+  bool writesStrided = false;
+
+  /// The reads go through any views, to the operands' own producers.
+  Rule rule;
+  llvm::SmallVector<Operand, 4> operands;
+  std::function<StepCost(llvm::ArrayRef<Interval> loops)> getCost;
+  StepCost wholeCost;
+
+  int64_t getBytes() const { return llvm::product_of(shape) * width; }
+};
+
+using NodeId = unsigned;
+
+/// One run of a producer. A tensor that is computed twice has two.
+struct Node {
+  const Producer *producer;
+  llvm::SmallVector<NodeId, 4> operands;
+  /// Whether it must outlast the last node.
+  bool isResult = false;
+  /// Whether it is there before the first step runs.
+  bool isGiven = false;
+
+  const Producer *operator->() const { return producer; }
+  /// What it counts for against the limit.
+  int64_t getCountedBytes() const {
+    return producer->kind == Producer::Kind::Step ? producer->getBytes() : 0;
+  }
+};
+
+/// Nodes in the order in which they run. The given ones come first.
+struct Dataflow {
+  std::vector<Node> nodes;
+  /// The node of each of the program's results.
+  std::vector<NodeId> results;
+  std::function<double(int64_t bytes)> getCopySeconds;
+
+  const Node &operator[](NodeId id) const { return nodes[id]; }
+  NodeId size() const { return nodes.size(); }
+  NodeId getFirstStep() const;
+
+  /// The last reader of each node: itself if it has none, and size() for a
+  /// result.
+  std::vector<NodeId> getLastUses() const;
+  /// The bytes alive just before each node runs, and after the last.
+  std::vector<int64_t> getBytesAtCuts() const;
+  /// The bytes alive while each node runs unchunked.
+  std::vector<int64_t> getBytesAtSteps() const;
+  double getSeconds() const;
+
+  /// The same program with only the nodes of `order`, in that order.
+  Dataflow reordered(llvm::ArrayRef<NodeId> order) const;
+};
+
+/// Whether `node` may write its result over `operand`, were that dead.
+bool canOverwrite(const Node &node, NodeId operand);
+
+} // namespace autochunk
+
+#endif // AUTOCHUNK_PLANNING_DATAFLOW_H

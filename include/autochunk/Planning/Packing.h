@@ -1,0 +1,49 @@
+//===- Packing.h - Offsets for buffers of known lifetimes -----------------===//
+
+#ifndef AUTOCHUNK_PLANNING_PACKING_H
+#define AUTOCHUNK_PLANNING_PACKING_H
+
+#include "llvm/ADT/ArrayRef.h"
+
+#include <cstdint>
+#include <vector>
+
+namespace autochunk {
+
+/// A block of memory that is in use from step `first` to step `last`.
+struct Lifetime {
+  int64_t bytes;
+  int first, last;
+};
+
+/// A position in the arena, or in one of the outputs.
+struct Place {
+  static constexpr int64_t kArena = -1;
+
+  int64_t space = kArena;
+  int64_t offset = 0;
+
+  bool operator==(const Place &) const = default;
+};
+
+struct Packing {
+  std::vector<Place> places;
+  int64_t arenaBytes = 0;
+};
+
+/// Places `blocks` so that those alive together do not overlap, each at a
+/// multiple of `alignment`, in as small an arena as it can find. The memory of
+/// `outputs` is there in any case, so until its `first` step each holds blocks
+/// too.
+///
+/// The problem is NP-hard. This places blocks greedily in several orders, and
+/// then repeatedly moves those that came out on top to the front of the best.
+Packing pack(llvm::ArrayRef<Lifetime> blocks, llvm::ArrayRef<Lifetime> outputs,
+             int64_t alignment);
+
+/// The bytes alive at each of the steps up to the last one named.
+std::vector<int64_t> getLiveBytes(llvm::ArrayRef<Lifetime> blocks);
+
+} // namespace autochunk
+
+#endif // AUTOCHUNK_PLANNING_PACKING_H

@@ -1,0 +1,58 @@
+//===- Search.h - The fastest plan within a budget ------------------------===//
+//
+// A plan cuts the sequence of steps into segments, and stores what is alive at
+// each cut. That does not depend on how any segment runs, so the best cuts
+// follow by dynamic programming. It is repeated for a few variants of the
+// dataflow, each of which computes one more long-lived tensor twice.
+//
+// The plans considered are the same for every budget, and the search finds the
+// best of them. So a larger budget never gives a slower plan.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef AUTOCHUNK_PLANNING_SEARCH_H
+#define AUTOCHUNK_PLANNING_SEARCH_H
+
+#include "autochunk/Planning/Sweep.h"
+
+#include <memory>
+
+namespace autochunk {
+
+struct Plan {
+  /// A variant of the dataflow, which the search owns.
+  const Dataflow *dataflow = nullptr;
+  std::vector<Sweep> sweeps;
+  /// The most bytes alive at once, and the time, as estimated.
+  SweepCost cost;
+};
+
+class Search {
+public:
+  explicit Search(const Dataflow &dataflow);
+  ~Search();
+
+  /// Every step whole, and once, in the order with the lowest peak found.
+  Plan getUnchunked();
+  /// The fastest plan that keeps at most `bytes` alive.
+  std::optional<Plan> solve(int64_t bytes);
+
+private:
+  class Variant;
+  struct SegmentCache;
+
+  std::unique_ptr<SegmentCache> cache;
+  std::vector<std::unique_ptr<Variant>> variants;
+  bool hasAllVariants = false;
+};
+
+/// Reorders the steps so that less is alive at the peak.
+Dataflow reorderForMemory(const Dataflow &dataflow);
+
+/// Drops the tensor that is cheapest to compute again, for the memory that it
+/// holds between two distant uses. Returns nothing if there is none.
+std::optional<Dataflow> recomputeOneTensor(const Dataflow &dataflow);
+
+} // namespace autochunk
+
+#endif // AUTOCHUNK_PLANNING_SEARCH_H

@@ -1,0 +1,88 @@
+//===- Sweep.h - One loop nest, and the tiles of each iteration -----------===//
+//
+// A sweep stores some tensors, its targets, a chunk at a time. Each iteration
+// owns a box of each target. What that needs of every other member follows by
+// sending boxes backward through the rules, uniting them at forks. This is the
+// only geometry there is, so any choice of targets and chunks is correct.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef AUTOCHUNK_PLANNING_SWEEP_H
+#define AUTOCHUNK_PLANNING_SWEEP_H
+
+#include "autochunk/Planning/Dataflow.h"
+
+#include <optional>
+
+namespace autochunk {
+
+struct SweepTarget {
+  struct Axis {
+    /// The loop of the target's rule that is chunked, and by how much. The last
+    /// iteration takes whatever is left.
+    int loop;
+    int64_t chunk;
+  };
+
+  NodeId node;
+  llvm::SmallVector<Axis, 2> axes = {};
+  /// A stored tensor that dies here, and that the target may be written over.
+  std::optional<NodeId> overwrites = {};
+};
+
+struct Sweep {
+  /// What each iteration computes, in order. A member that is not a target is
+  /// never stored, so another sweep that needs it computes it again.
+  llvm::SmallVector<NodeId> members;
+  llvm::SmallVector<SweepTarget, 2> targets;
+  /// The trips of each loop, the outermost first. With none, each member just
+  /// runs whole.
+  llvm::SmallVector<int64_t, 2> trips;
+
+  /// The iteration that is farthest from the borders.
+  Shape getMiddle() const;
+  std::optional<size_t> findMember(NodeId node) const;
+  const SweepTarget *findTarget(NodeId node) const;
+};
+
+/// The tiles of one iteration of a sweep.
+class Tiles {
+public:
+  Tiles(const Dataflow &dataflow, const Sweep &sweep,
+        llvm::ArrayRef<int64_t> iteration);
+
+  /// The box of its loops that the member at `position` runs.
+  const Box &getLoops(size_t position) const { return loops[position]; }
+  /// The box of its result that it thereby computes.
+  llvm::ArrayRef<Interval> getResult(size_t position) const;
+  /// The box of the target's result that this iteration stores.
+  Box getOwned(const SweepTarget &target) const;
+  /// Whether the target's tile is only a part of its reduction.
+  bool isPartial(const SweepTarget &target) const;
+  /// Whether all that is read of the stored `input` lies where the owned box of
+  /// `target` would, were it written over the input.
+  bool readsOnlyOwned(const SweepTarget &target, NodeId input) const;
+
+private:
+  Box getOwnedLoops(const SweepTarget &target) const;
+
+  const Dataflow &dataflow;
+  const Sweep &sweep;
+  llvm::SmallVector<int64_t, 2> iteration;
+  std::vector<Box> loops;
+};
+
+struct SweepCost {
+  int64_t bytes = 0;
+  double seconds = 0;
+};
+
+/// The time of all iterations, and the most bytes that the sweep adds to what
+/// is stored before it: its targets, tiles and workspaces. It is judged from
+/// the `middle` iteration, and from the last if that is larger.
+SweepCost priceSweep(const Dataflow &dataflow, const Sweep &sweep,
+                     const Tiles &middle);
+
+} // namespace autochunk
+
+#endif // AUTOCHUNK_PLANNING_SWEEP_H

@@ -1,0 +1,279 @@
+//===- Cuda.h - Running generated kernels on a GPU ------------------------===//
+
+#ifndef AUTOCHUNK_RUNTIME_KERNELS_CUDA_H
+#define AUTOCHUNK_RUNTIME_KERNELS_CUDA_H
+
+#include "autochunk/Runtime/Program.h"
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#define AC_INLINE __device__ __forceinline__
+#define AC_TABLE static __device__ const
+#define AC_FOR_LANES(lane, count)                                              \
+  _Pragma("unroll") for (int lane = 0; lane < (count); ++lane)
+#define AC_LIBM(name) ::name
+
+// Generic code compares unsigned values with zero.
+#pragma nv_diag_suppress 186
+
+#include "autochunk/Runtime/Kernels/Libm.h"
+
+namespace autochunk::kernels {
+
+namespace libm {
+AC_INLINE float rsqrt(float x) { return ::rsqrtf(x); }
+AC_INLINE float fastExp(float x) { return __expf(x); }
+AC_INLINE float fastDivide(float x, float y) { return __fdividef(x, y); }
+/// A product that is not fused into a later sum.
+AC_INLINE float roundedProduct(float x, float y) { return __fmul_rn(x, y); }
+AC_INLINE double roundedProduct(double x, double y) { return __dmul_rn(x, y); }
+} // namespace libm
+
+using Half = __half;
+using BFloat16 = __nv_bfloat16;
+
+AC_INLINE float widen(Half x) { return __half2float(x); }
+AC_INLINE float widen(BFloat16 x) { return __bfloat162float(x); }
+
+/// Plain words of a packet's size and alignment, which are copied in the widest
+/// accesses that there are.
+template <typename Packet>
+struct alignas(Packet) Words {
+  uint32_t words[sizeof(Packet) / 4];
+};
+
+template <typename Packet>
+AC_INLINE Packet readPacket(const void *address) {
+  Packet packet;
+  if constexpr (sizeof(Packet) < 4) {
+    packet = *static_cast<const Packet *>(address);
+  } else {
+    Words<Packet> words = *static_cast<const Words<Packet> *>(address);
+    memcpy(&packet, &words, sizeof(packet));
+  }
+  return packet;
+}
+
+template <typename Packet>
+AC_INLINE void writePacket(void *address, const Packet &packet) {
+  if constexpr (sizeof(Packet) < 4) {
+    *static_cast<Packet *>(address) = packet;
+  } else {
+    Words<Packet> words;
+    memcpy(&words, &packet, sizeof(packet));
+    *static_cast<Words<Packet> *>(address) = words;
+  }
+}
+
+} // namespace autochunk::kernels
+
+#include "autochunk/Runtime/Kernels/Reducers.h"
+
+namespace autochunk::kernels {
+
+constexpr int kBlockThreads = 256, kWarpThreads = 32;
+
+constexpr int64_t ceilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <typename... Parameters, typename... Arguments>
+void launch(rt::Context &context, void (*kernel)(Parameters...), dim3 grid,
+            dim3 block, Arguments... arguments) {
+  kernel<<<grid, block, 0, static_cast<cudaStream_t>(context.stream())>>>(
+      arguments...);
+  context.checkLaunch(cudaGetLastError());
+}
+
+template <typename Index>
+AC_INLINE Index threadNumber() {
+  auto number = Index(uint64_t{blockIdx.x} * kBlockThreads + threadIdx.x);
+  __builtin_assume(number >= 0);
+  return number;
+}
+
+template <typename Body>
+__global__
+__launch_bounds__(kBlockThreads) void map(typename Body::Index vectors,
+                                          Body body) {
+  auto index = threadNumber<typename Body::Index>();
+  if (index < vectors)
+    body(index);
+}
+
+template <typename Body>
+void launchMap(rt::Context &context, int64_t vectors, const Body &body) {
+  launch(context, map<Body>, ceilDiv(vectors, kBlockThreads), kBlockThreads,
+         vectors, body);
+}
+
+//===----------------------------------------------------------------------===//
+// Reductions
+//===----------------------------------------------------------------------===//
+
+/// Merges the states of `team` neighbouring threads into the first's.
+template <typename Reducer>
+AC_INLINE void mergeTeam(Reducer &state, int team) {
+  constexpr int kWords = (sizeof(Reducer) + 3) / 4;
+  for (int gap = team / 2; gap > 0; gap /= 2) {
+    uint32_t words[kWords] = {};
+    memcpy(words, &state, sizeof(state));
+    AC_FOR_LANES(word, kWords)
+    words[word] = __shfl_down_sync(~0U, words[word], gap);
+    Reducer other;
+    memcpy(&other, words, sizeof(other));
+    state.merge(other);
+  }
+}
+
+template <typename Reducer>
+AC_INLINE void deliver(const Reduction<Reducer> &job, int64_t output,
+                       const Reducer &state) {
+  if (gridDim.y == 1)
+    job.finish(output, state);
+  else
+    job.partials[output * gridDim.y + blockIdx.y] = state;
+}
+
+/// Reduces the steps `first`, `first + stride`, ... of one group of outputs:
+/// into one state if the lanes run along rows, and else into one for each lane.
+template <bool AlongRows, typename Reducer, typename Body, typename Index>
+AC_INLINE void reduceSteps(const Body &body, Index group, Index first,
+                           Index stride, Index steps, Reducer *states) {
+  constexpr int N = Body::kLanes, kLanesPerState = AlongRows ? N : 1;
+  auto position = [](Index step, int lane) {
+    return AlongRows ? int64_t{step} * N + lane : step;
+  };
+  auto value = body(group, first);
+  AC_FOR_LANES(lane, N) {
+    if (lane % kLanesPerState == 0)
+      states[lane] = Reducer::start(laneOf(value, lane), position(first, lane));
+    else
+      states[0].add(laneOf(value, lane), position(first, lane));
+  }
+  Index taken = 1;
+#pragma unroll 4
+  for (Index step = first + stride; step < steps; step += stride, ++taken) {
+    __builtin_assume(step >= 0);
+    value = body(group, step);
+    AC_FOR_LANES(lane, N)
+    states[lane / kLanesPerState].add(laneOf(value, lane),
+                                      position(step, lane));
+  }
+  AC_FOR_LANES(lane, N / kLanesPerState)
+  states[lane].close(int64_t{taken} * kLanesPerState);
+}
+
+/// A team within a warp reduces each row, or each of its gridDim.y splits.
+template <typename Reducer, typename Body>
+__global__
+__launch_bounds__(kBlockThreads) void reduceRows(Reduction<Reducer> job,
+                                                 int team, Body body) {
+  using Index = typename Body::Index;
+  int64_t row = threadNumber<int64_t>() >> (__ffs(team) - 1);
+  int member = threadIdx.x & (team - 1);
+  Reducer state;
+  // Threads past the last row repeat it, as the shuffles need the whole warp.
+  reduceSteps<true>(body, Index(op::min(row, job.outputs - 1)),
+                    Index(blockIdx.y * team + member), Index(gridDim.y * team),
+                    Index(job.length / Body::kLanes), &state);
+  mergeTeam(state, team);
+  if (member == 0 && row < job.outputs)
+    deliver(job, row, state);
+}
+
+/// Threads lie across the outputs in x, and share the reduction in y.
+template <typename Reducer, typename Body>
+__global__
+__launch_bounds__(kBlockThreads) void reduceColumns(Reduction<Reducer> job,
+                                                    Body body) {
+  using Index = typename Body::Index;
+  constexpr int N = Body::kLanes;
+  __shared__ Reducer shared[kBlockThreads * N];
+  Index firstGroup = Index(blockIdx.x) * blockDim.x;
+  int width = N * int(op::min<int64_t, int64_t>(blockDim.x,
+                                                job.outputs / N - firstGroup));
+  if (threadIdx.x * N < width) {
+    Reducer states[N];
+    reduceSteps<false>(body, Index(firstGroup + threadIdx.x),
+                       Index(blockIdx.y * blockDim.y + threadIdx.y),
+                       Index(gridDim.y * blockDim.y), Index(job.length),
+                       states);
+    AC_FOR_LANES(lane, N)
+    shared[threadIdx.y * width + threadIdx.x * N + lane] = states[lane];
+  }
+  __syncthreads();
+  for (int column = threadIdx.y * blockDim.x + threadIdx.x; column < width;
+       column += blockDim.x * blockDim.y) {
+    Reducer state = shared[column];
+    for (int row = 1; row < blockDim.y; ++row)
+      state.merge(shared[row * width + column]);
+    deliver(job, int64_t{firstGroup} * N + column, state);
+  }
+}
+
+template <typename Reducer>
+__global__
+__launch_bounds__(kBlockThreads) void mergeSplits(Reduction<Reducer> job,
+                                                  int team) {
+  int64_t output = threadNumber<int64_t>() >> (__ffs(team) - 1);
+  int member = threadIdx.x & (team - 1);
+  const Reducer *partials =
+      job.partials + op::min(output, job.outputs - 1) * job.splits;
+  Reducer state = partials[member];
+#pragma unroll 4
+  for (int split = member + team; split < job.splits; split += team)
+    state.merge(partials[split]);
+  mergeTeam(state, team);
+  if (member == 0 && output < job.outputs)
+    job.finish(output, state);
+}
+
+/// The largest power of two within a warp and within `most`.
+constexpr int getTeam(int64_t most) {
+  int team = 1;
+  while (team < kWarpThreads && 2 * team <= most)
+    team *= 2;
+  return team;
+}
+
+/// With `AlongRows` the body's lanes run along the reduction, and otherwise
+/// across the outputs. Every thread that takes part gets an element.
+template <bool AlongRows, typename Reducer, typename Body>
+void launchReduce(rt::Context &context, Reduction<Reducer> job,
+                  const Body &body) {
+  constexpr int64_t kEnoughBlocks = 768, kStepsPerThread = 4;
+  auto splitInto = [&](int64_t blocks, int64_t steps) {
+    job.splits =
+        min(job.splits, min(kEnoughBlocks / blocks, steps / kStepsPerThread));
+    job.splits = max(job.splits, int64_t{1});
+    return dim3(blocks, job.splits);
+  };
+  if constexpr (AlongRows) {
+    int64_t steps = job.length / Body::kLanes;
+    int team =
+        getTeam(job.outputs < kEnoughBlocks ? steps : steps / kStepsPerThread);
+    dim3 grid =
+        splitInto(ceilDiv(job.outputs * team, kBlockThreads), steps / team);
+    launch(context, reduceRows<Reducer, Body>, grid, kBlockThreads, job, team,
+           body);
+  } else {
+    int64_t groups = job.outputs / Body::kLanes;
+    int64_t blocks =
+        ceilDiv(groups, max(int64_t{64}, kBlockThreads / job.length));
+    int64_t across = ceilDiv(groups, blocks);
+    int64_t down = min(kBlockThreads / across, job.length);
+    dim3 grid = splitInto(ceilDiv(groups, across), job.length / down);
+    launch(context, reduceColumns<Reducer, Body>, grid, dim3(across, down), job,
+           body);
+  }
+  if (job.splits > 1) {
+    int team = getTeam(job.splits);
+    launch(context, mergeSplits<Reducer>,
+           ceilDiv(job.outputs * team, kBlockThreads), kBlockThreads, job,
+           team);
+  }
+}
+
+} // namespace autochunk::kernels
+
+#endif // AUTOCHUNK_RUNTIME_KERNELS_CUDA_H

@@ -1,0 +1,148 @@
+#include "autochunk/Analysis/CostModel.h"
+
+#include "autochunk/Analysis/Problems.h"
+#include "autochunk/Runtime/Workspaces.h"
+
+using namespace mlir;
+using namespace autochunk;
+using namespace autochunk::graph;
+
+namespace {
+/// Sustained rates, per second, and fixed costs, in seconds.
+struct Machine {
+  double bytes, halfFlops, tf32Flops, floatFlops, doubleFlops;
+  double kernelLaunch, libraryLaunch;
+  /// How many blocks of a product's result are computed at once.
+  double blocksInFlight;
+
+  double getFlops(rt::DType type, bool allowTF32) const {
+    if (type == rt::DType::F32)
+      return allowTF32 ? tf32Flops : floatFlops;
+    return type == rt::DType::F64 ? doubleFlops : halfFlops;
+  }
+};
+
+/// A product of matrices, as every library call with much arithmetic is.
+struct Product {
+  int64_t batch = 0, rows = 0, columns = 0, depth = 0;
+  rt::DType type = rt::DType::F32;
+  bool allowTF32 = false;
+};
+} // namespace
+
+constexpr Machine kGpu{2.7e12, 640e12, 340e12, 45e12, 30e12, 2.5e-6, 4e-6, 132};
+constexpr Machine kCpu{40e9, 300e9, 400e9, 400e9, 50e9, 2e-6, 10e-6, 0.5};
+
+static const Machine &getMachine(const Target &target) {
+  return target.isCuda() ? kGpu : kCpu;
+}
+
+static Product asProduct(const rt::ConvProblem &p) {
+  return {p.groups,
+          p.batch * llvm::product_of(ArrayRef(p.output, p.rank)),
+          p.outChannels / p.groups,
+          p.inChannels / p.groups *
+              llvm::product_of(ArrayRef(p.window, p.rank)),
+          p.type,
+          p.allowTF32};
+}
+
+static Product asProduct(const rt::MatmulProblem &p) {
+  return {1,      llvm::product_of(ArrayRef(p.batch, p.batchRank)) * p.m,
+          p.n,    p.k,
+          p.type, p.allowTF32};
+}
+
+static Product asProduct(const rt::AttentionProblem &p) {
+  return {p.batch * p.heads,
+          p.queries,
+          p.headSize + p.valueSize,
+          p.causal ? (p.keys + 1) / 2 : p.keys,
+          p.type,
+          p.allowTF32};
+}
+
+static Product asProduct(const auto &) { return {}; }
+
+/// The rule of a kernel that is already a tile: it reads all of each input.
+static Rule getRuleOfTile(KernelOp kernel) {
+  Rule rule = Rule::forResult(*kernel.getExtents());
+  rule.resultRank = rankOf(kernel);
+  for (auto [number, input] : llvm::enumerate(kernel.getInputs())) {
+    Read &read = rule.reads.emplace_back(Read{static_cast<unsigned>(number)});
+    for (int64_t size : shapeOf(input))
+      read.dims.push_back(Access::whole(size));
+  }
+  return rule;
+}
+
+CostModel::CostModel(Operation *step, const Target &target)
+    : step(step), target(target) {
+  auto kernel = dyn_cast<KernelOp>(step);
+  rule = kernel && kernel.getExtents() ? getRuleOfTile(kernel)
+                                       : cast<RuleOpInterface>(step).getRule();
+}
+
+double CostModel::getCopySeconds(int64_t bytes, const Target &target) {
+  const Machine &machine = getMachine(target);
+  return machine.kernelLaunch + 2 * static_cast<double>(bytes) / machine.bytes;
+}
+
+StepCost CostModel::getCost(ArrayRef<Interval> loops) const {
+  const Machine &machine = getMachine(target);
+  auto kernel = dyn_cast<KernelOp>(step);
+  Value result = step->getResult(0);
+  int64_t outputs = volume(loops.take_front(rule.resultRank));
+  int64_t length = volume(loops.drop_front(rule.resultRank));
+  if (outputs == 0)
+    return {};
+
+  int64_t bytes = outputs * byteWidth(elementOf(result));
+  for (const Read &read : rule.reads) {
+    Value operand = step->getOperand(read.operand);
+    int64_t elements = volume(read.apply(loops));
+    // A gather reads little of a large table.
+    if (kernel)
+      elements = std::min(elements, 4 * outputs * length);
+    bytes += elements * byteWidth(elementOf(operand));
+  }
+  double memorySeconds = static_cast<double>(bytes) / machine.bytes;
+
+  if (kernel) {
+    StepCost cost{machine.kernelLaunch + memorySeconds};
+    auto reduce = kernel.getRoot().getDefiningOp<ReduceOp>();
+    int64_t statistics = reduce ? getNumStatistics(reduce.getReducer()) : 0;
+    int64_t splits =
+        getReductionSplits(outputs / std::max<int64_t>(statistics, 1), length);
+    if (splits > 1) {
+      // A position travels with the value found there.
+      bool findsPosition = reduce.getReducer() == Reducer::ArgMax ||
+                           reduce.getReducer() == Reducer::ArgMin;
+      cost.workspaceBytes = splits * outputs * (findsPosition ? 2 : 1) *
+                            byteWidth(computeType(elementOf(result)));
+      cost.seconds += machine.kernelLaunch;
+    }
+    return cost;
+  }
+
+  return std::visit(
+      [&](const auto &problem) {
+        constexpr int64_t kBlock = 128, kLeastRows = 16;
+        Product p = asProduct(problem);
+        auto times = [](auto... factors) {
+          return (static_cast<double>(factors) * ...);
+        };
+        double lastWave =
+            times(machine.blocksInFlight / 2, std::min(p.rows, kBlock),
+                  std::min(p.columns, kBlock), p.depth, 2);
+        double padded = times(p.batch, llvm::alignTo(p.rows, kLeastRows),
+                              p.columns, p.depth, 2);
+        double arithmeticSeconds =
+            (padded + lastWave) / machine.getFlops(p.type, p.allowTF32);
+        return StepCost{machine.libraryLaunch +
+                            std::max(memorySeconds, arithmeticSeconds),
+                        times(p.batch, p.rows, p.columns, p.depth, 2),
+                        rt::workspaceBytes(problem, target.device)};
+      },
+      getProblem(step, rule, loops, target));
+}

@@ -1,0 +1,196 @@
+#include "autochunk/Analysis/Memory.h"
+
+#include "autochunk/Analysis/CostModel.h"
+#include "autochunk/Planning/Limit.h"
+#include "llvm/ADT/SetVector.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+using namespace autochunk;
+using namespace autochunk::graph;
+
+constexpr StringLiteral kArenaAttr = "graph.arena";
+constexpr StringLiteral kPlaceAttr = "graph.place";
+constexpr StringLiteral kWorkspaceAttr = "graph.workspace";
+
+//===----------------------------------------------------------------------===//
+// MemoryEstimate
+//===----------------------------------------------------------------------===//
+
+MemoryEstimate::MemoryEstimate(const Buffers &buffers, const Target &target)
+    : buffers(buffers), target(target) {
+  // A buffer comes after the one that it overwrites, and hands its block back.
+  ArrayRef<Buffer> all = buffers.getBuffers();
+  for (unsigned number = all.size(); number-- > 0;) {
+    const Buffer &buffer = all[number];
+    if (buffer.isExternal())
+      continue;
+    Lifetime own{bytesOf(buffer.origin), buffer.first, buffer.last};
+    if (buffer.output) {
+      outputs.resize(std::max<size_t>(outputs.size(), *buffer.output + 1));
+      outputs[*buffer.output] = own;
+      outputOfBuffer[number] = *buffer.output;
+    }
+    if (auto output = outputOfBuffer.find(number);
+        output != outputOfBuffer.end()) {
+      unsigned index = output->second;
+      outputs[index].first = buffer.first;
+      if (buffer.overwrites)
+        outputOfBuffer[*buffer.overwrites] = index;
+      continue;
+    }
+    size_t block =
+        blockOfBuffer.try_emplace(number, blocks.size()).first->second;
+    if (block == blocks.size())
+      blocks.push_back(own);
+    blocks[block].first = buffer.first;
+    if (buffer.overwrites)
+      blockOfBuffer[*buffer.overwrites] = block;
+  }
+
+  for (Operation *step : buffers.getSteps())
+    if (int64_t bytes = CostModel(step, target).getCost().workspaceBytes) {
+      int position = buffers.getPosition(step);
+      blockOfWorkspace[step] = blocks.size();
+      blocks.push_back({bytes, position, position});
+    }
+
+  std::vector<Lifetime> everything = blocks;
+  llvm::append_range(everything, outputs);
+  liveBytes = autochunk::getLiveBytes(everything);
+  liveBytes.resize(buffers.getEndPosition() + 1, 0);
+  peakBytes = *llvm::max_element(liveBytes);
+}
+
+int64_t MemoryEstimate::getLiveBytes(Operation *step) const {
+  return liveBytes[buffers.getPosition(step)];
+}
+
+int64_t MemoryEstimate::getOutputBytes() const {
+  int64_t bytes = 0;
+  for (const Lifetime &output : outputs)
+    bytes += output.bytes;
+  return bytes;
+}
+
+static std::string describe(Value value) {
+  StringRef path = getModulePath(value.getLoc());
+  std::string text;
+  llvm::raw_string_ostream(text)
+      << value.getDefiningOp()->getName() << (path.empty() ? "" : " in ")
+      << path << ", " << value.getType();
+  return text;
+}
+
+void MemoryEstimate::printPeak(raw_ostream &os) const {
+  constexpr size_t kMostListed = 5;
+  auto atPeak =
+      llvm::filter_to_vector(buffers.getSteps(), [&](Operation *step) {
+        return getLiveBytes(step) == peakBytes;
+      });
+  if (atPeak.empty())
+    return;
+  for (Operation *step : ArrayRef(atPeak).take_front(kMostListed))
+    os << "  at the peak: " << describe(step->getResult(0)) << '\n';
+
+  int position = buffers.getPosition(atPeak.front());
+  SmallVector<Value> alive;
+  for (const Buffer &buffer : buffers.getBuffers())
+    if (!buffer.isExternal() && buffer.first <= position &&
+        position <= buffer.last &&
+        !(buffer.overwrites && buffer.first == position))
+      alive.push_back(buffer.origin);
+  llvm::stable_sort(alive,
+                    [](Value a, Value b) { return bytesOf(a) > bytesOf(b); });
+  for (Value value : ArrayRef(alive).take_front(kMostListed))
+    os << "  alive there: " << formatBytes(bytesOf(value)) << " from "
+       << describe(value) << '\n';
+  if (auto found = blockOfWorkspace.find(atPeak.front());
+      found != blockOfWorkspace.end())
+    os << "  alive there: " << formatBytes(blocks[found->second].bytes)
+       << " of workspace\n";
+}
+
+void MemoryEstimate::printTimeline(raw_ostream &os) const {
+  for (Operation *step : buffers.getSteps())
+    os << llvm::formatv("{0,14}  {1}\n", getLiveBytes(step),
+                        describe(step->getResult(0)));
+  os << "peak: " << peakBytes << " bytes (" << formatBytes(peakBytes) << ")\n";
+  printPeak(os);
+
+  auto isHigh = [&](Operation *step) {
+    return 5 * getLiveBytes(step) >= 4 * peakBytes;
+  };
+  ArrayRef<Operation *> rest = buffers.getSteps();
+  while (!(rest = rest.drop_until(isHigh)).empty()) {
+    int64_t most = 0;
+    SetVector<StringRef> modules;
+    for (Operation *step : rest.take_while(isHigh)) {
+      most = std::max(most, getLiveBytes(step));
+      if (StringRef path = getModulePath(step->getLoc()); !path.empty())
+        modules.insert(path);
+    }
+    os << "peak region of " << formatBytes(most) << ": "
+       << llvm::join(modules, ", ") << '\n';
+    rest = rest.drop_while(isHigh);
+  }
+}
+
+//===----------------------------------------------------------------------===//
+// Allocation
+//===----------------------------------------------------------------------===//
+
+Allocation::Allocation(const MemoryEstimate &estimate)
+    : estimate(estimate), packing(pack(estimate.blocks, estimate.outputs,
+                                       estimate.target.getAlignment())) {}
+
+int64_t Allocation::getChargedBytes() const {
+  int64_t bytes = estimate.target.getChargedBytes(packing.arenaBytes);
+  for (const Lifetime &output : estimate.outputs)
+    bytes += estimate.target.getChargedBytes(output.bytes);
+  return bytes;
+}
+
+void Allocation::annotate(ModuleOp module) const {
+  Builder builder(module.getContext());
+  module->setAttr(kArenaAttr, builder.getI64IntegerAttr(packing.arenaBytes));
+  auto place = [&](unsigned buffer, Place where) {
+    estimate.buffers.getBuffers()[buffer].origin.getDefiningOp()->setAttr(
+        kPlaceAttr, builder.getDenseI64ArrayAttr({where.space, where.offset}));
+  };
+  for (auto [buffer, block] : estimate.blockOfBuffer)
+    place(buffer, packing.places[block]);
+  for (auto [buffer, output] : estimate.outputOfBuffer)
+    place(buffer, {output, 0});
+  for (Operation *step : estimate.buffers.getSteps())
+    step->removeAttr(kWorkspaceAttr);
+  for (auto [step, block] : estimate.blockOfWorkspace) {
+    Place where = packing.places[block];
+    step->setAttr(kWorkspaceAttr,
+                  builder.getDenseI64ArrayAttr({where.space, where.offset,
+                                                estimate.blocks[block].bytes}));
+  }
+}
+
+std::optional<int64_t> autochunk::getArenaBytes(ModuleOp module) {
+  if (auto bytes = module->getAttrOfType<IntegerAttr>(kArenaAttr))
+    return bytes.getValue().trySExtValue();
+  return std::nullopt;
+}
+
+std::optional<Place> autochunk::getPlace(const Buffer &buffer) {
+  auto numbers =
+      buffer.origin.getDefiningOp()->getAttrOfType<DenseI64ArrayAttr>(
+          kPlaceAttr);
+  if (!numbers || numbers.size() != 2)
+    return std::nullopt;
+  return Place{numbers[0], numbers[1]};
+}
+
+WorkspacePlace autochunk::getWorkspace(Operation *step) {
+  auto numbers = step->getAttrOfType<DenseI64ArrayAttr>(kWorkspaceAttr);
+  if (!numbers || numbers.size() != 3)
+    return {};
+  return {{numbers[0], numbers[1]}, numbers[2]};
+}

@@ -1,0 +1,105 @@
+//===- VerifyAllocation.cpp - A second opinion on every placement ---------===//
+
+#include "autochunk/Analysis/CostModel.h"
+#include "autochunk/Analysis/Memory.h"
+
+using namespace mlir;
+using namespace autochunk;
+using namespace autochunk::graph;
+
+namespace {
+struct Claim {
+  Operation *op;
+  Place place;
+  Lifetime lifetime;
+  /// The buffer, or null for a workspace.
+  const Buffer *buffer;
+
+  bool overlaps(const Claim &other) const {
+    return place.space == other.place.space &&
+           std::max(place.offset, other.place.offset) <
+               std::min(place.offset + lifetime.bytes,
+                        other.place.offset + other.lifetime.bytes);
+  }
+};
+} // namespace
+
+static bool overwritesSafely(const Claim &made, const Claim &dying,
+                             const Buffers &buffers) {
+  auto step = dyn_cast<StepOpInterface>(made.op);
+  if (!step || !made.buffer || !dying.buffer || made.place != dying.place ||
+      made.lifetime.bytes != dying.lifetime.bytes ||
+      made.lifetime.first != dying.lifetime.last)
+    return false;
+  return llvm::all_of(step->getOpOperands(), [&](OpOperand &use) {
+    if (use.get().getType().isIndex())
+      return true;
+    const View &view = buffers.getView(use.get());
+    return &buffers.getBuffers()[view.buffer] != dying.buffer ||
+           (step.canOverwrite(use.getOperandNumber()) &&
+            isPacked(shapeOf(use.get()), view.strides));
+  });
+}
+
+LogicalResult autochunk::verifyAllocation(ModuleOp module,
+                                          const Buffers &buffers) {
+  Target target = Target::of(module);
+  std::optional<int64_t> arenaBytes = getArenaBytes(module);
+  if (!arenaBytes)
+    return emitError(module.getLoc(), "the program is not allocated");
+  if (!buffers.getMissingCopies().empty())
+    return buffers.getMissingCopies().front()->getOwner()->emitOpError(
+        "cannot use an operand where it lies");
+
+  DenseMap<int64_t, int64_t> capacities = {{Place::kArena, *arenaBytes}};
+  std::vector<Claim> claims;
+  for (const Buffer &buffer : buffers.getBuffers()) {
+    if (buffer.isExternal())
+      continue;
+    Operation *op = buffer.origin.getDefiningOp();
+    std::optional<Place> place = getPlace(buffer);
+    if (!place)
+      return op->emitOpError("has no place");
+    if (buffer.output) {
+      if (*place != Place{*buffer.output, 0})
+        return op->emitOpError("is returned, but lies outside its output");
+      capacities[place->space] = bytesOf(buffer.origin);
+    }
+    claims.push_back({op,
+                      *place,
+                      {bytesOf(buffer.origin), buffer.first, buffer.last},
+                      &buffer});
+  }
+  for (Operation *step : buffers.getSteps()) {
+    auto [place, bytes] = getWorkspace(step);
+    if (bytes < CostModel(step, target).getCost().workspaceBytes)
+      return step->emitOpError("has too small a workspace");
+    int position = buffers.getPosition(step);
+    claims.push_back({step, place, {bytes, position, position}, nullptr});
+  }
+
+  llvm::stable_sort(claims, [](const Claim &a, const Claim &b) {
+    return a.lifetime.first < b.lifetime.first;
+  });
+  SmallVector<const Claim *> alive;
+  for (const Claim &claim : claims) {
+    auto [space, offset] = claim.place;
+    if (space < Place::kArena || space > std::ssize(claims) || offset < 0 ||
+        offset > capacities.lookup(space) - claim.lifetime.bytes)
+      return claim.op->emitOpError("is placed out of bounds");
+    if (offset % target.getAlignment() != 0)
+      return claim.op->emitOpError("is placed at a misaligned offset");
+    llvm::erase_if(alive, [&](const Claim *other) {
+      return other->lifetime.last < claim.lifetime.first;
+    });
+    for (const Claim *other : alive)
+      if (claim.overlaps(*other) && !overwritesSafely(claim, *other, buffers)) {
+        InFlightDiagnostic error =
+            claim.op->emitOpError("overlaps memory that is still in use");
+        error.attachNote(other->op->getLoc()) << "which was claimed here";
+        return error;
+      }
+    alive.push_back(&claim);
+  }
+  return success();
+}

@@ -1,0 +1,65 @@
+#include "autochunk/Planning/Limit.h"
+
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FormatVariadic.h"
+
+#include <cmath>
+
+using namespace autochunk;
+using llvm::StringRef;
+
+/// The bytes in one `unit`, which is in lower case, or 0 if it is not one.
+static double getUnitBytes(StringRef unit) {
+  if (unit.empty() || unit == "b")
+    return 1;
+  size_t prefix = StringRef("kmgt").find(unit.front());
+  StringRef rest = unit.drop_front();
+  if (prefix == StringRef::npos ||
+      !(rest.empty() || rest == "b" || rest == "ib"))
+    return 0;
+  return std::pow(rest == "b" ? 1000.0 : 1024.0, prefix + 1);
+}
+
+llvm::Expected<Limit> Limit::parse(StringRef text) {
+  auto refuse = [&](const char *reason) {
+    return llvm::createStringError("invalid memory limit '" + text +
+                                   "': " + reason);
+  };
+  std::string lower = text.trim().lower();
+  if (text.empty())
+    return Limit{};
+  if (lower == "min" || lower == "auto")
+    return Limit{lower == "min" ? Kind::Min : Kind::Auto};
+
+  StringRef digits = StringRef(lower).take_while(
+      [](char c) { return llvm::isDigit(c) || c == '.'; });
+  StringRef unit = StringRef(lower).drop_front(digits.size()).ltrim();
+  double number = 0;
+  if (digits.empty() || digits == "." || digits.getAsDouble(number) ||
+      (unit != "%" && getUnitBytes(unit) == 0))
+    return refuse("expected a size such as 512MiB or 1.5GB, a share such as "
+                  "40%, min or auto");
+  if (number == 0)
+    return refuse("it must be above zero");
+  if (unit == "%")
+    return Limit{.kind = Kind::Share, .share = number / 100};
+  if (getUnitBytes(unit) == 1 && number != std::floor(number))
+    return refuse("bytes are whole; add a unit, such as GiB, or %");
+  double bytes = number * getUnitBytes(unit);
+  if (bytes >= 0x1p62)
+    return refuse("it is too large");
+  // A decimal fraction of a decimal unit may fall a hair short of its integer.
+  return Limit{.kind = Kind::Bytes,
+               .bytes = static_cast<int64_t>(bytes + 1e-3),
+               .isBare = unit.empty()};
+}
+
+std::string autochunk::formatBytes(int64_t bytes) {
+  if (bytes < 1024)
+    return llvm::formatv("{0} B", bytes);
+  double size = static_cast<double>(bytes) / 1024;
+  StringRef prefixes = "KMGT";
+  for (; size >= 1024 && prefixes.size() > 1; size /= 1024)
+    prefixes = prefixes.drop_front();
+  return llvm::formatv("{0:F2} {1}iB", size, prefixes.front());
+}

@@ -1,0 +1,146 @@
+#include "autochunk/Planning/Packing.h"
+
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/Sequence.h"
+#include "llvm/ADT/SmallVector.h"
+#include "llvm/Support/MathExtras.h"
+
+#include <cmath>
+#include <numeric>
+
+using namespace autochunk;
+using llvm::ArrayRef;
+
+std::vector<int64_t> autochunk::getLiveBytes(ArrayRef<Lifetime> blocks) {
+  std::vector<int64_t> bytes(1, 0);
+  for (const Lifetime &block : blocks) {
+    bytes.resize(std::max<size_t>(bytes.size(), block.last + 2), 0);
+    bytes[block.first] += block.bytes;
+    bytes[block.last + 1] -= block.bytes;
+  }
+  std::partial_sum(bytes.begin(), bytes.end(), bytes.begin());
+  bytes.pop_back();
+  return bytes;
+}
+
+namespace {
+class Packer {
+public:
+  Packer(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
+         int64_t alignment);
+
+  /// Places the blocks from the highest priority down, each as low as it fits.
+  Packing placeBy(ArrayRef<double> priorities) const;
+
+private:
+  int64_t findGap(size_t block, int64_t space, ArrayRef<Place> places,
+                  const std::vector<bool> &isPlaced) const;
+
+  ArrayRef<Lifetime> blocks, outputs;
+  int64_t alignment;
+  std::vector<llvm::SmallVector<unsigned, 0>> aliveTogether;
+};
+} // namespace
+
+Packer::Packer(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
+               int64_t alignment)
+    : blocks(blocks), outputs(outputs), alignment(alignment),
+      aliveTogether(blocks.size()) {
+  auto byStart = llvm::to_vector(llvm::seq<unsigned>(blocks.size()));
+  llvm::stable_sort(byStart, [&](unsigned a, unsigned b) {
+    return blocks[a].first < blocks[b].first;
+  });
+  llvm::SmallVector<unsigned> alive;
+  for (unsigned block : byStart) {
+    llvm::erase_if(alive, [&](unsigned other) {
+      return blocks[other].last < blocks[block].first;
+    });
+    for (unsigned other : alive)
+      aliveTogether[other].push_back(block);
+    aliveTogether[block].append(alive);
+    alive.push_back(block);
+  }
+}
+
+int64_t Packer::findGap(size_t block, int64_t space, ArrayRef<Place> places,
+                        const std::vector<bool> &isPlaced) const {
+  llvm::SmallVector<std::pair<int64_t, int64_t>, 32> taken;
+  for (unsigned other : aliveTogether[block])
+    if (isPlaced[other] && places[other].space == space)
+      taken.emplace_back(places[other].offset, blocks[other].bytes);
+  llvm::sort(taken);
+  int64_t gap = 0;
+  for (auto [offset, bytes] : taken) {
+    if (gap + blocks[block].bytes <= offset)
+      break;
+    gap = std::max<int64_t>(gap, llvm::alignTo(offset + bytes, alignment));
+  }
+  return gap;
+}
+
+Packing Packer::placeBy(ArrayRef<double> priorities) const {
+  auto order = llvm::to_vector(llvm::seq<size_t>(blocks.size()));
+  llvm::stable_sort(
+      order, [&](size_t a, size_t b) { return priorities[a] > priorities[b]; });
+  Packing packing{std::vector<Place>(blocks.size())};
+  std::vector<bool> isPlaced(blocks.size());
+  for (size_t block : order) {
+    Place &place = packing.places[block];
+    int64_t bytes = blocks[block].bytes;
+    for (int64_t space = 0; space < std::ssize(outputs); ++space) {
+      if (blocks[block].last >= outputs[space].first ||
+          bytes > outputs[space].bytes)
+        continue;
+      int64_t offset = findGap(block, space, packing.places, isPlaced);
+      if (offset + bytes <= outputs[space].bytes) {
+        place = {space, offset};
+        break;
+      }
+    }
+    if (place.space == Place::kArena) {
+      place.offset = findGap(block, Place::kArena, packing.places, isPlaced);
+      packing.arenaBytes = std::max(packing.arenaBytes, place.offset + bytes);
+    }
+    isPlaced[block] = true;
+  }
+  return packing;
+}
+
+Packing autochunk::pack(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
+                        int64_t alignment) {
+  constexpr int kRounds = 24;
+  constexpr double kPromotion = 1.6;
+
+  // No arena can be smaller than what is alive, less what the outputs can hold.
+  std::vector<Lifetime> all(blocks.begin(), blocks.end());
+  for (const Lifetime &output : outputs)
+    if (output.first > 0)
+      all.push_back({-output.bytes, 0, output.first - 1});
+  int64_t bound = 0;
+  for (int64_t bytes : getLiveBytes(all))
+    bound = std::max(bound, bytes);
+  int64_t goodEnough = bound + bound / 200;
+
+  Packer packer(blocks, outputs, alignment);
+  std::optional<Packing> best;
+  for (double weightOfTime : {0.0, 0.3, 1.0}) {
+    std::vector<double> priorities;
+    for (const Lifetime &block : blocks)
+      priorities.push_back(
+          static_cast<double>(block.bytes) *
+          std::pow(block.last - block.first + 1, weightOfTime));
+    for (int round = 0; round < kRounds; ++round) {
+      Packing packing = packer.placeBy(priorities);
+      for (auto [block, place, priority] :
+           llvm::zip(blocks, packing.places, priorities))
+        if (place.space == Place::kArena &&
+            place.offset + block.bytes > (goodEnough + packing.arenaBytes) / 2)
+          priority *= kPromotion;
+      if (!best || packing.arenaBytes < best->arenaBytes)
+        best = std::move(packing);
+      if (best->arenaBytes <= goodEnough)
+        return *best;
+    }
+  }
+  return best.value_or(Packing());
+}

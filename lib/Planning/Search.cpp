@@ -1,0 +1,260 @@
+#include "autochunk/Planning/Search.h"
+
+#include "Segment.h"
+
+#include "llvm/ADT/MapVector.h"
+#include "llvm/ADT/Sequence.h"
+
+#include <cmath>
+#include <map>
+
+using namespace autochunk;
+using llvm::ArrayRef;
+using llvm::SmallVector;
+
+/// Stretches of one structure share a Segment, and with it what is known of its
+/// costs: the layers of a transformer, and most of any two variants.
+struct Search::SegmentCache {
+  Segment &get(Dataflow stretch) {
+    std::vector<unsigned> key;
+    for (const Node &node : stretch.nodes) {
+      key.push_back(node->classId << 2 | node.isResult << 1 | node.isGiven);
+      llvm::append_range(key, node.operands);
+    }
+    return segments.try_emplace(std::move(key), std::move(stretch))
+        .first->second;
+  }
+
+  std::map<std::vector<unsigned>, Segment> segments;
+};
+
+class Search::Variant {
+public:
+  Variant(Dataflow steps, SegmentCache &cache);
+
+  const Dataflow &getDataflow() const { return dataflow; }
+  double getLeastSeconds() const { return secondsBefore.back(); }
+  int64_t getUnchunkedBytes() const { return *llvm::max_element(bytesAtSteps); }
+
+  /// The fastest plan within `bytes`, if it takes under `seconds`.
+  std::optional<Plan> solve(int64_t bytes, double seconds);
+
+private:
+  /// The steps from `begin` up to some cut.
+  struct Stretch {
+    NodeId begin;
+    Segment *segment = nullptr;
+  };
+  /// The best way found to reach a cut, and the last leg of it.
+  struct Route {
+    SweepCost cost{0, INFINITY};
+    const Stretch *stretch = nullptr;
+    Segment::Choice choice = {};
+  };
+
+  std::vector<NodeId> findCuts() const;
+  void findStretches();
+  Dataflow extract(NodeId begin, NodeId end, std::vector<NodeId> &ids) const;
+  Plan trace(ArrayRef<Route> routes) const;
+
+  Dataflow dataflow;
+  SegmentCache &cache;
+  std::vector<NodeId> lastUses;
+  std::vector<int64_t> bytesAtCuts, bytesAtSteps;
+  std::vector<double> secondsBefore = {0};
+  /// By the cut at which they end, the shortest first.
+  std::vector<SmallVector<Stretch>> stretches;
+};
+
+Search::Variant::Variant(Dataflow steps, SegmentCache &cache)
+    : dataflow(std::move(steps)), cache(cache),
+      lastUses(dataflow.getLastUses()), bytesAtCuts(dataflow.getBytesAtCuts()),
+      bytesAtSteps(dataflow.getBytesAtSteps()) {
+  bytesAtSteps.push_back(bytesAtCuts.back());
+  for (const Node &node : dataflow.nodes)
+    secondsBefore.push_back(secondsBefore.back() + node->wholeCost.seconds);
+  findStretches();
+}
+
+/// Of the cuts around a run of tiny steps, one is as good as another.
+std::vector<NodeId> Search::Variant::findCuts() const {
+  constexpr int64_t kTinyShare = 256;
+  NodeId first = dataflow.getFirstStep();
+  std::vector<NodeId> cuts = {first};
+  for (NodeId id = first; id < dataflow.size(); ++id) {
+    int64_t touched = dataflow[id]->getBytes();
+    for (NodeId operand : dataflow[id].operands)
+      touched += dataflow[operand].getCountedBytes();
+    if (touched * kTinyShare > bytesAtCuts[id] || cuts.size() == 1)
+      cuts.push_back(id + 1);
+    else if (bytesAtCuts[id + 1] <= bytesAtCuts[cuts.back()] ||
+             id + 1 == dataflow.size())
+      cuts.back() = id + 1;
+  }
+  return cuts;
+}
+
+/// A stretch that passes a cut no higher than its own ends could as well stop
+/// there. Passing only a few such cuts keeps their number linear.
+void Search::Variant::findStretches() {
+  constexpr int kMostLowCuts = 4;
+  constexpr NodeId kMostSteps = 1200;
+  std::vector<NodeId> cuts = findCuts();
+  stretches.resize(dataflow.size() + 1);
+  for (int64_t high = 0; high < std::ssize(cuts); ++high)
+    for (int64_t direction : {-1, 1}) {
+      int64_t level = bytesAtCuts[cuts[high]];
+      level += level / 64;
+      int lowCuts = 0;
+      for (int64_t other = high + direction;
+           other >= 0 && other < std::ssize(cuts) && lowCuts < kMostLowCuts;
+           other += direction) {
+        auto [begin, end] = std::minmax(cuts[high], cuts[other]);
+        if (end - begin > kMostSteps)
+          break;
+        if (bytesAtCuts[cuts[other]] > level)
+          continue;
+        ++lowCuts;
+        stretches[end].push_back({begin});
+      }
+    }
+  for (SmallVector<Stretch> &ending : stretches) {
+    llvm::sort(ending, [](Stretch a, Stretch b) { return a.begin > b.begin; });
+    ending.erase(
+        llvm::unique(ending,
+                     [](Stretch a, Stretch b) { return a.begin == b.begin; }),
+        ending.end());
+  }
+}
+
+/// The steps as a dataflow of their own. `ids` gets the id here of each node.
+Dataflow Search::Variant::extract(NodeId begin, NodeId end,
+                                  std::vector<NodeId> &ids) const {
+  Dataflow stretch{{}, {}, dataflow.getCopySeconds};
+  llvm::SmallDenseMap<NodeId, NodeId, 32> given;
+  for (NodeId id = begin; id < end; ++id)
+    for (NodeId operand : dataflow[id].operands)
+      if (operand < begin && given.try_emplace(operand, given.size()).second) {
+        stretch.nodes.push_back({dataflow[operand].producer,
+                                 {},
+                                 lastUses[operand] >= end,
+                                 /*isGiven=*/true});
+        ids.push_back(operand);
+      }
+  for (NodeId id = begin; id < end; ++id) {
+    Node &node = stretch.nodes.emplace_back(dataflow[id]);
+    node.isResult = lastUses[id] >= end;
+    for (NodeId &operand : node.operands)
+      operand =
+          operand < begin ? given[operand] : operand - begin + given.size();
+    ids.push_back(id);
+  }
+  return stretch;
+}
+
+std::optional<Plan> Search::Variant::solve(int64_t bytes, double seconds) {
+  NodeId first = dataflow.getFirstStep();
+  std::vector<Route> routes(dataflow.size() + 1);
+  routes[first].cost = {};
+  std::optional<NodeId> lastOverflow;
+  for (NodeId end = first + 1; end <= dataflow.size(); ++end) {
+    Route &route = routes[end];
+    NodeId step = end - 1;
+    if (bytesAtSteps[step] > bytes)
+      lastOverflow = step;
+    else
+      route.cost = {std::max(routes[step].cost.bytes, bytesAtSteps[step]),
+                    routes[step].cost.seconds +
+                        dataflow[step]->wholeCost.seconds};
+    if (bytesAtCuts[end] > bytes || !lastOverflow)
+      continue;
+
+    double deadline = seconds - (getLeastSeconds() - secondsBefore[end]);
+    for (Stretch &stretch : stretches[end]) {
+      // Chunking never gains time, so a stretch that fits runs as it is.
+      SweepCost before = routes[stretch.begin].cost;
+      double spare = std::min(route.cost.seconds, deadline) - before.seconds;
+      if (stretch.begin > *lastOverflow ||
+          !(spare > secondsBefore[end] - secondsBefore[stretch.begin]))
+        continue;
+      if (!stretch.segment) {
+        std::vector<NodeId> ids;
+        stretch.segment = &cache.get(extract(stretch.begin, end, ids));
+      }
+      int64_t base = bytesAtCuts[stretch.begin];
+      if (auto choice = stretch.segment->choose(bytes - base, spare))
+        route = {{std::max(before.bytes, base + choice->cost.bytes),
+                  before.seconds + choice->cost.seconds},
+                 &stretch,
+                 std::move(*choice)};
+    }
+  }
+  if (!(routes.back().cost.seconds < seconds))
+    return std::nullopt;
+  return trace(routes);
+}
+
+Plan Search::Variant::trace(ArrayRef<Route> routes) const {
+  Plan plan{&dataflow, {}, routes.back().cost};
+  for (NodeId end = dataflow.size(), first = dataflow.getFirstStep();
+       end > first;) {
+    const Route &route = routes[end];
+    if (!route.stretch) {
+      --end;
+      plan.sweeps.push_back({{end}, {{end}}, {}});
+      continue;
+    }
+    std::vector<NodeId> ids;
+    extract(route.stretch->begin, end, ids);
+    std::vector<Sweep> sweeps = route.stretch->segment->build(route.choice);
+    for (Sweep &sweep : llvm::reverse(sweeps)) {
+      for (NodeId &member : sweep.members)
+        member = ids[member];
+      for (SweepTarget &target : sweep.targets) {
+        target.node = ids[target.node];
+        if (target.overwrites)
+          target.overwrites = ids[*target.overwrites];
+      }
+      plan.sweeps.push_back(std::move(sweep));
+    }
+    end = route.stretch->begin;
+  }
+  std::reverse(plan.sweeps.begin(), plan.sweeps.end());
+  return plan;
+}
+
+Search::Search(const Dataflow &dataflow)
+    : cache(std::make_unique<SegmentCache>()) {
+  variants.push_back(
+      std::make_unique<Variant>(reorderForMemory(dataflow), *cache));
+}
+
+Search::~Search() = default;
+
+Plan Search::getUnchunked() {
+  Variant &variant = *variants.front();
+  return variant.solve(variant.getUnchunkedBytes(), INFINITY).value_or(Plan());
+}
+
+std::optional<Plan> Search::solve(int64_t bytes) {
+  constexpr size_t kMostVariants = 9;
+  std::optional<Plan> best;
+  for (size_t number = 0; number < kMostVariants; ++number) {
+    if (number == variants.size()) {
+      std::optional<Dataflow> next =
+          hasAllVariants ? std::nullopt
+                         : recomputeOneTensor(variants.back()->getDataflow());
+      hasAllVariants = !next;
+      if (!next)
+        break;
+      variants.push_back(std::make_unique<Variant>(std::move(*next), *cache));
+    }
+    // Each variant does more work than the one before.
+    double seconds = best ? best->cost.seconds : INFINITY;
+    if (variants[number]->getLeastSeconds() >= seconds)
+      break;
+    if (std::optional<Plan> plan = variants[number]->solve(bytes, seconds))
+      best = std::move(plan);
+  }
+  return best;
+}

@@ -1,0 +1,239 @@
+#include "Tilings.h"
+
+#include "llvm/Support/MathExtras.h"
+
+#include <cmath>
+#include <limits>
+
+using namespace autochunk;
+using llvm::ArrayRef;
+using llvm::SmallVector;
+
+constexpr int64_t kTrips[] = {2,  3,   4,   5,   6,   8,   10,  12, 14,
+                              16, 20,  24,  28,  32,  40,  48,  64, 80,
+                              96, 128, 192, 256, 384, 512, 1024};
+constexpr int64_t kMostTrips = 2048;
+constexpr SweepCost kUnusable{std::numeric_limits<int64_t>::max(), 0};
+
+Tilings::Tilings(const Dataflow &dataflow, Sweep sweep, ArrayRef<NodeId> dying,
+                 const Axis *first, ArrayRef<Axis> others)
+    : dataflow(dataflow), sweep(std::move(sweep)), dying(dying), first(first),
+      others(others) {
+  for (NodeId member : this->sweep.members)
+    leastSeconds += dataflow[member]->wholeCost.seconds;
+}
+
+//===----------------------------------------------------------------------===//
+// Ladders
+//===----------------------------------------------------------------------===//
+
+std::optional<Tilings::Direction>
+Tilings::getDirection(const Axis &axis) const {
+  double span = INFINITY;
+  for (const SweepTarget &target : sweep.targets) {
+    if (!axis.reaches(target.node))
+      return std::nullopt;
+    const Rule &rule = dataflow[target.node]->rule;
+    int loop = axis.getLoop(target.node);
+    // Partial results are of no use to the members that would read them.
+    if (&axis != first &&
+        (loop == first->getLoop(target.node) ||
+         (rule.reduces(loop) && llvm::any_of(sweep.members, [&](NodeId member) {
+            return llvm::is_contained(dataflow[member].operands, target.node);
+          }))))
+      return std::nullopt;
+    span = std::min(span, static_cast<double>(rule.loops[loop].extent) /
+                              axis.getPitch(target.node).get());
+  }
+  return Direction{&axis, span, axis.getQuantum(dataflow, sweep.members)};
+}
+
+/// The chunk for about `trips` even trips, or zero if there is none.
+static double getStep(double span, double quantum, int64_t trips) {
+  constexpr int64_t kMostIrregularTrips = 12;
+  double step = span / static_cast<double>(trips);
+  // Off the quantum, each iteration may need code of its own.
+  if (quantum == 0 || step < quantum / 2)
+    return trips <= kMostIrregularTrips ? step : quantum;
+  // Round chunks suit vector accesses and the libraries' own tiles.
+  double quanta = std::ceil(step / quantum - 1e-9);
+  double multiple = quanta >= 1024 ? 128 : quanta >= 64 ? 8 : 1;
+  return std::ceil(quanta / multiple) * multiple * quantum;
+}
+
+void Tilings::addLadder(ArrayRef<Direction> directions,
+                        llvm::function_ref<Shape(int64_t)> getTrips) {
+  Ladder ladder{SmallVector<Direction, 2>(directions)};
+  for (int64_t count : kTrips) {
+    Rung rung;
+    double total = 1;
+    for (auto [direction, trips] : llvm::zip(directions, getTrips(count))) {
+      double step = getStep(direction.span, direction.quantum, trips);
+      total *= step > 0 && step < direction.span
+                   ? std::ceil(direction.span / step)
+                   : INFINITY;
+      rung.steps.push_back(step);
+    }
+    if (total <= kMostTrips &&
+        (ladder.rungs.empty() ||
+         rung.steps.back() < ladder.rungs.back().steps.back() ||
+         rung.steps.front() < ladder.rungs.back().steps.front()))
+      ladder.rungs.push_back(rung);
+  }
+  if (!ladder.rungs.empty())
+    ladders.push_back(std::move(ladder));
+}
+
+void Tilings::addLadders() {
+  // A short axis, such as a batch or the heads, is best split all the way.
+  constexpr double kShortAxis = 32;
+  ladders.push_back({{}, {Rung{}}});
+  std::optional<Direction> inner = first ? getDirection(*first) : std::nullopt;
+  if (!inner)
+    return;
+  addLadder(*inner, [](int64_t trips) { return Shape{trips}; });
+  for (const Axis &axis : others) {
+    std::optional<Direction> outer =
+        &axis == first ? std::nullopt : getDirection(axis);
+    if (!outer)
+      continue;
+    double quanta = outer->span / outer->quantum;
+    addLadder({*outer, *inner}, [&](int64_t trips) {
+      return Shape{quanta <= kShortAxis ? std::llround(std::ceil(quanta))
+                                        : trips,
+                   trips};
+    });
+    if (quanta <= kShortAxis && quanta > 4)
+      addLadder({*outer, *inner},
+                [](int64_t trips) { return Shape{trips, trips}; });
+  }
+}
+
+//===----------------------------------------------------------------------===//
+// Rungs
+//===----------------------------------------------------------------------===//
+
+Sweep Tilings::tile(const Ladder &ladder, const Rung &rung) const {
+  Sweep tiled = sweep;
+  for (auto [direction, step] : llvm::zip(ladder.directions, rung.steps)) {
+    int64_t &trips = tiled.trips.emplace_back(kMostTrips);
+    for (SweepTarget &target : tiled.targets) {
+      int number = direction.axis->getLoop(target.node);
+      Loop loop = dataflow[target.node]->rule.loops[number];
+      double granules = step * direction.axis->getPitch(target.node).get() /
+                        static_cast<double>(loop.granule);
+      int64_t chunk = std::llround(std::ceil(granules - 1e-6)) * loop.granule;
+      target.axes.push_back({number, std::max(chunk, loop.granule)});
+      trips = std::min<int64_t>(
+          trips, llvm::divideCeil(loop.extent, target.axes.back().chunk));
+    }
+  }
+  return tiled;
+}
+
+void Tilings::chooseOverwrites(Sweep &tiled, const Tiles &tiles) const {
+  SmallVector<NodeId, 2> free = dying;
+  for (SweepTarget &target : tiled.targets) {
+    const Node &node = dataflow[target.node];
+    auto *found = llvm::find_if(free, [&](NodeId input) {
+      if (dataflow[input]->getBytes() != node->getBytes())
+        return false;
+      if (tiled.trips.empty())
+        return tiled.members.back() == target.node &&
+               llvm::is_contained(node.operands, input) &&
+               canOverwrite(node, input);
+      return dataflow[input]->elementId == node->elementId &&
+             !tiles.isPartial(target) && tiles.readsOnlyOwned(target, input);
+    });
+    if (found != free.end()) {
+      target.overwrites = *found;
+      free.erase(found);
+    }
+  }
+}
+
+/// Each iteration whose halo meets a border has shapes, and so code, of its
+/// own.
+bool Tilings::isTooLongAProgram(const Ladder &ladder, const Rung &rung,
+                                const Sweep &tiled, const Tiles &tiles) const {
+  constexpr double kMostBodies = 49, kMostSteps = 3000, kFewBodies = 4;
+  double bodies = 1;
+  for (auto [direction, step, trips] :
+       llvm::zip(ladder.directions, rung.steps, tiled.trips)) {
+    double halo = 0;
+    for (auto [position, member] : llvm::enumerate(tiled.members)) {
+      if (!direction.axis->reaches(member))
+        continue;
+      int loop = direction.axis->getLoop(member);
+      int64_t size = tiles.getLoops(position)[loop].size();
+      if (size < dataflow[member]->rule.loops[loop].extent)
+        halo = std::max(
+            halo, static_cast<double>(size) /
+                          (step * direction.axis->getPitch(member).get()) -
+                      1);
+    }
+    bodies *= std::min(static_cast<double>(trips), 3 + std::floor(halo));
+  }
+  return bodies > kMostBodies ||
+         (bodies > kFewBodies &&
+          bodies * static_cast<double>(tiled.members.size()) > kMostSteps);
+}
+
+SweepCost Tilings::price(const Ladder &ladder, Rung &rung) const {
+  if (rung.cost)
+    return *rung.cost;
+  Sweep tiled = tile(ladder, rung);
+  Tiles middle(dataflow, tiled, tiled.getMiddle());
+  if (llvm::is_contained(tiled.trips, 1) ||
+      isTooLongAProgram(ladder, rung, tiled, middle))
+    return rung.cost.emplace(kUnusable);
+  chooseOverwrites(tiled, middle);
+  SweepCost cost = priceSweep(dataflow, tiled, middle);
+  // Of two tilings that seem as fast, the one with fewer trips is.
+  constexpr double kSecondsPerTrip = 1e-7;
+  cost.seconds =
+      std::max(cost.seconds, leastSeconds) +
+      kSecondsPerTrip * static_cast<double>(llvm::product_of(tiled.trips) - 1);
+  return rung.cost.emplace(cost);
+}
+
+std::optional<Tilings::Choice> Tilings::choose(int64_t bytes, double seconds) {
+  if (ladders.empty())
+    addLadders();
+  std::optional<Choice> best;
+  for (auto [number, ladder] : llvm::enumerate(ladders)) {
+    while (!ladder.leastBytes && !ladder.rungs.empty()) {
+      if (int64_t least = price(ladder, ladder.rungs.back()).bytes;
+          least != kUnusable.bytes)
+        ladder.leastBytes = least;
+      else
+        ladder.rungs.pop_back();
+    }
+    if (ladder.leastBytes.value_or(kUnusable.bytes) > bytes)
+      continue;
+    double slowest = 0;
+    for (auto [index, rung] : llvm::enumerate(ladder.rungs)) {
+      SweepCost cost = price(ladder, rung);
+      cost.seconds = slowest = std::max(slowest, cost.seconds);
+      if (cost.seconds >= seconds)
+        break;
+      if (cost.bytes <= bytes) {
+        best = {cost, static_cast<unsigned>(number),
+                static_cast<unsigned>(index)};
+        seconds = cost.seconds;
+        break;
+      }
+    }
+    if (seconds <= leastSeconds)
+      break;
+  }
+  return best;
+}
+
+Sweep Tilings::build(const Choice &choice) const {
+  const Ladder &ladder = ladders[choice.ladder];
+  Sweep tiled = tile(ladder, ladder.rungs[choice.rung]);
+  if (!tiled.trips.empty())
+    chooseOverwrites(tiled, Tiles(dataflow, tiled, tiled.getMiddle()));
+  return tiled;
+}

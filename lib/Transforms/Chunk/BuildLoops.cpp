@@ -1,0 +1,378 @@
+//===- BuildLoops.cpp - A plan becomes scf.for loops over slices ----------===//
+//
+//   %h = graph.kernel(%x)         %e = tensor.empty
+//   %y = graph.conv %h, %w   =>   %y = scf.for %i iter_args(%out = %e) {
+//                                   %rows = tensor.extract_slice %x[16 * %i -
+//                                   1] %h = graph.kernel(%rows) tile ... %t =
+//                                   graph.conv %h, %w tensor.insert_slice %t
+//                                   into %out[16 * %i]
+//                                 }
+//
+// with one such loop for each run of iterations.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Iterations.h"
+
+#include "Graph/Builder.h"
+#include "mlir/Dialect/Affine/IR/AffineOps.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+
+using namespace mlir;
+using namespace autochunk;
+using namespace autochunk::graph;
+
+namespace {
+/// A box whose place depends on the induction variables.
+struct MovingBox {
+  /// Where it is in the first iteration of the run.
+  Box first;
+  SmallVector<AffineExpr> begins;
+};
+
+/// A value that holds one box of a tensor.
+struct Piece {
+  Value value;
+  MovingBox box;
+};
+
+class LoopBuilder {
+public:
+  LoopBuilder(const Program &program, const Dataflow &dataflow, Block &body)
+      : program(program), dataflow(dataflow), body(body),
+        builder(OpBuilder::atBlockEnd(&body)), stored(dataflow.size()) {}
+
+  void build(ArrayRef<Sweep> sweeps);
+
+private:
+  Operation *getStep(NodeId id) {
+    return program.getValue(dataflow[id]).getDefiningOp();
+  }
+  Value getStored(NodeId id);
+  Operation *cloneWith(Operation *op, ValueRange operands);
+  Operation *cloneWhole(Operation *op, ArrayRef<NodeId> sources);
+
+  void buildSweep(Sweep planned);
+  Location nameSweep();
+  SmallVector<Value> buildRuns(ArrayRef<Run> runs, SmallVector<Value> carried);
+  std::vector<MovingBox> getMovingBoxes();
+  SmallVector<Value> buildIteration(SmallVector<Value> carried);
+  Value buildOperand(Value use, Piece source, ArrayRef<MovingBox> boxes);
+  Value buildTile(Operation *op, ValueRange operands, ArrayRef<MovingBox> boxes,
+                  bool isPartial = false, Value accumulator = {});
+
+  Piece asWhole(Value value);
+  SmallVector<OpFoldResult> getOffsets(const MovingBox &part,
+                                       const MovingBox &in);
+  Value extract(const Piece &piece, const MovingBox &part);
+  Value insert(const Piece &part, Value whole);
+
+  const Program &program;
+  const Dataflow &dataflow;
+  Block &body;
+  OpBuilder builder;
+  std::vector<Value> stored;
+
+  /// The sweep being built, and its enclosing loops.
+  Sweep sweep;
+  std::optional<Location> location;
+  SmallVector<Interval> trips;
+  SmallVector<Value> chunks;
+};
+} // namespace
+
+/// Inputs and weights appear when they are first needed.
+Value LoopBuilder::getStored(NodeId id) {
+  if (stored[id])
+    return stored[id];
+  Value given = program.getValue(dataflow[id]);
+  auto input = dyn_cast<BlockArgument>(given);
+  return stored[id] = input
+                          ? Value(body.getArgument(input.getArgNumber()))
+                          : builder.clone(*given.getDefiningOp())->getResult(0);
+}
+
+Operation *LoopBuilder::cloneWith(Operation *op, ValueRange operands) {
+  Operation *clone = builder.clone(*op);
+  clone->setOperands(operands);
+  return clone;
+}
+
+Operation *LoopBuilder::cloneWhole(Operation *op, ArrayRef<NodeId> sources) {
+  SmallVector<Value> operands;
+  for (auto [use, source] : llvm::zip(op->getOperands(), sources)) {
+    Value &operand = operands.emplace_back(getStored(source));
+    Program::Views views = Program::getViews(use);
+    for (Operation *view : llvm::reverse(views))
+      operand = cloneWith(view, operand)->getResult(0);
+  }
+  return cloneWith(op, operands);
+}
+
+//===----------------------------------------------------------------------===//
+// Slices
+//===----------------------------------------------------------------------===//
+
+Piece LoopBuilder::asWhole(Value value) {
+  return {value,
+          {wholeBox(shapeOf(value)),
+           SmallVector<AffineExpr>(rankOf(value),
+                                   builder.getAffineConstantExpr(0))}};
+}
+
+SmallVector<OpFoldResult> LoopBuilder::getOffsets(const MovingBox &part,
+                                                  const MovingBox &in) {
+  SmallVector<OpFoldResult> offsets;
+  for (auto [begin, origin] : llvm::zip(part.begins, in.begins)) {
+    AffineExpr offset = simplifyAffineExpr(begin - origin, chunks.size(), 0);
+    if (auto constant = dyn_cast<AffineConstantExpr>(offset))
+      offsets.push_back(builder.getIndexAttr(constant.getValue()));
+    else
+      offsets.push_back(affine::AffineApplyOp::create(
+                            builder, *location,
+                            AffineMap::get(chunks.size(), 0, offset), chunks)
+                            .getResult());
+  }
+  return offsets;
+}
+
+Value LoopBuilder::extract(const Piece &piece, const MovingBox &part) {
+  Shape sizes = sizesOf(part.first);
+  if (ArrayRef(sizes) == shapeOf(piece.value))
+    return piece.value;
+  MLIRContext *context = builder.getContext();
+  return tensor::ExtractSliceOp::create(
+      builder, piece.value.getLoc(), piece.value, getOffsets(part, piece.box),
+      getAsIndexOpFoldResult(context, sizes),
+      getAsIndexOpFoldResult(context, Shape(sizes.size(), 1)));
+}
+
+Value LoopBuilder::insert(const Piece &part, Value whole) {
+  MLIRContext *context = builder.getContext();
+  return tensor::InsertSliceOp::create(
+      builder, part.value.getLoc(), part.value, whole,
+      getOffsets(part.box, asWhole(whole).box),
+      getAsIndexOpFoldResult(context, shapeOf(part.value)),
+      getAsIndexOpFoldResult(context, Shape(rankOf(whole), 1)));
+}
+
+//===----------------------------------------------------------------------===//
+// One iteration
+//===----------------------------------------------------------------------===//
+
+/// Boxes move linearly within the run, so one step along each loop tells how.
+std::vector<MovingBox> LoopBuilder::getMovingBoxes() {
+  Shape first;
+  for (Interval range : trips)
+    first.push_back(range.begin);
+  std::vector<MovingBox> boxes;
+  for (Box &box : Geometry(program, dataflow, sweep, first).boxes) {
+    MovingBox &moving = boxes.emplace_back(MovingBox{box, {}});
+    for (Interval interval : box)
+      moving.begins.push_back(builder.getAffineConstantExpr(interval.begin));
+  }
+  for (auto [loop, range] : llvm::enumerate(trips)) {
+    if (range.size() == 1)
+      continue;
+    Shape second = first;
+    ++second[loop];
+    AffineExpr index = builder.getAffineDimExpr(loop);
+    Geometry next(program, dataflow, sweep, second);
+    for (auto [moving, box] : llvm::zip(boxes, next.boxes))
+      for (auto [begin, from, to] :
+           llvm::zip(moving.begins, moving.first, box)) {
+        int64_t step = to.begin - from.begin;
+        begin = begin + index * step - range.begin * step;
+      }
+  }
+  return boxes;
+}
+
+/// `boxes` are the op's loops, and then what it reads of each operand.
+Value LoopBuilder::buildTile(Operation *op, ValueRange operands,
+                             ArrayRef<MovingBox> boxes, bool isPartial,
+                             Value accumulator) {
+  const Rule &rule = program.getRule(op);
+  Tile tile{rule, boxes.front().first, {}, chunks, isPartial, accumulator};
+  for (const MovingBox &box : boxes)
+    tile.origins.push_back(simplifyAffineMap(
+        AffineMap::get(chunks.size(), 0, box.begins, builder.getContext())));
+  Operation *clone = cloneWith(op, operands);
+  Value result = clone->getResult(0);
+  Type element = elementOf(result);
+  result.setType(RankedTensorType::get(
+      sizesOf(ArrayRef(tile.loops).take_front(rule.resultRank)),
+      isPartial ? computeType(element) : element));
+  cast<RuleOpInterface>(clone).adaptToTile(tile);
+  return result;
+}
+
+/// Leads from `source` through the views of `use`, with their `boxes`.
+Value LoopBuilder::buildOperand(Value use, Piece source,
+                                ArrayRef<MovingBox> boxes) {
+  Program::Views views = Program::getViews(use);
+  for (Operation *view : llvm::reverse(views)) {
+    ArrayRef<MovingBox> own = boxes.take_back(2);
+    Value read = extract(source, own.back());
+    // Slicing the source may have done all that the view did.
+    auto slice = dyn_cast<SliceOp>(view);
+    bool isDone = slice && llvm::all_of(slice.getSteps(),
+                                        [](int64_t s) { return s == 1; });
+    source = {isDone ? read : buildTile(view, read, own), own.front()};
+    boxes = boxes.drop_back(2);
+  }
+  return extract(source, boxes.front());
+}
+
+SmallVector<Value> LoopBuilder::buildIteration(SmallVector<Value> carried) {
+  DenseMap<NodeId, Piece> pieces;
+  for (auto [target, tensor] : llvm::zip(sweep.targets, carried))
+    if (target.overwrites)
+      pieces[*target.overwrites] =
+          asWhole(GraphBuilder(builder, *location)
+                      .reshape(tensor, dataflow[*target.overwrites]->shape));
+
+  Shape iteration;
+  for (Interval range : trips)
+    iteration.push_back(range.begin);
+  Tiles tiles(dataflow, sweep, iteration);
+  std::vector<MovingBox> allBoxes = getMovingBoxes();
+  ArrayRef<MovingBox> boxes = allBoxes;
+  SmallVector<std::pair<Piece, Value *>> lateInserts;
+  for (NodeId member : sweep.members) {
+    Operation *step = getStep(member);
+    const SweepTarget *target = sweep.findTarget(member);
+    SmallVector<MovingBox> own = {boxes.consume_front()};
+    MovingBox owned = target ? boxes.consume_front() : MovingBox();
+    SmallVector<Value> operands;
+    for (auto [use, source] :
+         llvm::zip(step->getOperands(), dataflow[member].operands)) {
+      size_t count = 1 + 2 * Program::getViews(use).size();
+      auto piece = pieces.find(source);
+      operands.push_back(buildOperand(
+          use, piece == pieces.end() ? asWhole(stored[source]) : piece->second,
+          boxes.take_front(count)));
+      own.push_back(boxes.front());
+      boxes = boxes.drop_front(count);
+    }
+
+    Value *tensor = target ? &carried[target - sweep.targets.begin()] : nullptr;
+    Value accumulator = target && accumulates(dataflow, *target, iteration)
+                            ? extract(asWhole(*tensor), owned)
+                            : Value();
+    Piece piece{buildTile(step, operands, own,
+                          target && tiles.isPartial(*target), accumulator),
+                own.front()};
+    piece.box.begins.truncate(rankOf(piece.value));
+    pieces[member] = piece;
+    if (!target)
+      continue;
+    // A tensor that is overwritten may still be read later in the iteration.
+    Piece share{extract(piece, owned), owned};
+    if (target->overwrites)
+      lateInserts.emplace_back(share, tensor);
+    else
+      *tensor = insert(share, *tensor);
+  }
+  for (auto &[share, tensor] : lateInserts)
+    *tensor = insert(share, *tensor);
+  return carried;
+}
+
+//===----------------------------------------------------------------------===//
+// Loops
+//===----------------------------------------------------------------------===//
+
+SmallVector<Value> LoopBuilder::buildRuns(ArrayRef<Run> runs,
+                                          SmallVector<Value> carried) {
+  if (runs.empty())
+    return buildIteration(carried);
+  auto constant = [&](int64_t value) -> Value {
+    return arith::ConstantIndexOp::create(builder, *location, value);
+  };
+  Value begin = constant(0), one = constant(1);
+  for (const Run &run : runs) {
+    Value end = constant(run.trips.end);
+    auto loop =
+        scf::ForOp::create(builder, *location, begin, end, one, carried);
+    OpBuilder::InsertionGuard guard(builder);
+    builder.setInsertionPointToEnd(loop.getBody());
+    trips.push_back(run.trips);
+    chunks.push_back(loop.getInductionVar());
+    scf::YieldOp::create(
+        builder, *location,
+        buildRuns(run.inner, SmallVector<Value>(loop.getRegionIterArgs())));
+    trips.pop_back();
+    chunks.pop_back();
+    carried = loop.getResults();
+    begin = end;
+  }
+  return carried;
+}
+
+Location LoopBuilder::nameSweep() {
+  Location last = getStep(sweep.members.back())->getLoc();
+  StringRef from = getModulePath(getStep(sweep.members.front())->getLoc());
+  StringRef to = getModulePath(last);
+  if (from.empty() || to.empty() || from == to)
+    return last;
+  return NameLoc::get(builder.getStringAttr(from + " to " + to));
+}
+
+void LoopBuilder::buildSweep(Sweep planned) {
+  sweep = std::move(planned);
+  location = nameSweep();
+  for (NodeId member : sweep.members)
+    for (NodeId operand : dataflow[member].operands)
+      if (dataflow[operand].isGiven)
+        getStored(operand);
+
+  Tiles tiles(dataflow, sweep, Shape(sweep.trips.size(), 0));
+  SmallVector<Value> carried;
+  for (SweepTarget &target : sweep.targets) {
+    Value result = getStep(target.node)->getResult(0);
+    if (!canOverwriteThroughout(dataflow, sweep, target))
+      target.overwrites.reset();
+    if (target.overwrites)
+      carried.push_back(
+          GraphBuilder(builder, result.getLoc())
+              .reshape(stored[*target.overwrites], shapeOf(result)));
+    else
+      carried.push_back(tensor::EmptyOp::create(
+          builder, result.getLoc(), shapeOf(result),
+          tiles.isPartial(target) ? computeType(elementOf(result))
+                                  : elementOf(result)));
+  }
+
+  carried = buildRuns(findRuns(program, dataflow, sweep), carried);
+  for (auto [target, tensor] : llvm::zip(sweep.targets, carried)) {
+    Value result = getStep(target.node)->getResult(0);
+    stored[target.node] =
+        tensor.getType() == result.getType()
+            ? tensor
+            : GraphBuilder(builder, result.getLoc())
+                  .kernel(tensor, [&](GraphBuilder &b, Value sum) {
+                    return b.cast(sum, elementOf(result));
+                  });
+  }
+}
+
+void LoopBuilder::build(ArrayRef<Sweep> sweeps) {
+  for (const Sweep &planned : sweeps) {
+    if (!planned.trips.empty()) {
+      buildSweep(planned);
+      continue;
+    }
+    for (NodeId member : planned.members)
+      stored[member] =
+          cloneWhole(getStep(member), dataflow[member].operands)->getResult(0);
+  }
+  cloneWhole(program.getBody().getTerminator(), dataflow.results);
+}
+
+void autochunk::buildLoops(const Program &program, const Plan &plan,
+                           Block &body) {
+  LoopBuilder(program, *plan.dataflow, body).build(plan.sweeps);
+}

@@ -1,0 +1,126 @@
+#include "Program.h"
+
+#include "autochunk/Analysis/CostModel.h"
+#include "autochunk/Analysis/Problems.h"
+
+using namespace mlir;
+using namespace autochunk;
+using namespace autochunk::graph;
+
+Program::Views Program::getViews(Value use) {
+  Views views;
+  while (auto view = use.getDefiningOp<ViewOpInterface>()) {
+    views.push_back(view);
+    use = view->getOperand(0);
+  }
+  return views;
+}
+
+NodeId Program::getSource(Value use) const {
+  Views views = getViews(use);
+  return nodes.at(views.empty() ? use : views.back()->getOperand(0));
+}
+
+static bool isAlike(const Producer &a, const Producer &b) {
+  auto traits = [](const Producer &p) {
+    return std::tie(p.kind, p.partialWidth, p.isConstant, p.writesStrided,
+                    p.rule, p.operands, p.wholeCost);
+  };
+  return traits(a) == traits(b);
+}
+
+void Program::add(Value value, Producer producer, ArrayRef<NodeId> operands) {
+  Type element = elementOf(value);
+  producer.shape = Shape(shapeOf(value));
+  producer.elementId = static_cast<unsigned>(getDType(element));
+  producer.width = byteWidth(element);
+  producer.partialWidth = byteWidth(computeType(element));
+  Producer &added = producers.emplace_back(std::move(producer));
+
+  SmallVector<const Producer *> &known = classes[value.getType()];
+  auto *alike = llvm::find_if(
+      known, [&](const Producer *p) { return isAlike(*p, added); });
+  added.classId = alike == known.end() ? dataflow.size() : (*alike)->classId;
+  if (alike == known.end())
+    known.push_back(&added);
+
+  values[&added] = value;
+  nodes[value] = dataflow.size();
+  dataflow.nodes.push_back({&added, SmallVector<NodeId, 4>(operands),
+                            /*isResult=*/false,
+                            added.kind != Producer::Kind::Step});
+}
+
+/// Tries the use on a source that has gaps between all its dimensions, as a
+/// slice may.
+bool Program::needsPacked(OpOperand &use) const {
+  Views views = getViews(use.get());
+  Shape loose(shapeOf(views.empty() ? use.get() : views.back()->getOperand(0)));
+  for (int64_t &size : loose)
+    size += size > 1;
+  std::optional<Layout> layout = Layout::packed(loose);
+  for (Operation *view : llvm::reverse(views))
+    if (!(layout = cast<ViewOpInterface>(view).getLayout(*layout)))
+      return true;
+  return !cast<StepOpInterface>(use.getOwner())
+              .acceptsStrides(use.getOperandNumber(), layout->strides,
+                              target.device);
+}
+
+void Program::addStep(StepOpInterface step) {
+  Producer producer;
+  producer.rule = getRule(step);
+  for (Read &read : producer.rule.reads) {
+    unsigned operand = read.operand;
+    for (Operation *view : getViews(step->getOperand(operand)))
+      read = read.through(getRule(view).reads.front());
+    read.operand = operand;
+  }
+
+  SmallVector<NodeId> operands;
+  producer.isConstant = true;
+  for (OpOperand &use : step->getOpOperands()) {
+    operands.push_back(getSource(use.get()));
+    producer.isConstant &= dataflow[operands.back()]->isConstant;
+    producer.operands.push_back(
+        {step.canOverwrite(use.getOperandNumber()) &&
+             llvm::all_of(getViews(use.get()), llvm::IsaPred<ReshapeOp>),
+         needsPacked(use)});
+  }
+  auto kernel = dyn_cast<KernelOp>(*step);
+  producer.writesStrided =
+      kernel && !kernel.getRoot().getDefiningOp<ReduceOp>();
+  CostModel model(step, target);
+  producer.wholeCost = model.getCost();
+  producer.getCost = [model](ArrayRef<Interval> loops) {
+    return model.getCost(loops);
+  };
+  add(step->getResult(0), std::move(producer), operands);
+}
+
+Program::Program(Block &body, const Target &target)
+    : body(body), target(target) {
+  dataflow.getCopySeconds = [target](int64_t bytes) {
+    return CostModel::getCopySeconds(bytes, target);
+  };
+  for (Value input : body.getArguments()) {
+    Producer producer;
+    producer.kind = Producer::Kind::Input;
+    add(input, producer, {});
+  }
+  for (WeightOp weight : body.getOps<WeightOp>()) {
+    Producer producer;
+    producer.kind = Producer::Kind::Weight;
+    producer.isConstant = true;
+    add(weight, producer, {});
+  }
+  for (RuleOpInterface op : body.getOps<RuleOpInterface>()) {
+    rules[op] = op.getRule();
+    if (auto step = dyn_cast<StepOpInterface>(*op))
+      addStep(step);
+  }
+  for (Value result : body.getTerminator()->getOperands()) {
+    dataflow.results.push_back(getSource(result));
+    dataflow.nodes[dataflow.results.back()].isResult = true;
+  }
+}

@@ -1,0 +1,355 @@
+//===- Fuse.cpp - Deciding what is stored, and forming kernels ------------===//
+//
+//   %c = graph.concat %a, %b            %k = graph.kernel(%a, %b, %mean) {
+//   %d = graph.map sub %c, %mean   =>     concat, sub, silu
+//   %e = graph.map silu %d              }
+//   graph.conv %e, %w                   graph.conv %k, %w
+//
+// A kernel computes one stored value from other stored values. All that lies
+// between is copied into it, so the only decision is which values to store.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Graph/Builder.h"
+#include "autochunk/Analysis/Target.h"
+#include "autochunk/Transforms/Passes.h"
+#include "mlir/Analysis/TopologicalSortUtils.h"
+#include "mlir/IR/Dominance.h"
+#include "mlir/IR/IRMapping.h"
+#include "mlir/IR/PatternMatch.h"
+#include "mlir/Transforms/CSE.h"
+#include "llvm/ADT/SetVector.h"
+
+namespace autochunk {
+#define GEN_PASS_DEF_FUSEPASS
+#include "Transforms/Passes.h.inc"
+} // namespace autochunk
+
+using namespace mlir;
+using namespace autochunk;
+using namespace autochunk::graph;
+
+static bool isFusible(Operation *op) { return op && op->hasTrait<Fusible>(); }
+static bool isView(Operation *op) {
+  return isa_and_nonnull<ViewOpInterface>(op);
+}
+static bool goesInKernel(Operation *op) {
+  return isFusible(op) || isa<ReduceOp>(op);
+}
+
+/// Whether `op` only copies elements, with no arithmetic.
+static bool onlyMoves(Operation *op) {
+  if (auto resize = dyn_cast<ResizeOp>(op))
+    return resize.getInterpolation() == Interpolation::Nearest;
+  return isView(op) || isa<ConcatOp, PadOp, ConstantOp>(op);
+}
+
+/// How many elements of each operand one element of the result reads.
+static int64_t countTaps(Operation *op) {
+  if (auto pool = dyn_cast<PoolOp>(op))
+    return llvm::product_of(pool.getWindow());
+  if (auto resize = dyn_cast<ResizeOp>(op))
+    return int64_t{1} << static_cast<int>(resize.getInterpolation());
+  return 1;
+}
+
+static void eraseUnused(Block &body) {
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body)))
+    if (op.use_empty() && op.getNumResults() != 0)
+      op.erase();
+}
+
+namespace {
+/// What it takes to compute an element of a value from stored values.
+struct Expression {
+  llvm::SmallSetVector<Value, 4> leaves;
+  /// The ops of the expression as a tree, and those of them that compute.
+  int64_t size = 0, arithmetic = 0;
+  /// Whether neighbouring elements may come from far apart.
+  bool scatters = false;
+};
+
+class Fuser {
+public:
+  Fuser(Block &body, rt::Device device) : body(body), device(device) {}
+
+  void run() {
+    unshare();
+    findForks();
+    for (Operation &op : body)
+      if (!goesInKernel(&op))
+        for (OpOperand &use : op.getOpOperands())
+          storeFor(use);
+    for (Operation &op : body)
+      if (goesInKernel(&op))
+        decide(&op);
+    for (Operation &op : llvm::make_early_inc_range(body))
+      if (stored.contains(&op))
+        formKernel(&op);
+    eraseUnused(body);
+    repeatGenerators();
+  }
+
+private:
+  void unshare();
+  void findForks();
+  bool accepts(OpOperand &use, Value buffer, ArrayRef<Operation *> views);
+  void storeFor(OpOperand &use);
+  void storeIfReread(Operation *op, Value operand);
+  void decide(Operation *op);
+  void formKernel(Operation *root);
+  void repeatGenerators();
+
+  bool isInlined(Value value) {
+    Operation *op = value.getDefiningOp();
+    return isFusible(op) && !stored.contains(op);
+  }
+  Expression getExpression(Value value);
+
+  Block &body;
+  rt::Device device;
+  /// The ops whose results get a kernel and a buffer.
+  DenseSet<Operation *> stored;
+  /// The ops whose results more than one kernel would need.
+  DenseSet<Operation *> forks;
+  DenseMap<Value, Expression> expressions;
+  DenseSet<Value> returned;
+};
+} // namespace
+
+/// Gives each use a view of its own, so that one use's layout binds no other.
+/// Library calls likewise get their own copy of an op that only moves data, so
+/// that kernels can go on reading its sources.
+void Fuser::unshare() {
+  Operation *op = body.getTerminator();
+  while ((op = op->getPrevNode())) {
+    if (!isFusible(op) || !onlyMoves(op))
+      continue;
+    Value value = op->getResult(0);
+    if (isView(op) || isa<ConstantOp>(op)) {
+      for (OpOperand &use : llvm::make_early_inc_range(value.getUses()))
+        if (!value.hasOneUse())
+          use.set(OpBuilder(use.getOwner()).clone(*op)->getResult(0));
+      continue;
+    }
+    auto isForLibrary = [](OpOperand &use) {
+      return !goesInKernel(use.getOwner());
+    };
+    if (llvm::any_of(value.getUses(), isForLibrary) &&
+        !llvm::all_of(value.getUses(), isForLibrary)) {
+      OpBuilder builder(op->getContext());
+      builder.setInsertionPointAfter(op);
+      value.replaceUsesWithIf(builder.clone(*op)->getResult(0), isForLibrary);
+    }
+  }
+}
+
+/// An op all of whose uses lead into one later fork or root is no fork itself,
+/// however its paths branch on the way there.
+void Fuser::findForks() {
+  DenseMap<Operation *, Operation *> owners;
+  for (Operation &op : llvm::reverse(body)) {
+    owners[&op] = &op;
+    if (!isFusible(&op) || op.use_empty())
+      continue;
+    Operation *owner = owners.lookup(*op.user_begin());
+    if (llvm::all_of(op.getUsers(), [&](Operation *user) {
+          return owners.lookup(user) == owner;
+        }))
+      owners[&op] = owner;
+    else
+      forks.insert(&op);
+  }
+}
+
+/// Whether `use` can read the packed `buffer` through `views`, the last first.
+bool Fuser::accepts(OpOperand &use, Value buffer, ArrayRef<Operation *> views) {
+  std::optional<Layout> layout = Layout::packed(shapeOf(buffer));
+  for (Operation *view : llvm::reverse(views))
+    if (!(layout = cast<ViewOpInterface>(view).getLayout(*layout)))
+      return false;
+  if (auto step = dyn_cast<StepOpInterface>(use.getOwner()))
+    return step.acceptsStrides(use.getOperandNumber(), layout->strides, device);
+  // A result is the whole of a buffer that the program writes, and no other is.
+  Operation *producer = buffer.getDefiningOp();
+  return producer && !isa<WeightOp>(producer) &&
+         llvm::all_of(views, llvm::IsaPred<ReshapeOp>) &&
+         returned.insert(buffer).second;
+}
+
+/// Stores what a library call or the return reads: the earliest value on the
+/// chain of views to `use` from which the rest can be a matter of strides.
+void Fuser::storeFor(OpOperand &use) {
+  SmallVector<Operation *> views;
+  Value buffer = use.get();
+  while (isView(buffer.getDefiningOp())) {
+    views.push_back(buffer.getDefiningOp());
+    buffer = views.back()->getOperand(0);
+  }
+  bool isShared = !isInlined(buffer) || forks.contains(buffer.getDefiningOp());
+  while (true) {
+    bool storesTooMuch =
+        !isShared && llvm::any_of(views, llvm::IsaPred<SliceOp>);
+    if (!storesTooMuch && accepts(use, buffer, views)) {
+      if (isFusible(buffer.getDefiningOp()))
+        stored.insert(buffer.getDefiningOp());
+      return;
+    }
+    if (views.empty())
+      break;
+    buffer = views.pop_back_val()->getResult(0);
+  }
+  // A reshape to the same shape stands for a copy.
+  OpBuilder builder(use.getOwner());
+  auto copy =
+      ReshapeOp::create(builder, buffer.getLoc(), buffer.getType(), buffer);
+  use.set(copy);
+  stored.insert(copy);
+}
+
+Expression Fuser::getExpression(Value value) {
+  if (!isInlined(value)) {
+    Expression leaf;
+    leaf.leaves.insert(value);
+    return leaf;
+  }
+  if (auto known = expressions.find(value); known != expressions.end())
+    return known->second;
+  Operation *op = value.getDefiningOp();
+  Expression expression;
+  expression.size = 1;
+  expression.arithmetic = !onlyMoves(op) && !isa<CastOp, IotaOp>(op);
+  expression.scatters = isa<BroadcastOp, TransposeOp>(op);
+  if (isa<PoolOp>(op))
+    expression.arithmetic = expression.size = countTaps(op);
+  for (Value operand :
+       llvm::SmallSetVector<Value, 4>(op->operand_begin(), op->operand_end())) {
+    Expression inner = getExpression(operand);
+    expression.leaves.set_union(inner.leaves);
+    expression.scatters |= inner.scatters;
+    expression.size += inner.size * countTaps(op);
+    expression.arithmetic += inner.arithmetic * countTaps(op);
+  }
+  return expressions[value] = expression;
+}
+
+/// Stores `operand` if `op` would otherwise compute its elements many times.
+void Fuser::storeIfReread(Operation *op, Value operand) {
+  constexpr int64_t kLeastRereads = 2, kTableRereads = 256, kCheapPerRow = 4;
+  Value result = op->getResult(0);
+  if (!isInlined(operand) || isa<ConcatOp, PadOp>(op) ||
+      sizeOf(result) * countTaps(op) < kLeastRereads * sizeOf(operand))
+    return;
+  // What is the same along a row is computed once for each vector of it.
+  bool isPerRow = rankOf(operand) == 0 ||
+                  (shapeOf(operand).back() == 1 && shapeOf(result).back() != 1);
+  Expression expression = getExpression(operand);
+  bool isTable = sizeOf(result) >= kTableRereads * sizeOf(operand);
+  if (isPerRow ? expression.arithmetic > kCheapPerRow
+               : expression.arithmetic > 0 || (isTable && expression.scatters))
+    stored.insert(operand.getDefiningOp());
+}
+
+void Fuser::decide(Operation *op) {
+  constexpr int64_t kMaxSize = 160, kMaxLeaves = 64, kMaxRepeatedArithmetic = 8;
+  constexpr int64_t kLargestTable = 1 << 16;
+  if (isa<ReduceOp>(op)) {
+    stored.insert(op);
+    return;
+  }
+  // A small broadcast is part of a table, which its reader stores as a whole.
+  if (!isa<BroadcastOp>(op) || sizeOf(op->getResult(0)) > kLargestTable)
+    for (Value operand : op->getOperands())
+      storeIfReread(op, operand);
+  if (stored.contains(op))
+    return;
+
+  Value value = op->getResult(0);
+  Expression expression = getExpression(value);
+  if (expression.size > kMaxSize ||
+      std::ssize(expression.leaves) > kMaxLeaves) {
+    stored.insert(op);
+    return;
+  }
+  if (!forks.contains(op) || expression.arithmetic == 0)
+    return;
+  // Each reader may as well compute the value, if that reads little more.
+  int64_t bytes = 0;
+  for (Value leaf : expression.leaves)
+    bytes += bytesOf(leaf);
+  if (4 * bytes > 5 * bytesOf(value) ||
+      expression.arithmetic > kMaxRepeatedArithmetic)
+    stored.insert(op);
+}
+
+void Fuser::formKernel(Operation *root) {
+  SetVector<Operation *> members;
+  SetVector<Value> inputs;
+  members.insert(root);
+  for (size_t i = 0; i < members.size(); ++i)
+    for (Value operand : members[i]->getOperands()) {
+      if (isFusible(operand.getDefiningOp()))
+        members.insert(operand.getDefiningOp());
+      else
+        inputs.insert(operand);
+    }
+  SmallVector<Operation *> ordered = members.takeVector();
+  computeTopologicalSorting(ordered);
+
+  OpBuilder builder(root);
+  Value result = root->getResult(0);
+  auto kernel = KernelOp::create(builder, root->getLoc(), result.getType(),
+                                 inputs.getArrayRef(), Value(), ValueRange(),
+                                 nullptr, nullptr);
+  Block *block = builder.createBlock(&kernel.getBodyRegion());
+  IRMapping mapping;
+  for (Value input : inputs)
+    mapping.map(input, block->addArgument(input.getType(), input.getLoc()));
+  for (Operation *member : ordered)
+    builder.clone(*member, mapping);
+  YieldOp::create(builder, root->getLoc(), mapping.lookup(result));
+  IRRewriter rewriter(builder);
+  DominanceInfo dominance;
+  eliminateCommonSubExpressions(rewriter, dominance, kernel);
+  result.replaceAllUsesWith(kernel);
+}
+
+/// A tensor that is made from almost nothing, such as a mask, is made again for
+/// each library call, so that it does not stay alive between them.
+void Fuser::repeatGenerators() {
+  constexpr int64_t kLeastGrowth = 64;
+  for (KernelOp kernel : llvm::to_vector(body.getOps<KernelOp>())) {
+    int64_t bytes = 0;
+    for (Value input : kernel.getInputs())
+      bytes += bytesOf(input);
+    if (bytes * kLeastGrowth > bytesOf(kernel))
+      continue;
+    for (OpOperand &use : llvm::make_early_inc_range(kernel->getUses()))
+      if (isa<AttentionOp>(use.getOwner()) && !kernel->hasOneUse())
+        use.set(OpBuilder(use.getOwner()).clone(*kernel)->getResult(0));
+  }
+}
+
+bool autochunk::isFused(Block &body) {
+  return llvm::any_of(body,
+                      [](Operation &op) { return op.getNumRegions() != 0; });
+}
+
+namespace {
+struct Fuse : autochunk::impl::FusePassBase<Fuse> {
+  void runOnOperation() override {
+    Block *body = getMainBody(getOperation());
+    if (!body)
+      return signalPassFailure();
+    if (isFused(*body))
+      return;
+    for (Operation &op : body->without_terminator())
+      if (!goesInKernel(&op) && !isa<WeightOp, StepOpInterface>(op)) {
+        op.emitOpError("cannot be fused: it is no op of a simplified graph");
+        return signalPassFailure();
+      }
+    eraseUnused(*body);
+    Fuser(*body, Target::of(getOperation()).device).run();
+  }
+};
+} // namespace

@@ -1,0 +1,282 @@
+//===- Attention.cpp - Recognising attention, however it is written -------===//
+//
+//   matmul(softmax(select(mask, matmul(q, k') * scale + bias, -inf)), v)
+//     =>  attention(q, k, v) biases (bias, select(mask, 0, -inf))
+//
+// The scores are then never stored. Where this does not match, chunking along
+// the heads or queries still bounds them.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Rewrites.h"
+
+#include <cmath>
+
+using namespace mlir;
+using namespace autochunk;
+using namespace autochunk::graph;
+
+/// Whether adding `value` to any plausible score gives just `value`.
+static bool swallowsScores(Value value) {
+  constexpr double kHuge = -1e30;
+  return getUniformValue(value).value_or(0) < kHuge;
+}
+
+/// Skips the casts, and the reshapes of batch dimensions, that lead to `value`.
+static Value skipTransparent(Value value) {
+  while (value.hasOneUse() &&
+         isa_and_nonnull<CastOp, ReshapeOp>(value.getDefiningOp())) {
+    Value source = value.getDefiningOp()->getOperand(0);
+    if (!isa<FloatType>(elementOf(source)) || rankOf(source) < 2 ||
+        shapeOf(source).take_back(2) != shapeOf(value).take_back(2))
+      break;
+    value = source;
+  }
+  return value;
+}
+
+namespace {
+/// A term of the scores: `factor * value`, or that where `condition` is
+/// `selects` and zero elsewhere. It broadcasts to `shape`.
+struct Bias {
+  Value value;
+  double factor;
+  ArrayRef<int64_t> shape;
+  Value condition = {};
+  bool selects = false;
+};
+
+/// The input of a softmax, as scale * product + biases.
+struct Scores {
+  MatmulOp product;
+  double scale = 1;
+  SmallVector<Bias> biases = {};
+
+  static std::optional<Scores> match(Value value, Scores outer, int depth = 0);
+};
+} // namespace
+
+std::optional<Scores> Scores::match(Value value, Scores outer, int depth) {
+  constexpr int kMaxDepth = 8;
+  value = skipTransparent(value);
+  if (!value.hasOneUse() || depth > kMaxDepth)
+    return std::nullopt;
+  if ((outer.product = value.getDefiningOp<MatmulOp>()))
+    return outer;
+  auto map = value.getDefiningOp<MapOp>();
+  if (!map)
+    return std::nullopt;
+
+  Function function = map.getFunction();
+  OperandRange operands =
+      map.getInputs().drop_front(function == Function::Select);
+  if (operands.size() != 2)
+    return std::nullopt;
+  for (unsigned side : {0, 1}) {
+    Value other = operands[1 - side];
+    double factor = getUniformValue(other).value_or(0);
+    bool isScale = factor > 0 && std::isfinite(factor);
+    Scores inner = outer;
+    if (function == Function::Add)
+      inner.biases.push_back({other, outer.scale, shapeOf(value)});
+    else if (function == Function::Sub && side == 0)
+      inner.biases.push_back({other, -outer.scale, shapeOf(value)});
+    else if (function == Function::Mul && isScale)
+      inner.scale *= factor;
+    else if (function == Function::Div && isScale && side == 0)
+      inner.scale /= factor;
+    else if (function == Function::Select && swallowsScores(other) &&
+             outer.biases.empty())
+      inner.biases.push_back(
+          {other, outer.scale, shapeOf(value), map.getOperand(0), side == 1});
+    else
+      continue;
+    if (shapeOf(operands[side]) != shapeOf(value))
+      continue;
+    if (std::optional<Scores> scores = match(operands[side], inner, depth + 1))
+      return scores;
+  }
+  return std::nullopt;
+}
+
+/// Gives `value`, whose batch dimensions broadcast to `from`, the two batch
+/// dimensions `to`, or size 1 for those along which it stays the same.
+static Value regroupBatch(Value value, ArrayRef<int64_t> from,
+                          ArrayRef<int64_t> to, GraphBuilder &b) {
+  value = b.expandTo(value, std::ssize(from) + 2);
+  Shape source(shapeOf(value)), target = {1, 1};
+  for (auto [inFrom, inTo] : getReshapeGroups(from, to)) {
+    if (llvm::product_of(ArrayRef(source).slice(inFrom.begin, inFrom.size())) ==
+        1)
+      continue;
+    llvm::copy(from.slice(inFrom.begin, inFrom.size()), &source[inFrom.begin]);
+    llvm::copy(to.slice(inTo.begin, inTo.size()), &target[inTo.begin]);
+  }
+  llvm::append_range(target, shapeOf(value).take_back(2));
+  return b.reshape(b.broadcast(value, source), target);
+}
+
+/// The bias's values in `element`, if that loses nothing.
+static Value getNarrowValue(const Bias &bias, Type element) {
+  Value value = bias.value;
+  if (auto cast = value.getDefiningOp<CastOp>();
+      cast && elementOf(value) != element)
+    value = cast.getInput();
+  bool isExact = elementOf(value) == element ||
+                 (bias.condition && (getUniformValue(value) == -INFINITY ||
+                                     computeType(element) == elementOf(value)));
+  return isExact ? value : Value();
+}
+
+static Value buildBias(const Bias &bias, Type element, GraphBuilder &b) {
+  Value value = getNarrowValue(bias, element);
+  if (bias.condition) {
+    // A finite fill stays finite, so that a row that is all masked is uniform.
+    Value fill = b.constant(DenseElementsAttr::get(
+        RankedTensorType::get({}, element),
+        getUniformValue(value) == -INFINITY
+            ? APFloat::getInf(cast<FloatType>(element).getFloatSemantics(),
+                              true)
+            : APFloat::getLargest(cast<FloatType>(element).getFloatSemantics(),
+                                  true)));
+    Value zero = b.scalar(0, element);
+    return b.map(Function::Select, {bias.condition, bias.selects ? fill : zero,
+                                    bias.selects ? zero : fill});
+  }
+  return b.create<MapOp>(shapeOf(value), element, Function::Mul,
+                         ValueRange{value, b.scalarFor(bias.factor, value)});
+}
+
+static bool isPlain(MatmulOp op) {
+  return op->getNumOperands() == 2 && op.getActivation() == Activation::None;
+}
+
+static Value recogniseAttention(MatmulOp op, GraphBuilder &b) {
+  auto softmax = skipTransparent(op.getLhs()).getDefiningOp<SoftmaxOp>();
+  if (!isPlain(op) || !softmax || softmax.getLog() || !softmax->hasOneUse() ||
+      rankOf(softmax) < 2 || softmax.getDim() + 1 != shapeOf(softmax).size() ||
+      shapeOf(op.getLhs()).drop_back(2) != shapeOf(op).drop_back(2))
+    return {};
+  std::optional<Scores> scores = Scores::match(softmax.getInput(), {});
+  Type element = elementOf(op);
+  if (!scores || !isPlain(scores->product) ||
+      sizeOf(scores->product.getLhs()) == 0 ||
+      elementOf(scores->product.getLhs()) != element ||
+      elementOf(op.getRhs()) != element)
+    return {};
+  for (const Bias &bias : scores->biases)
+    if (!getNarrowValue(bias, element) ||
+        (bias.condition && element.isF16() &&
+         getUniformValue(bias.value) != -INFINITY))
+      return {};
+
+  // The last batch dimension of the most finely split scores counts as heads.
+  ArrayRef<int64_t> batch = shapeOf(scores->product).drop_back(2);
+  ArrayRef<int64_t> finest = batch;
+  for (const Bias &bias : scores->biases)
+    if (bias.shape.size() - 2 > finest.size())
+      finest = bias.shape.drop_back(2);
+  int64_t heads = finest.empty() ? 1 : finest.back();
+  Shape groups = {llvm::product_of(batch) / heads, heads};
+
+  auto operand = [&](Value value, ArrayRef<int64_t> from,
+                     ArrayRef<int64_t> order) {
+    Value grouped = regroupBatch(value, from, groups, b);
+    Shape shape(shapeOf(grouped));
+    llvm::copy(groups, shape.begin());
+    return b.transpose(b.broadcast(grouped, shape), order);
+  };
+  Value query = operand(scores->product.getLhs(), batch, {0, 2, 1, 3});
+  Value key = operand(scores->product.getRhs(), batch, {0, 3, 1, 2});
+  Value value = operand(op.getRhs(), shapeOf(op).drop_back(2), {0, 2, 1, 3});
+
+  SmallVector<Value> biases;
+  for (const Bias &bias : llvm::reverse(scores->biases))
+    biases.push_back(regroupBatch(buildBias(bias, element, b),
+                                  bias.shape.drop_back(2), groups, b));
+  while (biases.size() > 2) {
+    Value last = biases.pop_back_val();
+    biases.back() = b.add(biases.back(), last);
+  }
+  Shape shape(shapeOf(query));
+  shape.back() = shapeOf(value).back();
+  Value attention = b.create<AttentionOp>(shape, element, query, key, value,
+                                          biases, APFloat(scores->scale));
+  return b.reshape(b.transpose(attention, {0, 2, 1, 3}), shapeOf(op));
+}
+
+/// Returns what is left of the conjunction `mask` without its causal terms:
+/// null if nothing is, or `mask` itself if it has none.
+static Value dropCausalTerms(Value mask, ArrayRef<int64_t> matrix,
+                             GraphBuilder &b) {
+  if (rankOf(mask) < 2 || shapeOf(mask).take_back(2) != matrix)
+    return mask;
+  if (isCausalMask(mask, /*isInverted=*/false))
+    return {};
+  auto both = mask.getDefiningOp<MapOp>();
+  if (!both || both.getFunction() != Function::And)
+    return mask;
+  Value lhs = dropCausalTerms(both.getOperand(0), matrix, b);
+  Value rhs = dropCausalTerms(both.getOperand(1), matrix, b);
+  if (lhs == both.getOperand(0) && rhs == both.getOperand(1))
+    return mask;
+  if (lhs && rhs)
+    return b.map(Function::And, {lhs, rhs});
+  return lhs ? lhs : rhs;
+}
+
+/// Returns the bias without its causal mask, in the manner of dropCausalTerms.
+static Value dropCausalMask(Value bias, AttentionOp op, GraphBuilder &b) {
+  Shape matrix = {shapeOf(op)[1], shapeOf(op.getKey())[1]};
+  auto select = bias.getDefiningOp<MapOp>();
+  if (!select || select.getFunction() != Function::Select ||
+      shapeOf(bias).take_back(2) != ArrayRef(matrix))
+    return bias;
+  Value mask = select.getOperand(0);
+  bool isInverted = getUniformValue(select.getOperand(1)) != 0.0;
+  Value zero = select.getOperand(isInverted ? 2 : 1);
+  Value fill = select.getOperand(isInverted ? 1 : 2);
+  if (getUniformValue(zero) != 0.0 || !swallowsScores(fill) ||
+      rankOf(mask) == 0)
+    return bias;
+  // With a finite fill, a row that something else masks whole attends to every
+  // key, the later ones too.
+  bool isInfinite = getUniformValue(fill) == -INFINITY;
+  if ((isInfinite || op.getBiases().size() == 1) &&
+      shapeOf(mask).take_back(2) == ArrayRef(matrix) &&
+      isCausalMask(mask, isInverted))
+    return {};
+  if (!isInfinite || isInverted)
+    return bias;
+  Value rest = dropCausalTerms(mask, matrix, b);
+  if (!rest || rest == mask)
+    return rest ? bias : rest;
+  return b.create<MapOp>(shapeOf(b.expandTo(rest, 4)), elementOf(op),
+                         Function::Select, ValueRange{rest, zero, fill});
+}
+
+static Value simplifyBiases(AttentionOp op, GraphBuilder &b) {
+  SmallVector<Value> biases;
+  bool isCausal = op.getCausal();
+  for (Value bias : op.getBiases()) {
+    if (auto broadcast = bias.getDefiningOp<BroadcastOp>())
+      bias = b.expandTo(broadcast.getInput(), 4);
+    if (getUniformValue(bias) == 0.0)
+      continue;
+    Value rest = dropCausalMask(bias, op, b);
+    isCausal |= rest != bias;
+    if (rest)
+      biases.push_back(rest);
+  }
+  if (llvm::equal(biases, op.getBiases()))
+    return {};
+  return b.create<AttentionOp>(shapeOf(op), elementOf(op), op.getQuery(),
+                               op.getKey(), op.getValue(), biases,
+                               op.getScale(), isCausal, op.getZeroMasked());
+}
+
+void autochunk::addAttentionRewrites(RewritePatternSet &patterns) {
+  addRewrite(patterns, foldComparison);
+  addRewrite(patterns, recogniseAttention);
+  addRewrite(patterns, simplifyBiases);
+}

@@ -1,0 +1,152 @@
+//===- Epilogues.cpp - Pointwise ops that a library call can do for free --===//
+//
+//   relu((conv(x, w) - mean) * scale + skip)
+//     =>  conv(x, w * scale) bias (-mean * scale) residual skip then relu
+//
+// Scaled filters are computed during each call, so weights exist only once and
+// may change between calls.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Rewrites.h"
+
+using namespace mlir;
+using namespace autochunk;
+using namespace autochunk::graph;
+
+/// The call of which `value` is the only use, perhaps reshaped, if nothing but
+/// linear terms have been fused into it so far.
+template <typename OpT>
+static OpT getOpenCall(Value value) {
+  auto reshape = value.getDefiningOp<ReshapeOp>();
+  if (reshape && value.hasOneUse())
+    value = reshape.getInput();
+  auto call = value.getDefiningOp<OpT>();
+  if (!call || !value.hasOneUse() || call.getActivation() != Activation::None ||
+      !isa<FloatType>(elementOf(value)) ||
+      elementOf(value) != elementOf(call->getOperand(0)))
+    return nullptr;
+  return call;
+}
+
+static bool isPerChannel(Value operand, Value result) {
+  return rankOf(operand) > 0 && sizeOf(operand) == shapeOf(result).back() &&
+         shapeOf(operand).back() == sizeOf(operand);
+}
+
+/// Like `GraphBuilder::map`, but the result has the type of `peer`.
+static Value mapLike(Value peer, Function function, ArrayRef<Value> inputs,
+                     GraphBuilder &b) {
+  return b.create<MapOp>(shapeOf(peer), elementOf(peer), function, inputs);
+}
+
+namespace {
+template <typename OpT>
+struct Epilogue {
+  explicit Epilogue(OpT call)
+      : call(call), weight(call->getOperand(1)), bias(call.getBias()),
+        residual(call.getResidual()) {}
+
+  bool addTerm(Value term, Function sign, GraphBuilder &b);
+  bool scaleBy(Value factor, Function function, GraphBuilder &b);
+  Value build(GraphBuilder &b);
+
+  OpT call;
+  Value weight, bias, residual;
+  Activation activation = Activation::None;
+};
+} // namespace
+
+template <typename OpT>
+bool Epilogue<OpT>::addTerm(Value term, Function sign, GraphBuilder &b) {
+  if (isPerChannel(term, call)) {
+    term = b.reshape(term, sizeOf(term));
+    Value start = bias ? bias : b.scalar(0, elementOf(call));
+    bias = b.create<MapOp>(shapeOf(term), elementOf(call), sign,
+                           ValueRange{start, term});
+    return true;
+  }
+  if (residual || sign != Function::Add || sizeOf(term) != sizeOf(call) ||
+      elementOf(term) != elementOf(call))
+    return false;
+  residual = b.reshape(term, shapeOf(call));
+  return true;
+}
+
+template <typename OpT>
+bool Epilogue<OpT>::scaleBy(Value factor, Function function, GraphBuilder &b) {
+  // Scaling the filter pays if it is smaller than the result.
+  if (!std::is_same_v<OpT, ConvOp> || residual || !isPerChannel(factor, call) ||
+      sizeOf(weight) > sizeOf(call))
+    return false;
+  Shape column(rankOf(weight), 1);
+  column.front() = sizeOf(factor);
+  weight = mapLike(weight, function, {weight, b.reshape(factor, column)}, b);
+  if (bias)
+    bias =
+        mapLike(bias, function, {bias, b.reshape(factor, sizeOf(factor))}, b);
+  return true;
+}
+
+template <typename OpT>
+Value Epilogue<OpT>::build(GraphBuilder &b) {
+  auto fused = cast<OpT>(b.builder.clone(*call));
+  fused->setOperand(1, weight);
+  if (bias)
+    fused.getBiasMutable().assign(bias);
+  if (residual)
+    fused.getResidualMutable().assign(residual);
+  if (activation != Activation::None)
+    fused.setActivation(activation);
+  return fused;
+}
+
+template <typename OpT>
+static Value fuseInto(MapOp op, unsigned operand, GraphBuilder &b) {
+  Value input = op.getInputs()[operand];
+  OpT call = getOpenCall<OpT>(input);
+  if (!call || input.getType() != op.getType())
+    return {};
+  Epilogue<OpT> epilogue(call);
+  Function function = op.getFunction();
+  Value other = op.getInputs()[op.getInputs().size() - 1 - operand];
+  // A row of the reshaped result need not be a row of the call's.
+  if (sizeOf(other) != sizeOf(op) && shapeOf(op).back() != shapeOf(call).back())
+    return {};
+  if (function == Function::Relu) {
+    epilogue.activation = Activation::Relu;
+  } else if (function == Function::GeluTanh && std::is_same_v<OpT, MatmulOp>) {
+    epilogue.activation = Activation::GeluTanh;
+  } else if (function == Function::Add ||
+             (function == Function::Sub && operand == 0)) {
+    if (!epilogue.addTerm(other, function, b))
+      return {};
+  } else if (function == Function::Mul ||
+             (function == Function::Div && operand == 0)) {
+    if (!epilogue.scaleBy(other, function, b))
+      return {};
+  } else {
+    return {};
+  }
+  return b.reshape(epilogue.build(b), shapeOf(op));
+}
+
+static Value fuseEpilogue(MapOp op, GraphBuilder &b) {
+  // Of two calls, the later takes the earlier's result as its residual.
+  Operation *first = op.getInputs().front().getDefiningOp();
+  Operation *last = op.getInputs().back().getDefiningOp();
+  auto operands = llvm::to_vector(llvm::seq<unsigned>(op.getInputs().size()));
+  if (first && last && first->isBeforeInBlock(last))
+    std::reverse(operands.begin(), operands.end());
+  for (unsigned operand : operands) {
+    if (Value fused = fuseInto<ConvOp>(op, operand, b))
+      return fused;
+    if (Value fused = fuseInto<MatmulOp>(op, operand, b))
+      return fused;
+  }
+  return {};
+}
+
+void autochunk::addEpilogueRewrites(RewritePatternSet &patterns) {
+  addRewrite(patterns, fuseEpilogue);
+}

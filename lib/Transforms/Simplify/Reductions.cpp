@@ -1,0 +1,126 @@
+//===- Reductions.cpp - Norms and softmax as statistics, then apply -------===//
+//
+// Statistics are small and merge across chunks. Once they are known, what is
+// left of a norm or a softmax is pointwise, and so can be chunked at will.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Rewrites.h"
+
+using namespace mlir;
+using namespace autochunk;
+using namespace autochunk::graph;
+
+static Value widen(Value input, GraphBuilder &b) {
+  return b.cast(input, computeType(elementOf(input)));
+}
+
+/// Takes one of the statistics that are stacked along the first dimension.
+static Value unstack(Value stack, int64_t index, GraphBuilder &b) {
+  return b.reshape(b.narrow(stack, 0, index, 1), shapeOf(stack).drop_front());
+}
+
+static Value divideBy(Value input, int64_t count, GraphBuilder &b) {
+  return b.div(input, b.scalarFor(static_cast<double>(count), input));
+}
+
+namespace {
+struct Moments {
+  Value mean, variance;
+};
+} // namespace
+
+static Moments computeMoments(Value input, ArrayRef<int64_t> dims,
+                              GraphBuilder &b) {
+  Value stack = b.reduce(Reducer::Moments, input, dims);
+  Value mean = unstack(stack, 1, b);
+  return {mean,
+          divideBy(unstack(stack, 2, b), sizeOf(input) / sizeOf(mean), b)};
+}
+
+static Value lowerNorm(NormOp op, GraphBuilder &b) {
+  Value input = widen(op.getInput(), b);
+  auto toScale = [&](Value variance) {
+    Value epsilon = b.scalarFor(op.getEpsilon().convertToDouble(), variance);
+    return b.map(Function::Rsqrt, b.add(variance, epsilon));
+  };
+  auto apply = [&](Value mean, Value scale) {
+    return b.create<MapOp>(shapeOf(op), elementOf(op), Function::Mul,
+                           ValueRange{b.sub(input, mean), scale});
+  };
+  auto groups = static_cast<int64_t>(op.getGroups().value_or(1));
+  if (groups == 1) {
+    auto [mean, variance] = computeMoments(input, op.getDims(), b);
+    return apply(mean, toScale(variance));
+  }
+
+  // The pass over the tensor finds each channel's moments, and so runs along
+  // whole rows. The groups' follow by the law of total variance.
+  auto dim = static_cast<int64_t>(*op.getGroupDim());
+  Shape others(op.getDims());
+  llvm::erase(others, dim);
+  Moments channels = computeMoments(input, others, b);
+  Shape flat(shapeOf(channels.mean)), grouped = flat;
+  grouped[dim] /= groups;
+  grouped.insert(grouped.begin() + dim, groups);
+  auto [mean, between] =
+      computeMoments(b.reshape(channels.mean, grouped), dim + 1, b);
+  Value within =
+      b.reduce(Reducer::Mean, b.reshape(channels.variance, grouped), dim + 1);
+  auto perChannel = [&](Value value) {
+    return b.reshape(b.broadcast(value, grouped), flat);
+  };
+  return apply(perChannel(mean), perChannel(toScale(b.add(within, between))));
+}
+
+static Value lowerSoftmax(SoftmaxOp op, GraphBuilder &b) {
+  Value input = widen(op.getInput(), b);
+  Value stack = b.reduce(Reducer::ExpSum, input, op.getDim());
+  Value shifted = b.sub(input, unstack(stack, 0, b)),
+        sum = unstack(stack, 1, b);
+  if (op.getLog())
+    return b.create<MapOp>(shapeOf(op), elementOf(op), Function::Sub,
+                           ValueRange{shifted, b.map(Function::Log, sum)});
+  return b.create<MapOp>(shapeOf(op), elementOf(op), Function::Mul,
+                         ValueRange{b.map(Function::Exp, shifted),
+                                    b.div(b.scalarFor(1, sum), sum)});
+}
+
+/// Leaves only reductions whose partial results merge without loss.
+static Value lowerReduce(ReduceOp op, GraphBuilder &b) {
+  bool isMean = op.getReducer() == Reducer::Mean;
+  if (sizeOf(op.getInput()) == 0 ||
+      (!isMean && !isHalf(elementOf(op.getInput()))))
+    return {};
+  Value result = b.reduce(isMean ? Reducer::Sum : op.getReducer(),
+                          widen(op.getInput(), b), op.getDims());
+  if (isMean)
+    result = divideBy(result, sizeOf(op.getInput()) / sizeOf(op), b);
+  return b.cast(result, elementOf(op));
+}
+
+/// The statistics of a concatenation are those of its parts, each of which can
+/// be taken where that part is produced.
+static Value reduceEachPart(ReduceOp op, GraphBuilder &b) {
+  constexpr size_t kMaxParts = 4;
+  Value input = op.getInput();
+  if (auto cast = input.getDefiningOp<CastOp>())
+    input = cast.getInput();
+  auto concat = input.getDefiningOp<ConcatOp>();
+  if (!concat || op.getReducer() != Reducer::Moments ||
+      concat.getInputs().size() > kMaxParts ||
+      llvm::is_contained(op.getDims(), concat.getDim()))
+    return {};
+  SmallVector<Value> parts;
+  for (Value part : concat.getInputs())
+    parts.push_back(b.reduce(
+        op.getReducer(), b.cast(part, elementOf(op.getInput())), op.getDims()));
+  return b.concat(parts, concat.getDim() + 1);
+}
+
+void autochunk::addReductionRewrites(RewritePatternSet &patterns) {
+  addRewrite(patterns, lowerNorm);
+  addRewrite(patterns, lowerSoftmax);
+  addRewrite(patterns, lowerReduce);
+  addRewrite(patterns, reduceEachPart);
+}

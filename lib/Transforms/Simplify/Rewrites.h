@@ -1,0 +1,60 @@
+//===- Rewrites.h - The parts of the simplify pass ------------------------===//
+
+#ifndef AUTOCHUNK_TRANSFORMS_SIMPLIFY_REWRITES_H
+#define AUTOCHUNK_TRANSFORMS_SIMPLIFY_REWRITES_H
+
+#include "Graph/Builder.h"
+#include "mlir/IR/PatternMatch.h"
+
+namespace autochunk {
+
+/// Removes empty tensors and needless arithmetic, and moves broadcasts late.
+void addCanonicalRewrites(mlir::RewritePatternSet &patterns);
+/// Turns convolutions and products into the forms that the libraries take.
+void addLibraryRewrites(mlir::RewritePatternSet &patterns);
+/// Recognises written-out attention, and causal masks.
+void addAttentionRewrites(mlir::RewritePatternSet &patterns);
+/// Moves scales, biases, residuals and activations into library calls.
+void addEpilogueRewrites(mlir::RewritePatternSet &patterns);
+/// Convolves before upsampling, in place of after.
+void addUpsamplingRewrites(mlir::RewritePatternSet &patterns);
+/// Splits norms and softmax into statistics and their application.
+void addReductionRewrites(mlir::RewritePatternSet &patterns);
+
+/// Moves each transpose down the graph until it cancels or meets a library.
+void sinkTransposes(mlir::Block &body);
+
+/// Whether `mask`, or its negation if `isInverted`, holds for just the keys up
+/// to each query's own position.
+bool isCausalMask(mlir::Value mask, bool isInverted);
+/// The constant that a comparison of known positions gives everywhere, or null.
+mlir::Value foldComparison(graph::MapOp op, graph::GraphBuilder &builder);
+
+/// The number that every element of `value` is, if that is plain to see.
+std::optional<double> getUniformValue(mlir::Value value);
+
+/// Adds `rewrite`, which returns the value to replace an op with, or null.
+template <typename OpT>
+void addRewrite(mlir::RewritePatternSet &patterns,
+                mlir::Value (*rewrite)(OpT, graph::GraphBuilder &)) {
+  struct Pattern : mlir::OpRewritePattern<OpT> {
+    Pattern(mlir::MLIRContext *context, decltype(rewrite) function)
+        : mlir::OpRewritePattern<OpT>(context), function(function) {}
+
+    mlir::LogicalResult
+    matchAndRewrite(OpT op, mlir::PatternRewriter &rewriter) const override {
+      graph::GraphBuilder builder(rewriter, op.getLoc());
+      mlir::Value replacement = function(op, builder);
+      if (replacement)
+        rewriter.replaceOp(op, replacement);
+      return mlir::success(replacement != nullptr);
+    }
+
+    decltype(rewrite) function;
+  };
+  patterns.add<Pattern>(patterns.getContext(), rewrite);
+}
+
+} // namespace autochunk
+
+#endif // AUTOCHUNK_TRANSFORMS_SIMPLIFY_REWRITES_H

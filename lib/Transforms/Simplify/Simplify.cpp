@@ -1,0 +1,77 @@
+//===- Simplify.cpp - The order of the simplifications --------------------===//
+
+#include "Rewrites.h"
+
+#include "autochunk/Analysis/Target.h"
+#include "autochunk/Transforms/Passes.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "mlir/IR/Dominance.h"
+#include "mlir/Transforms/CSE.h"
+#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
+
+namespace autochunk {
+#define GEN_PASS_DEF_SIMPLIFYPASS
+#include "Transforms/Passes.h.inc"
+} // namespace autochunk
+
+using namespace mlir;
+using namespace autochunk;
+using namespace autochunk::graph;
+
+/// Applies the canonical rewrites, and those that `adders` add, to a fixpoint.
+static void rewrite(Block &body,
+                    ArrayRef<void (*)(RewritePatternSet &)> adders = {}) {
+  Operation *function = body.getParentOp();
+  RewritePatternSet patterns(function->getContext());
+  addCanonicalRewrites(patterns);
+  for (auto add : adders)
+    add(patterns);
+  // Each rewrite keeps the meaning, so one that is left undone does no harm.
+  (void)applyPatternsGreedily(function, std::move(patterns),
+                              GreedyRewriteConfig().setUseTopDownTraversal());
+  IRRewriter rewriter(function->getContext());
+  DominanceInfo dominance;
+  eliminateCommonSubExpressions(rewriter, dominance, function);
+}
+
+/// Has each filter loaded in the order in which its convolution reads it. Any
+/// other use of the weight reads that one copy too.
+static void reorderFilters(Block &body) {
+  for (ConvOp conv : body.getOps<ConvOp>()) {
+    auto transpose = conv.getFilter().getDefiningOp<TransposeOp>();
+    auto weight =
+        transpose ? transpose.getInput().getDefiningOp<WeightOp>() : WeightOp();
+    if (!weight || weight.getOrder())
+      continue;
+    OpBuilder builder(weight);
+    GraphBuilder b(builder, weight.getLoc());
+    Value ordered =
+        b.create<WeightOp>(shapeOf(transpose), elementOf(weight),
+                           weight.getKeyAttr(), transpose.getPermutationAttr());
+    weight.replaceAllUsesWith(b.transpose(
+        ordered, invertPermutationVector(transpose.getPermutation())));
+  }
+}
+
+namespace {
+struct Simplify : autochunk::impl::SimplifyPassBase<Simplify> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    Block *body = getMainBody(getOperation());
+    if (!body)
+      return signalPassFailure();
+    if (isFused(*body))
+      return;
+    rewrite(*body);
+    rewrite(*body, {addAttentionRewrites, addLibraryRewrites});
+    if (Target::of(getOperation()).isCuda() && !keepWeightLayout)
+      reorderFilters(*body);
+    sinkTransposes(*body);
+    rewrite(*body, addLibraryRewrites);
+    rewrite(*body, addEpilogueRewrites);
+    rewrite(*body, {addUpsamplingRewrites, addLibraryRewrites});
+    rewrite(*body, addReductionRewrites);
+  }
+};
+} // namespace

@@ -1,0 +1,160 @@
+//===- SinkTransposes.cpp - One layout for a whole stretch of the graph ---===//
+//
+// Importers wrap each convolution in transposes, to and from channels-last:
+//
+//   conv(transpose(relu(transpose(conv(x)))))  =>  conv(relu(conv(x)))
+//
+// One forward walk rewrites op(transpose(x)) as transpose(op'(x)), so that a
+// transpose travels down until the next one cancels it.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Rewrites.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace autochunk;
+using namespace autochunk::graph;
+
+/// The transpose that gives the operand whose layout `op` should follow: its
+/// first largest, unless the program's own input is, whose layout no op chose.
+static TransposeOp findLeader(Operation *op) {
+  if (isa<MatmulOp>(op))
+    return op->getOperand(0).getDefiningOp<TransposeOp>();
+  Value leader = op->getOperand(0);
+  for (Value operand : op->getOperands())
+    if (sizeOf(operand) > sizeOf(leader) ||
+        (sizeOf(operand) == sizeOf(leader) && isa<BlockArgument>(leader)))
+      leader = operand;
+  return leader.getDefiningOp<TransposeOp>();
+}
+
+static bool canPermute(Operation *op, ArrayRef<int64_t> permutation) {
+  if (auto matmul = dyn_cast<MatmulOp>(op))
+    return permutation.back() == std::ssize(permutation) - 1 &&
+           llvm::product_of(shapeOf(matmul.getRhs()).drop_back(2)) == 1 &&
+           !matmul.getResidual();
+  if (auto reduce = dyn_cast<ReduceOp>(op))
+    return getNumStatistics(reduce.getReducer()) == 0;
+  if (auto pool = dyn_cast<PoolOp>(op))
+    return pool.getReducer() != Reducer::ArgMax;
+  return isa<MapOp, CastOp, SliceOp, ConcatOp, PadOp, ResizeOp, NormOp,
+             SoftmaxOp>(op);
+}
+
+/// Restates the attributes of `op` for the source of a transpose.
+static void permuteAttributes(Operation *op, ArrayRef<int64_t> permutation) {
+  SmallVector<int64_t> inverse = invertPermutationVector(permutation);
+  auto reorder = [&](ArrayRef<int64_t> values) {
+    return applyPermutation(values, inverse);
+  };
+  auto rename = [&](ArrayRef<int64_t> dims) {
+    auto renamed = llvm::map_to_vector(
+        dims, [&](int64_t dim) { return permutation[dim]; });
+    llvm::sort(renamed);
+    return renamed;
+  };
+  TypeSwitch<Operation *>(op)
+      .Case<ConcatOp, ResizeOp, SoftmaxOp>(
+          [&](auto op) { op.setDim(permutation[op.getDim()]); })
+      .Case([&](ReduceOp op) { op.setDims(rename(op.getDims())); })
+      .Case([&](NormOp op) {
+        op.setDims(rename(op.getDims()));
+        if (std::optional<uint64_t> dim = op.getGroupDim())
+          op.setGroupDim(permutation[*dim]);
+      })
+      .Case([&](SliceOp op) {
+        op.setStarts(reorder(op.getStarts()));
+        op.setSteps(reorder(op.getSteps()));
+      })
+      .Case([&](PadOp op) {
+        op.setLow(reorder(op.getLow()));
+        op.setHigh(reorder(op.getHigh()));
+      })
+      .Case([&](PoolOp op) {
+        op.setWindow(reorder(op.getWindow()));
+        op.setStrides(reorder(op.getStrides()));
+        op.setDilations(reorder(op.getDilations()));
+        op.setLow(reorder(op.getLow()));
+      });
+}
+
+static Value sinkThrough(Operation *op, ArrayRef<int64_t> permutation,
+                         GraphBuilder &b) {
+  SmallVector<int64_t> inverse = invertPermutationVector(permutation);
+  SmallVector<Value> operands(op->getOperands());
+  for (Value &operand : MutableArrayRef(operands).take_front(
+           isa<MatmulOp>(op) ? 1 : operands.size()))
+    if (rankOf(operand) != 0)
+      operand = b.transpose(operand, inverse);
+  Operation *permuted = b.builder.clone(*op);
+  permuted->setOperands(operands);
+  permuteAttributes(permuted, permutation);
+  Value result = permuted->getResult(0);
+  result.setType(
+      typeOf(result).clone(applyPermutation(shapeOf(result), inverse)));
+  return b.transpose(result, permutation);
+}
+
+/// Reshapes the groups of dimensions in the order in which their outermost
+/// members lie in memory. Within a group, some transposing may remain.
+static Value sinkThroughReshape(ReshapeOp op, ArrayRef<int64_t> permutation,
+                                GraphBuilder &b) {
+  ArrayRef<int64_t> from = shapeOf(op.getInput()), to = shapeOf(op);
+  SmallVector<ReshapeGroup> groups = getReshapeGroups(from, to);
+  auto outermost = [&](ReshapeGroup group) {
+    int64_t position = std::ssize(from);
+    for (int64_t dim = group.from.begin; dim < group.from.end; ++dim)
+      if (from[dim] != 1)
+        position = std::min(position, permutation[dim]);
+    return position;
+  };
+  auto liesBefore = [&](ReshapeGroup x, ReshapeGroup y) {
+    return outermost(x) < outermost(y);
+  };
+  if (llvm::is_sorted(groups, liesBefore))
+    return {};
+  llvm::sort(groups, liesBefore);
+
+  // Dimensions of size 1 that lie in no group go first.
+  auto ordered = [&](int64_t rank, Interval ReshapeGroup::*side) {
+    SmallVector<int64_t> grouped, order;
+    for (ReshapeGroup group : groups)
+      llvm::append_range(grouped,
+                         llvm::seq((group.*side).begin, (group.*side).end));
+    for (int64_t dim = 0; dim < rank; ++dim)
+      if (!llvm::is_contained(grouped, dim))
+        order.push_back(dim);
+    llvm::append_range(order, grouped);
+    return order;
+  };
+  SmallVector<int64_t> toOrder = ordered(std::ssize(to), &ReshapeGroup::to);
+  Value source = b.transpose(op.getInput(),
+                             ordered(std::ssize(from), &ReshapeGroup::from));
+  return b.transpose(b.reshape(source, applyPermutation(to, toOrder)),
+                     invertPermutationVector(toOrder));
+}
+
+void autochunk::sinkTransposes(Block &body) {
+  for (Operation &op : llvm::make_early_inc_range(body.without_terminator())) {
+    TransposeOp leader = op.getNumOperands() ? findLeader(&op) : nullptr;
+    if (!leader)
+      continue;
+    OpBuilder builder(&op);
+    GraphBuilder b(builder, op.getLoc());
+    ArrayRef<int64_t> permutation = leader.getPermutation();
+    Value replacement;
+    if (auto transpose = dyn_cast<TransposeOp>(op))
+      replacement = b.transpose(leader, transpose.getPermutation());
+    else if (auto reshape = dyn_cast<ReshapeOp>(op))
+      replacement = sinkThroughReshape(reshape, permutation, b);
+    else if (canPermute(&op, permutation))
+      replacement = sinkThrough(&op, permutation, b);
+    if (replacement) {
+      op.getResult(0).replaceAllUsesWith(replacement);
+      op.erase();
+    }
+  }
+}
