@@ -66,8 +66,8 @@ static bool writeAll(int file, std::string_view bytes) {
 
 void writeFile(const Path &path, std::span<const std::string_view> pieces) {
   // Renaming would replace a link, a pipe or a device, and not write to it.
-  Path target = std::filesystem::weakly_canonical(path);
-  bool inPlace = std::filesystem::is_other(target);
+  bool inPlace = std::filesystem::is_other(path);
+  Path target = inPlace ? path : std::filesystem::weakly_canonical(path);
   Path draft =
       inPlace ? target : withRandomSuffix(target.parent_path() / ".autochunk-");
   int file = open(draft.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);

@@ -12,7 +12,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <cstring>
+
 #include <numeric>
 
 namespace autochunk::rt {
@@ -140,7 +140,7 @@ static Header takeHeader(std::string_view &bytes) {
     throw Error(AUTOCHUNK_INVALID_FILE, "unsupported .npy version ", version);
   std::string_view field = takeHeaderBytes(bytes, version == 1 ? 2 : 4);
   uint32_t length = 0;
-  std::memcpy(&length, field.data(), field.size());
+  field.copy(reinterpret_cast<char *>(&length), sizeof length);
   return HeaderParser(takeHeaderBytes(bytes, length)).parse();
 }
 

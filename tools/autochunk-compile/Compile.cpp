@@ -9,9 +9,9 @@
 
 #include "Graph/Graph.h"
 #include "Progress.h"
-#include "Runtime/Host.h"
 #include "Runtime/Libraries.h"
 #include "Target/Bundle.h"
+#include "Target/ToolFiles.h"
 #include "Target/Toolchain.h"
 #include "autochunk/Import/Onnx.h"
 #include "autochunk/Target/Emit.h"
@@ -22,16 +22,6 @@
 
 namespace autochunk {
 
-char UnavailableError::ID;
-
-static llvm::Error toError(const std::exception &exception) {
-  const auto *error = dynamic_cast<const rt::Error *>(&exception);
-  if (error && error->getStatus() == AUTOCHUNK_UNAVAILABLE)
-    return llvm::make_error<UnavailableError>(exception.what(),
-                                              llvm::inconvertibleErrorCode());
-  return llvm::createStringError(exception.what());
-}
-
 static rt::Device findDevice(int deviceIndex) {
   try {
     rt::getBackend(rt::Device::Cuda, deviceIndex);
@@ -40,16 +30,6 @@ static rt::Device findDevice(int deviceIndex) {
     if (error.getStatus() != AUTOCHUNK_UNAVAILABLE || deviceIndex != 0)
       throw;
     return rt::Device::Cpu;
-  }
-}
-
-static llvm::Expected<int64_t> getFreeBytes(rt::Device device, int index) {
-  try {
-    return device == rt::Device::Cpu
-               ? rt::getHostFreeBytes()
-               : rt::getBackend(device, index).getFreeBytes();
-  } catch (const std::exception &exception) {
-    return toError(exception);
   }
 }
 
@@ -85,7 +65,10 @@ public:
     }
 
     progress.begin("reading the model");
-    mlir::OwningOpRef<mlir::ModuleOp> module = readModel();
+    auto file = readModelFile(options.input);
+    if (!file)
+      return file.takeError();
+    mlir::OwningOpRef<mlir::ModuleOp> module = parse(std::move(*file));
     if (!module)
       return takeDiagnostics("cannot read " + options.input);
     rt::Path weightsPath = getWeightsPath(*module);
@@ -121,29 +104,22 @@ private:
         llvm::StringRef(summary + '\n' + diagnostics).rtrim());
   }
 
-  mlir::OwningOpRef<mlir::ModuleOp> readModel() {
-    rt::MappedFile file(options.input);
-    llvm::StringRef bytes = file.getBytes();
+  mlir::OwningOpRef<mlir::ModuleOp>
+  parse(std::unique_ptr<llvm::MemoryBuffer> file) {
     if (llvm::StringRef(options.input).ends_with_insensitive(".onnx"))
-      return readOnnx({bytes, options.input});
+      return readOnnx(*file);
     if (!options.dimensions.empty())
       throw rt::Error(AUTOCHUNK_INVALID_ARGUMENT,
                       "--dim applies only to .onnx models");
-    bytes.consume_front("\xEF\xBB\xBF");
-    sources.AddNewSourceBuffer(
-        llvm::MemoryBuffer::getMemBufferCopy(bytes, options.input), {});
+    sources.AddNewSourceBuffer(std::move(file), {});
     return mlir::parseSourceFile<mlir::ModuleOp>(sources, &context);
   }
 
   mlir::OwningOpRef<mlir::ModuleOp> readOnnx(llvm::MemoryBufferRef file) {
-#ifdef AUTOCHUNK_HAS_ONNX
     OnnxImportOptions import{options.dimensions, /*weightsPath=*/""};
     if (!options.noWeights && !options.planOnly)
       import.weightsPath = scratch.emplace().getPath() / rt::files::kWeights;
     return importOnnx(file, context, import);
-#else
-    throw rt::Error(AUTOCHUNK_UNAVAILABLE, "this build cannot read ONNX");
-#endif
   }
 
   /// Empty if the compiled model is to have no weights.

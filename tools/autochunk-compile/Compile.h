@@ -3,6 +3,7 @@
 #ifndef AUTOCHUNK_TOOLS_AUTOCHUNK_COMPILE_COMPILE_H
 #define AUTOCHUNK_TOOLS_AUTOCHUNK_COMPILE_COMPILE_H
 
+#include "Target/Devices.h"
 #include "autochunk/Transforms/Pipeline.h"
 
 #include <optional>
@@ -26,14 +27,6 @@ struct CompileOptions {
 
 /// An error is a MemoryLimitError, an UnavailableError or a plain message.
 llvm::Expected<Report> compile(CompileOptions options);
-
-/// A compiler, library or driver is missing.
-class UnavailableError
-    : public llvm::ErrorInfo<UnavailableError, llvm::StringError> {
-public:
-  using ErrorInfo::ErrorInfo;
-  static char ID; // NOLINT(readability-identifier-naming)
-};
 
 } // namespace autochunk
 

@@ -107,6 +107,7 @@ static int reportFailure(const std::exception &exception, bool json) {
   return isUnavailable ? Unavailable : Failure;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only if printing an error fails.
 int main(int argc, char **argv) {
   bool json = false;
   try {
