@@ -42,8 +42,7 @@ inline Shape toSizes(const Json &values) {
 }
 
 /// Names come from models, and need not be valid UTF-8.
-template <typename AnyJson>
-std::string toText(const AnyJson &value, int indent = -1) {
+inline std::string toText(const Json &value, int indent = -1) {
   return value.dump(indent, ' ', /*ensure_ascii=*/false,
                     Json::error_handler_t::replace);
 }

@@ -13,50 +13,37 @@ namespace autochunk::run {
 using rt::Error;
 using Tensors = std::vector<rt::HostTensor>;
 
-namespace {
+using Flags = std::vector<std::string>;
 
-/// A compiled model's folder, made first if `path` is a .mlir or .onnx file.
-class ModelFolder {
-public:
-  ModelFolder(const rt::Path &model, const Options &options,
-              std::vector<std::string> flags)
-      : path(model) {
-    if (!std::filesystem::is_regular_file(model)) {
-      if (std::filesystem::is_directory(model) &&
-          !(flags.empty() && options.compileFlags.empty()))
-        throw Error(AUTOCHUNK_INVALID_ARGUMENT, model.string(),
-                    " is already compiled, so ",
-                    flags.empty() ? options.compileFlags[0] : flags[0],
-                    " cannot apply to it");
-      return;
-    }
-    rt::Path compiler = rt::getInstallPrefix() / "bin" / "autochunk-compile";
-    if (!rt::findProgram(compiler))
-      throw Error(AUTOCHUNK_UNAVAILABLE, "only compiled models run without ",
-                  compiler.string());
-    path = scratch.emplace().getPath() / "model";
-    flags.insert(flags.begin(),
-                 {compiler, "--json", "-o", path,
-                  "--device-index=" + std::to_string(options.deviceIndex)});
-    flags.insert(flags.end(), options.compileFlags.begin(),
-                 options.compileFlags.end());
-    if (!options.device.empty())
-      flags.push_back("--target=" + options.device);
-    if (options.randomWeights || !options.weights.empty())
-      flags.emplace_back("--no-weights");
-    flags.insert(flags.end(), {"--", model});
-    if (auto [exitCode, output] = rt::runProcess(flags); exitCode != 0)
-      throw CompileFailure(exitCode, output);
-  }
+static void compile(const rt::Path &source, const rt::Path &folder,
+                    const Options &options, Flags flags) {
+  rt::Path compiler = rt::getInstallPrefix() / "bin" / "autochunk-compile";
+  if (!rt::findProgram(compiler))
+    throw Error(AUTOCHUNK_UNAVAILABLE, "only compiled models run without ",
+                compiler.string());
+  flags.insert(flags.begin(),
+               {compiler, "--json", "-o", folder,
+                "--device-index=" + std::to_string(options.deviceIndex)});
+  if (!options.device.empty())
+    flags.push_back("--target=" + options.device);
+  if (options.randomWeights || !options.weights.empty())
+    flags.emplace_back("--no-weights");
+  flags.insert(flags.end(), {"--", source});
+  if (auto [exitCode, output] = rt::runProcess(flags); exitCode != 0)
+    throw CompileFailure(exitCode, output);
+}
 
-  const rt::Path &getPath() const { return path; }
-
-private:
-  std::optional<rt::TemporaryFolder> scratch;
-  rt::Path path;
-};
-
-} // namespace
+/// The compiler's report, which a deployed model may have been stripped of.
+static rt::Json readReport(const rt::Path &folder) {
+  rt::Path path = folder / rt::files::kReport;
+  if (!std::filesystem::exists(path))
+    return rt::Json::object();
+  rt::MappedFile file(path);
+  return rt::blame(path, [&] {
+    return rt::readJson(file.getBytes(),
+                        [](rt::Json report) { return report; });
+  });
+}
 
 static void loadWeights(rt::Model &model, const Options &options) {
   if (options.randomWeights) {
@@ -69,6 +56,29 @@ static void loadWeights(rt::Model &model, const Options &options) {
   } else {
     model.loadWeights(rt::Path(options.weights));
   }
+}
+
+namespace {
+struct LoadedModel {
+  std::unique_ptr<rt::Model> model;
+  rt::Json report;
+};
+} // namespace
+
+/// Compiles `path` first if it is a file. That leaves nothing on the disk, so a
+/// long run may be interrupted.
+static LoadedModel load(rt::Path path, const Options &options, Flags flags) {
+  std::optional<rt::TemporaryFolder> scratch;
+  if (std::filesystem::is_regular_file(path)) {
+    rt::Path source =
+        std::exchange(path, scratch.emplace().getPath() / "model");
+    flags.insert(flags.end(), options.compileFlags.begin(),
+                 options.compileFlags.end());
+    compile(source, path, options, flags);
+  }
+  auto model = std::make_unique<rt::Model>(path, options.deviceIndex);
+  loadWeights(*model, options);
+  return {std::move(model), readReport(path)};
 }
 
 static Tensors getInputs(const rt::Manifest &manifest, const Options &options) {
@@ -94,18 +104,6 @@ getExpected(const rt::Manifest &manifest, const Options &options) {
   return expected;
 }
 
-/// The compiler's report, which a deployed model may have been stripped of.
-static rt::Json readReport(const rt::Path &folder) {
-  rt::Path path = folder / rt::files::kReport;
-  if (!std::filesystem::exists(path))
-    return rt::Json::object();
-  rt::MappedFile file(path);
-  return rt::blame(path, [&] {
-    return rt::readJson(file.getBytes(),
-                        [](rt::Json report) { return report; });
-  });
-}
-
 static int64_t getTotalBytes(const std::vector<rt::TensorSlot> &slots) {
   int64_t bytes = 0;
   for (const rt::TensorSlot &slot : slots)
@@ -115,8 +113,7 @@ static int64_t getTotalBytes(const std::vector<rt::TensorSlot> &slots) {
 
 /// Measures the model, and sets what was planned beside that.
 static Tensors measure(Bench &bench, const rt::Manifest &manifest,
-                       const rt::Path &folder, Results &results) {
-  rt::Json report = readReport(folder);
+                       const rt::Json &report, Results &results) {
   auto get = [&](const char *key) {
     return report.contains(key) && report[key].is_number() ? report[key]
                                                            : rt::Json();
@@ -179,34 +176,40 @@ static void addCheck(Results &results, const rt::TensorSlot &slot,
 static void compareWithBaseline(const rt::Manifest &manifest,
                                 const Tensors &inputs, const Tensors &outputs,
                                 const Options &options, Results &results) {
-  ModelFolder folder(options.compare ? options.model : options.baseline,
-                     options,
-                     /*flags=*/{});
-  rt::Model model(folder.getPath(), options.deviceIndex);
-  const rt::Manifest &other = model.getManifest();
+  auto [model, report] =
+      load(options.compare ? options.model : options.baseline, options,
+           /*flags=*/{});
+  const rt::Manifest &other = model->getManifest();
   constexpr auto kType = &rt::TensorSlot::type;
   if (!std::ranges::equal(manifest.inputs, other.inputs, {}, kType, kType) ||
       !std::ranges::equal(manifest.outputs, other.outputs, {}, kType, kType))
     throw Error(AUTOCHUNK_INVALID_ARGUMENT, options.baseline,
                 " has other inputs or outputs than ", options.model);
-  loadWeights(model, options);
-  Bench bench(model, inputs, options);
-  Tensors expected =
-      measure(bench, other, folder.getPath(), results["baseline"]);
+  Bench bench(*model, inputs, options);
+  Tensors expected = measure(bench, other, report, results["baseline"]);
+  // The first model has already paid for most of that.
+  results["baseline"]["memory"].erase("library_bytes");
   for (size_t i = 0; i < outputs.size(); ++i)
     addCheck(results, manifest.outputs[i], "baseline",
              compare(outputs[i], expected[i]), options);
 }
 
-Results runModel(const Options &options) {
-  if (options.compare && std::filesystem::is_directory(options.model))
+static void refuseCompileFlags(const Options &options) {
+  for (const Flags &flags : {options.limitFlags, options.compileFlags})
+    if (!flags.empty())
+      throw Error(AUTOCHUNK_INVALID_ARGUMENT, options.model,
+                  " is already compiled, so ", flags[0], " cannot apply to it");
+  if (options.compare)
     throw Error(
         AUTOCHUNK_INVALID_ARGUMENT,
         "--compare needs the .mlir or .onnx file; for a compiled model, "
         "name the unchunked one with --baseline");
-  ModelFolder folder(options.model, options, options.limitFlags);
-  auto model =
-      std::make_unique<rt::Model>(folder.getPath(), options.deviceIndex);
+}
+
+Results runModel(const Options &options) {
+  if (std::filesystem::is_directory(options.model))
+    refuseCompileFlags(options);
+  auto [model, report] = load(options.model, options, options.limitFlags);
   const rt::Manifest manifest = model->getManifest();
   std::string_view target = spell(manifest.target.device);
   if (!options.device.empty() && options.device != target)
@@ -216,7 +219,6 @@ Results runModel(const Options &options) {
   Tensors inputs = getInputs(manifest, options);
   auto expected = getExpected(manifest, options);
   auto outputPaths = assignFiles(options.outputs, manifest.outputs, "output");
-  loadWeights(*model, options);
 
   rt::DeviceInfo device = model->getBackend().getInfo();
   Results results = {{"model", options.model},
@@ -229,7 +231,7 @@ Results runModel(const Options &options) {
   Tensors outputs;
   {
     Bench bench(*model, inputs, options);
-    outputs = measure(bench, manifest, folder.getPath(), results);
+    outputs = measure(bench, manifest, report, results);
     if (options.streams > 1)
       results["streams"] = bench.measureStreams();
     if (options.profile) {

@@ -31,7 +31,7 @@ struct Options {
 };
 
 /// What `--json` prints.
-using Results = nlohmann::ordered_json;
+using Results = rt::Json;
 
 /// autochunk-compile has failed, and has said why.
 struct CompileFailure : std::exception {
