@@ -28,6 +28,11 @@ if(TARGET AutoChunkToolchain)
   target_sources(runtime-tests PRIVATE BundleTest.cpp)
   target_link_libraries(runtime-tests PRIVATE AutoChunkToolchain)
 endif()
+if(AUTOCHUNK_BUILD_COMPILER)
+  target_sources(runtime-tests PRIVATE ToolsTest.cpp)
+  add_dependencies(runtime-tests autochunk-compile autochunk-opt
+                   autochunk-translate)
+endif()
 add_test(NAME runtime COMMAND runtime-tests)
 
 # These need Clang, and -fsanitize=fuzzer-no-link among CMAKE_CXX_FLAGS.
@@ -41,6 +46,4 @@ foreach(format Manifest Npy Safetensors)
   endif()
 endforeach()
 
-if(TARGET autochunk_cuda)
-  add_subdirectory(Cuda)
-endif()
+add_subdirectory(Backends)

@@ -5,6 +5,7 @@
 
 #include "Runtime/Files.h"
 #include "Runtime/Manifest.h"
+#include "Runtime/Process.h"
 
 #include <cstring>
 #include <gmock/gmock.h>
@@ -15,6 +16,7 @@ using namespace rt;
 using testing::ElementsAre;
 using testing::HasSubstr;
 namespace fs = std::filesystem;
+using Words = std::vector<std::string>;
 
 inline Path getInput(std::string_view name) { return Path(TEST_INPUTS) / name; }
 
@@ -56,6 +58,20 @@ protected:
     writeFile(path / files::kManifest, manifest.print());
     writeFile(path / files::kProgram, read(program));
     writeFile(path / files::kWeights, read(getInput("weights.safetensors")));
+  }
+
+  /// Returns all that the command prints.
+  std::string execute(const Words &command, int exitCode = 0) {
+    ProcessResult result =
+        runProcess(command, {folder, /*captureErrors=*/true});
+    EXPECT_EQ(result.exitCode, exitCode) << result.output;
+    return result.output;
+  }
+
+  std::string runTool(std::string_view name, Words arguments,
+                      int exitCode = 0) {
+    arguments.insert(arguments.begin(), getInstallPrefix() / "bin" / name);
+    return execute(arguments, exitCode);
   }
 
   TemporaryFolder temporary{fs::temp_directory_path() /

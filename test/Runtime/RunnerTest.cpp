@@ -3,12 +3,9 @@
 #include "Fixture.h"
 #include "Runtime/Json.h"
 #include "Runtime/Npy.h"
-#include "Runtime/Process.h"
 
 namespace autochunk::test {
 namespace {
-
-using Words = std::vector<std::string>;
 
 class Runner : public FolderTest {
 protected:
@@ -18,18 +15,8 @@ protected:
     writeNpy(folder / "row.npy", {{DType::I64, {}}, &kRow});
   }
 
-  /// Returns all that the command prints.
-  std::string execute(const Words &command, int exitCode = 0) {
-    ProcessResult result =
-        runProcess(command, {folder, /*captureErrors=*/true});
-    EXPECT_EQ(result.exitCode, exitCode) << result.output;
-    return result.output;
-  }
-
   std::string run(Words arguments, int exitCode = 0) {
-    arguments.insert(arguments.begin(),
-                     getInstallPrefix() / "bin/autochunk-run");
-    return execute(arguments, exitCode);
+    return runTool("autochunk-run", std::move(arguments), exitCode);
   }
 
   static constexpr float kX[] = {1, 0, 0, 1, 1, 1};

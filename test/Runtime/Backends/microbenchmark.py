@@ -1,6 +1,6 @@
 """Times the CUDA backend's library calls beside PyTorch's, on the shapes of real models.
 
-Usage: python test/Runtime/Cuda/microbenchmark.py [PART_OF_A_NAME...]
+Usage: python test/Runtime/Backends/microbenchmark.py [PART_OF_A_NAME...]
 """
 
 import sys
@@ -95,6 +95,7 @@ def run_pytorch(call):
 
 
 def main(filters):
+    torch.set_default_device("cuda")
     print(f"{'':26} {'ms':>8} {'PyTorch':>8} {'grant MiB':>10} {'tuning s':>9} {'difference':>11}")
     for name, make in CASES.items():
         if filters and not any(part in name for part in filters):

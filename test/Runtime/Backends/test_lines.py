@@ -1,4 +1,4 @@
-"""Scan, argsort and scatter on the CUDA backend, against PyTorch."""
+"""Scan, argsort and scatter on each backend, against PyTorch."""
 
 import math
 
@@ -13,8 +13,8 @@ each_type = pytest.mark.parametrize("dtype", [f32, f64, torch.int8, torch.int64]
 def small_integers(shape, dtype, combiner=None):
     """Values whose sums and products are exact in any order."""
     if combiner == "prod":
-        return (torch.randint(2, shape, device="cuda") * 2 - 1).to(dtype)
-    return torch.randint(-9, 10, shape, device="cuda").to(dtype)
+        return (torch.randint(2, shape) * 2 - 1).to(dtype)
+    return torch.randint(-9, 10, shape).to(dtype)
 
 
 def assert_equal(actual, expected):
@@ -39,7 +39,7 @@ def test_scan(shape, dtype, combiner):
 
 
 def test_half_scan_sums_in_f32():
-    x = torch.ones(1, 4096, 1, dtype=bf16, device="cuda")
+    x = torch.ones(1, 4096, 1, dtype=bf16)
     problem = Scan(DTYPES.index(bf16), *x.shape, COMBINERS.index("sum"))
     assert_equal(Call(problem, [x], torch.empty_like(x)).run(), x.float().cumsum(1))
 
@@ -51,7 +51,7 @@ def test_argsort(shape, dtype, descending):
     x = small_integers(shape, dtype)
     if dtype.is_floating_point:
         x[x == 3] = math.nan
-    output = torch.full(shape, -1, device="cuda")
+    output = torch.full(shape, -1)
     Call(Argsort(DTYPES.index(dtype), *shape, descending), [x], output).run()
     assert_equal(output, x.cpu().argsort(dim=1, descending=descending, stable=True))
 
@@ -65,10 +65,10 @@ def test_scatter(shape, dtype, combiner):
     x = small_integers((outer, length, inner), dtype, combiner)
     updates = small_integers(shape, dtype, combiner)
     if combiner == "replace":
-        indices = torch.rand(x.shape, device="cuda").argsort(1)[:, :count].contiguous()
+        indices = torch.rand(x.shape).argsort(1)[:, :count].contiguous()
         expected = x.scatter(1, indices, updates)
     else:
-        indices = torch.randint(length, shape, device="cuda")
+        indices = torch.randint(length, shape)
         expected = x.cpu().scatter_reduce(1, indices.cpu(), updates.cpu(), combiner)
     indices[:, ::2] -= length
     problem = Scatter(DTYPES.index(dtype), outer, length, count, inner, COMBINERS.index(combiner))
@@ -76,7 +76,7 @@ def test_scatter(shape, dtype, combiner):
 
 
 def test_scatter_skips_indices_out_of_range():
-    x = torch.zeros(4, device="cuda")
-    indices = torch.tensor([4, -5, 1, 2**62], device="cuda")
+    x = torch.zeros(4)
+    indices = torch.tensor([4, -5, 1, 2**62])
     problem = Scatter(DTYPES.index(f32), 1, 4, 4, 1, COMBINERS.index("sum"))
     assert Call(problem, [x, indices, x + 1], x + 9).run().tolist() == [0, 1, 0, 0]

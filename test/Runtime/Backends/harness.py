@@ -1,4 +1,4 @@
-"""Makes single library calls on the CUDA backend, with PyTorch's tensors as operands.
+"""Makes single library calls on a backend, with tensors on PyTorch's default device as operands.
 
 The structures mirror include/autochunk/Runtime/Problems.h. Each builder returns a
 `Call` on random operands, which also knows how PyTorch computes the same result.
@@ -10,6 +10,7 @@ import math
 import os
 from pathlib import Path
 
+import pytest
 import torch
 from torch.nn import functional
 
@@ -26,6 +27,14 @@ ACTIVATIONS = {
 }
 COMBINERS = ["replace", "sum", "prod", "amax", "amin"]
 GUARD_BYTES = 4096
+
+# Relative L2 errors: a few roundings to each type.
+TOLERANCES = {f16: 1e-3, bf16: 8e-3, f32: 5e-6, f64: 1e-13}
+TF32_TOLERANCE = 1e-3
+
+
+def only_on(device):
+    return pytest.mark.parametrize("device", [device], indirect=True)
 
 
 def struct(kind, *groups):
@@ -72,7 +81,7 @@ Header = struct(None, (i32, "problemKind"), (ctypes.c_void_p, "problem"), (i64, 
 
 @functools.cache
 def library():
-    harness = ctypes.CDLL(str(LIBRARIES / "libautochunk_cuda_harness.so"))
+    harness = ctypes.CDLL(str(LIBRARIES / "libautochunk_harness.so"))
     harness.getGrant.restype = i64
     harness.createExecutor.restype = harness.run.restype = ctypes.c_char_p
     harness.run.argtypes = [ctypes.c_void_p] * 7
@@ -90,17 +99,17 @@ class Call:
     def __init__(self, problem, inputs, output, reference=None):
         self.problem, self.inputs, self.output, self.reference = problem, inputs, output, reference
         self.header = Header(problem.kind, ctypes.addressof(problem))
-        self.grant(library().getGrant(ctypes.byref(self.header)))
+        device = int(output.is_cuda)
+        self.grant(library().getGrant(ctypes.byref(self.header), device))
         self.executor = ctypes.c_void_p()
-        backend = bytes(LIBRARIES / "libautochunk_cuda.so")
-        check(library().createExecutor(backend, ctypes.byref(self.executor)))
+        check(library().createExecutor(device, ctypes.byref(self.executor)))
 
     def __del__(self):
         library().destroyExecutor(self.executor)
 
     def grant(self, size):
         self.header.workspaceBytes = size
-        self.workspace = torch.full((size + GUARD_BYTES,), 255, dtype=torch.uint8, device="cuda")
+        self.workspace = torch.full((size + GUARD_BYTES,), 255, dtype=torch.uint8)
         return self
 
     def run(self, output=None, seconds=None):
@@ -114,7 +123,7 @@ class Call:
                 inputs,
                 output.data_ptr(),
                 self.workspace.data_ptr(),
-                torch.cuda.current_stream().cuda_stream,
+                torch.cuda.current_stream().cuda_stream if output.is_cuda else None,
                 seconds,
             )
         )
@@ -140,9 +149,16 @@ class Call:
         return self.output, expected
 
 
+def assert_matches(call):
+    actual, expected = call.compare()
+    assert torch.equal(actual.isnan(), expected.isnan())
+    error = (actual - expected).nan_to_num().norm() / expected.nan_to_num().norm()
+    assert error < (TF32_TOLERANCE if call.problem.allowTF32 else TOLERANCES[actual.dtype])
+
+
 def random(shape, dtype, offset=0, scale=1.0):
     """A normal sample that starts `offset` elements past an aligned address."""
-    storage = torch.empty(math.prod(shape) + offset, dtype=dtype, device="cuda")
+    storage = torch.empty(math.prod(shape) + offset, dtype=dtype)
     return storage.normal_(std=scale)[offset:].view(shape)
 
 
@@ -164,8 +180,12 @@ def make_epilogue(shape, dtype, bias, residual, activation, offset):
 
 
 def conv(dtype, shape, channels, window, *, stride=1, dilation=1, pads=None, groups=1,
-         bias=True, residual=None, activation=None, tf32=False, offset=0):  # fmt: skip
-    """`shape` is [batch, spatial..., channels]; `pads` has a (low, high) for each spatial."""
+         bias=True, residual=None, activation=None, tf32=False, offset=0,
+         filter_order=None):  # fmt: skip
+    """`shape` is [batch, spatial..., channels]; `pads` has a (low, high) for each spatial.
+
+    `filter_order` lists the filter's dimensions from outermost to innermost in memory.
+    """
     batch, *sizes, depth = shape
     rank = len(sizes)
     window = (window,) * rank if isinstance(window, int) else window
@@ -176,6 +196,8 @@ def conv(dtype, shape, channels, window, *, stride=1, dilation=1, pads=None, gro
     ]
     fan_in = math.prod(window) * depth // groups
     weight = random((channels, *window, depth // groups), dtype, offset, fan_in**-0.5)
+    if filter_order:
+        weight = torch.empty_permuted(weight.shape, filter_order, dtype=dtype).copy_(weight)
     terms, output, flags, finish = make_epilogue(
         (batch, *outputs, channels), dtype, bias, residual, activation, offset
     )
@@ -238,7 +260,7 @@ def attention(dtype, batch, heads, queries, size, *, keys=None, key_heads=None, 
         k, v = (x.repeat_interleave(heads // key_heads, 2) for x in (k, v))
         scores = sum(biases, torch.einsum("bqhd,bkhd->bhqk", q, k) * scale)
         if causal:
-            hidden = torch.ones(queries, keys, dtype=torch.bool, device="cuda").triu(1)
+            hidden = torch.ones(queries, keys, dtype=torch.bool).triu(1)
             scores = scores.masked_fill(hidden, -math.inf)
         weights = scores.softmax(-1)
         if zero_masked:

@@ -1,20 +1,30 @@
-"""Convolution, products and attention on the CUDA backend, against PyTorch in f64."""
+"""Convolution, products and attention on each backend, against PyTorch in f64."""
 
+import itertools
 import math
 import re
 
 import pytest
 import torch
-from harness import attention, bf16, conv, f16, f32, f64, matmul, random
-
-# Relative L2 errors: a few roundings to each type.
-TOLERANCES = {f16: 1e-3, bf16: 8e-3, f32: 5e-6, f64: 1e-13}
-TF32_TOLERANCE = 1e-3
+from harness import (
+    FLOATS,
+    assert_matches,
+    attention,
+    bf16,
+    conv,
+    f16,
+    f32,
+    f64,
+    matmul,
+    only_on,
+    random,
+)
 
 each_precision = pytest.mark.parametrize(
-    ("dtype", "tf32"),
-    [(f16, False), (bf16, False), (f32, False), (f32, True), (f64, False)],
-    ids=["f16", "bf16", "f32", "tf32", "f64"],
+    ("device", "dtype", "tf32"),
+    [*itertools.product(["cpu", "cuda"], FLOATS, [False]), ("cuda", f32, True)],
+    indirect=["device"],
+    ids=str,
 )
 
 
@@ -24,13 +34,6 @@ def each(cases):
 
 def case(*args, **options):
     return args, options
-
-
-def assert_matches(call):
-    actual, expected = call.compare()
-    assert torch.equal(actual.isnan(), expected.isnan())
-    error = (actual - expected).nan_to_num().norm() / expected.nan_to_num().norm()
-    assert error < (TF32_TOLERANCE if call.problem.allowTF32 else TOLERANCES[actual.dtype])
 
 
 IMAGE = (2, 19, 23, 32)
@@ -67,6 +70,7 @@ def test_conv(dtype, tf32, args, options):
     assert_matches(conv(dtype, *args, tf32=tf32, **options))
 
 
+@only_on("cuda")
 def test_conv_past_32_bit_indices():
     call = conv(bf16, (1, 8200, 4100, 64), 64, 3, residual="apart")
     x, weight, bias, residual = call.inputs
@@ -124,8 +128,6 @@ ATTENTIONS = {
     "bias of a query": case(1, 2, 70, 8, biases=[(1, 1, 70, 1)]),
     "negative scale": case(1, 2, 70, 32, scale=-0.2),
     "misaligned": case(2, 2, 70, 32, biases=[(1, 1, 70, 70)], offset=1),
-    "wide head": case(2, 1, 300, 512, keys=4500),
-    "wide and causal": case(1, 1, 4200, 264, causal=True),
     "wide with biases": case(
         2, 4, 50, 200, keys=2101, key_heads=2, value_size=9, biases=[(2, 1, 1, 2101), (50, 2101)]
     ),
@@ -143,9 +145,22 @@ def test_attention(dtype, tf32, args, options):
     assert_matches(call)
 
 
+@only_on("cuda")
+@pytest.mark.parametrize(("dtype", "tf32"), [*((d, False) for d in FLOATS), (f32, True)], ids=str)
+@each(
+    {
+        "wide head": case(2, 1, 300, 512, keys=4500),
+        "wide and causal": case(1, 1, 4200, 264, causal=True),
+    }
+)
+def test_attention_in_several_blocks(dtype, tf32, args, options):
+    test_attention(dtype, tf32, args, options)
+
+
 @pytest.mark.parametrize(
     ("dtype", "size", "causal"), [(f16, 64, False), (bf16, 64, True), (bf16, 256, False)], ids=str
 )
+@only_on("cuda")
 def test_attention_large_enough_for_cudnn(dtype, size, causal):
     assert_matches(attention(dtype, 2, 4, 3001, size, keys=3077, key_heads=2, causal=causal))
 
@@ -156,8 +171,8 @@ def test_attention_with_rising_scores(dtype, tf32, size):
     call = attention(dtype, 1, 2, 70, size, keys=900, scale=1.0, tf32=tf32)
     q, k, _ = call.inputs
     # Whole numbers, so that scores are exact. Some rows climb gently, and some jump.
-    q.zero_()[..., 0] = torch.arange(70, device="cuda")[:, None] % 14 - 1
-    k[..., 0] = torch.arange(900, device="cuda")[:, None] // 200
+    q.zero_()[..., 0] = torch.arange(70)[:, None] % 14 - 1
+    k[..., 0] = torch.arange(900)[:, None] // 200
     assert_matches(call)
 
 
@@ -202,6 +217,7 @@ CONTESTS = {
 
 
 @pytest.mark.parametrize("make", CONTESTS.values(), ids=CONTESTS.keys())
+@only_on("cuda")
 def test_every_plan_that_could_win(make, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("AUTOCHUNK_CUDA_LOG", "1")
     assert_matches(make())

@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import attention, conv, f16, f64, matmul
+from harness import attention, conv, f16, f64, matmul, only_on
+
+pytestmark = only_on("cuda")
 
 each_call = pytest.mark.parametrize(
     "make",

@@ -5,10 +5,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Backend.h"
-#include "autochunk/Runtime/Cuda/Workspaces.h"
-
-#include <dlfcn.h>
+#include "Runtime/Libraries.h"
+#include "autochunk/Runtime/Workspaces.h"
 
 using namespace autochunk::rt;
 
@@ -97,21 +95,14 @@ const char *attempt(Action action) {
 
 extern "C" {
 
-int64_t getGrant(const Call *call) {
-  return visitProblem(*call, [](auto &p) { return cuda::workspaceBytes(p); });
+int64_t getGrant(const Call *call, Device device) {
+  return visitProblem(*call,
+                      [&](auto &p) { return workspaceBytes(p, device); });
 }
 
-const char *createExecutor(const char *backendPath, Executor **executor) {
+const char *createExecutor(Device device, Executor **executor) {
   return attempt([&] {
-    static std::unique_ptr<Backend> backend = [&] {
-      void *library = dlopen(backendPath, RTLD_NOW);
-      if (!library)
-        throw std::runtime_error(dlerror());
-      return std::unique_ptr<Backend>(
-          reinterpret_cast<decltype(&autochunkCreateBackend)>(
-              dlsym(library, "autochunkCreateBackend"))(0));
-    }();
-    *executor = backend->createExecutor(program, kArity).release();
+    *executor = getBackend(device, 0).createExecutor(program, kArity).release();
   });
 }
 
