@@ -74,7 +74,7 @@ class Session:
             torch.save([x.cpu() for x in results], self._reference_file)
 
         if self._workload.dtype in ("f16", "bf16"):
-            with contextlib.suppress(torch.OutOfMemoryError):
+            with contextlib.suppress(RuntimeError):  # Too large for the memory, or for a kernel.
                 store(convert(self._workload.build(self._device), torch.float32))
                 return "f32"
             gc.collect()
@@ -87,7 +87,8 @@ class Session:
 
         cold = measure.bytes_outside_allocator(self._device)
         error = self._error(call())
-        call()
+        for _ in range(2):
+            call()
         warm = measure.bytes_outside_allocator(self._device)
         return {
             "error": error,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
 import threading
@@ -17,9 +16,10 @@ from torch.fx.passes.split_module import split_module
 from autochunk._compile import TracedModule
 from autochunk._frontend.capture import find_unsupported
 from autochunk._frontend.mutation import mutates
-from autochunk._module import TRACING_LOCK, without_backward
+from autochunk._module import without_backward
 from autochunk._options import Budget
 from autochunk._structure import Call, flatten
+from autochunk._weights import TRACING_LOCK
 from autochunk.errors import UnsupportedOpError
 
 
@@ -38,20 +38,28 @@ def backend(
     return _Segment(graph, Budget.of(**options))
 
 
-class _WithWeights(nn.Module):
-    """Calls a graph whose arguments include parameters, and holds those as its own."""
+def _role(argument: object) -> str:
+    if isinstance(argument, Tensor):
+        return "weight" if isinstance(argument, nn.Parameter) else "input"
+    return "size"
 
-    def __init__(self, graph: fx.GraphModule, count: int) -> None:
+
+class _WithWeights(nn.Module):
+    """Calls a graph whose arguments include parameters, and holds those as its own.
+
+    The sizes that a dynamic graph takes are kept apart, so that it traces to the
+    same text as a static one and finds the same program in the cache.
+    """
+
+    def __init__(self, graph: fx.GraphModule, roles: Sequence[str] = ()) -> None:
         super().__init__()
         self.graph = graph
-        self.count = count
+        self.roles = roles
 
-    def forward(self, *others: Any) -> Any:
-        rest = iter(others)
-        weights = self._parameters
-        args = [
-            getattr(self, f"w{i}") if f"w{i}" in weights else next(rest) for i in range(self.count)
-        ]
+    def forward(self, inputs: Sequence[Tensor], sizes: Sequence[object]) -> Any:
+        weights = (getattr(self, name) for name in self._parameters)
+        sources = {"weight": weights, "input": iter(inputs), "size": iter(sizes)}
+        args = [next(sources[role]) for role in self.roles]
         with fx.traceback.preserve_node_meta():  # Keeps the model's own source lines.
             return fx.Interpreter(self.graph).run(*args)
 
@@ -61,7 +69,7 @@ class _Segment(nn.Module):
 
     def __init__(self, graph: fx.GraphModule, budget: Budget, *, may_split: bool = True) -> None:
         super().__init__()
-        self._model = _WithWeights(graph, len(graph.graph.find_nodes(op="placeholder")))
+        self._model = _WithWeights(graph)
         # Code outside this graph may view a convolution's result, so strides must stay.
         self._compiled = TracedModule(self._model, budget, may_restride=False)
         self._budget = budget
@@ -71,29 +79,30 @@ class _Segment(nn.Module):
         self._lock = threading.RLock()
 
     def forward(self, *args: Any) -> Any:
-        weights = {f"w{i}": x for i, x in enumerate(args) if isinstance(x, nn.Parameter)}
-        others = [x for x in args if not isinstance(x, nn.Parameter)]
+        tensors = [x for x in args if isinstance(x, Tensor)]
         with self._lock, torch.no_grad():
-            self._model._parameters.clear()
-            self._model._parameters.update(weights)
-            result = self._run(args, others)
+            result = self._run(args, tensors)
         outputs: list[Tensor] = []
         structure = flatten(result, outputs)
-        inputs = [x for x in args if isinstance(x, Tensor)]
-        return structure.fill(iter(without_backward(outputs, inputs)))
+        return structure.fill(iter(without_backward(outputs, tensors)))
 
-    def _run(self, args: Sequence[Any], others: Sequence[Any]) -> Any:
-        if self._splits and (split := self._splits.get(Call.of((), args, {}).key())):
-            return split(*args)
+    def _run(self, args: Sequence[Any], tensors: list[Tensor]) -> Any:
+        sizes = [x for x in args if _role(x) == "size"]
+        if self._splits and (split := self._splits.get(Call.of((), (tensors, sizes), {}).key())):
+            return split(tensors)
+        weights = (x for x in tensors if isinstance(x, nn.Parameter))
+        self._model._parameters.update({f"w{i}": x for i, x in enumerate(weights)})
+        vars(self._model)["roles"] = roles = list(map(_role, args))
         try:
-            return self._compiled(*others)
+            return self._compiled([x for x in tensors if _role(x) == "input"], sizes)
         except UnsupportedOpError as error:
             if not self._may_split:
                 raise
             listing = "".join(f"  {op}\n" for op in error.ops)
         with TRACING_LOCK:
-            call = Call.of((), args, {})
-            split = _split(_WithWeights(self._model.graph, len(args)), call, self._budget)
+            call = Call.of((), (tensors, sizes), {})
+            roles = ["input" if role == "weight" else role for role in roles]
+            split = _split(_WithWeights(self._model.graph, roles), call, self._budget)
         if not self._splits:
             warnings.warn(
                 f"these operators run in PyTorch, as AutoChunk lacks them:\n{listing}"
@@ -102,7 +111,7 @@ class _Segment(nn.Module):
                 stacklevel=1,
             )
         self._splits[call.key()] = split
-        return split(*args)
+        return split(tensors)
 
 
 def _split(model: nn.Module, call: Call, budget: Budget) -> Callable[..., Any]:
@@ -130,8 +139,4 @@ def _split(model: nn.Module, call: Call, budget: Budget) -> Callable[..., Any]:
         if name in compiled and part.graph.output_node().all_input_nodes:
             setattr(parts, name, _Segment(part, budget, may_split=False))
 
-    @functools.wraps(model.forward)
-    def run(*args: Any) -> Any:
-        return result.fill(iter(parts(*Call.of((), args, {}).tensors)))
-
-    return run
+    return lambda tensors: result.fill(iter(parts(*tensors)))

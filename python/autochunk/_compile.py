@@ -12,12 +12,13 @@ from torch._guards import active_fake_mode
 
 from autochunk._compiler import build
 from autochunk._frontend.capture import capture, example_call, parameter_names
-from autochunk._module import TRACING_LOCK, CompiledModule, Variant, device_of
+from autochunk._module import CompiledModule, Variant, device_of
 from autochunk._options import Budget, MemoryLimit, Target
 from autochunk._progress import Progress
 from autochunk._saving import Signature
 from autochunk._structure import Call
 from autochunk._weights import (
+    TRACING_LOCK,
     BorrowedWeights,
     ModelWatch,
     StaleProgramError,

@@ -19,8 +19,8 @@ from pathlib import Path
 from autochunk import _native, _runtime
 from autochunk._options import Budget, Target, automatic_limit
 from autochunk._progress import Progress
-from autochunk._runtime import DamagedModelError, Program
-from autochunk.errors import AutoChunkError, MemoryLimitError
+from autochunk._runtime import Program
+from autochunk.errors import AutoChunkError, DamagedModelError, MemoryLimitError
 from autochunk.report import Report, read_report
 
 _TOOL = "bin/autochunk-compile"
@@ -52,7 +52,7 @@ def build(
             try:
                 if free is None or _suits(read_report(folder), free):
                     return opened(folder)
-            except (DamagedModelError, OSError, ValueError, KeyError, TypeError):
+            except DamagedModelError:
                 shutil.rmtree(folder, ignore_errors=True)
         folder = entry / (f"plan-{free}" if free else "plan")
         _run_compiler(text, [*flags, "-o", str(folder)], progress)
@@ -94,7 +94,8 @@ def _run_compiler(text: str, flags: Sequence[str], progress: Progress) -> None:
             raise AutoChunkError(f"{status}:\n{''.join(log)}") from None
     if failure.get("error") == "memory_limit":
         raise MemoryLimitError(failure["message"], failure["minimum_bytes"])
-    raise AutoChunkError(failure.get("message") or "".join(log))
+    message = failure.get("message") or "".join(log)
+    raise (ValueError if message.startswith("invalid memory limit") else AutoChunkError)(message)
 
 
 def _toolchain() -> list[str]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from autochunk._files import StrPath, staging_folder, write_weights
 from autochunk._frontend.capture import capture, example_call
+from autochunk._weights import TRACING_LOCK
 
 
 def export(
@@ -34,7 +35,8 @@ def export(
         )
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; give the name of a .mlir file")
-    graph = capture(model, example_call(model, args, kwargs))
+    with TRACING_LOCK:
+        graph = capture(model, example_call(model, args, kwargs))
     with staging_folder(path) as folder:
         (folder / path.name).write_text(graph.text(weights_path.name), encoding="ascii")
         if weights:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -36,7 +37,9 @@ def load(path: StrPath, *, device_index: int | None = None) -> CompiledModule:
     if not root.exists():
         raise FileNotFoundError(f"there is no compiled model at {root}")
     if device_index is None:
-        device_index = torch.cuda.current_device() if _is_for_cuda(root) else 0
+        device_index = (
+            torch.cuda.current_device() if _is_for_cuda(root) and torch.cuda.is_available() else 0
+        )
     return LoadedModule(root, root / WEIGHTS_FILE, device_index)
 
 
@@ -55,7 +58,10 @@ def load_mlir(
 
 
 def _is_for_cuda(root: Path) -> bool:
-    return (root / "program.cu").exists() and torch.cuda.is_available()
+    try:
+        return bool(json.loads((root / "manifest.json").read_bytes())["target"]["device"] == "cuda")
+    except (OSError, ValueError, KeyError, TypeError):
+        return False  # The runtime says what is wrong.
 
 
 def _flat_signature(program: Program) -> Signature:
@@ -66,6 +72,22 @@ def _flat_signature(program: Program) -> Signature:
     arguments = sequence(sequence(*[TENSOR] * len(program.inputs)), no_keywords)
     outputs = [TENSOR] * len(program.outputs)
     return Signature(arguments, TENSOR if len(outputs) == 1 else sequence(*outputs))
+
+
+def _read_weights(path: Path, keys: Sequence[str], device: torch.device) -> dict[str, Tensor]:
+    if not keys:
+        return {}
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            # Copies, since the file is mapped and may be overwritten.
+            return {key: file.get_tensor(key).to(device, copy=True) for key in keys}
+    except (OSError, safetensors.SafetensorError) as error:
+        raise AutoChunkError(f"cannot read the weights in {path}: {error}") from error
+
+
+def _example_call(variant: Variant) -> Call:
+    inputs = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in variant.program.inputs]
+    return Call(variant.signature.arguments, inputs)
 
 
 def _describe(names: Sequence[str], call: Call) -> str:
@@ -89,49 +111,30 @@ class LoadedModule(CompiledModule):
         super().__init__(names)
         self.training = False
         self.device = first.device
-        self._accepted: list[str] = []
         weights: dict[str, Tensor] = {}
         for folder, signature, renamed in saved:
             program = first if folder == root else Program(folder, device_index)
             used = [*(spec.name for spec in program.weights), *signature.updates]
             slots = {k: (weights, renamed.get(k, k)) for k in used if isinstance(k, str)}
-            self._read(
-                weights_file, [key for _, key in slots.values() if key not in weights], weights
-            )
+            missing = [key for _, key in slots.values() if key not in weights]
+            weights.update(_read_weights(weights_file, missing, self.device))
+            borrowed = BorrowedWeights(program, slots, self)
             try:
-                variant = Variant(
-                    program, read_report(folder), signature, BorrowedWeights(program, slots, self)
-                )
-                variant.weights.arrange()
-                inputs = [
-                    torch.empty(x.shape, dtype=x.dtype, device="meta") for x in program.inputs
-                ]
-                call = Call(signature.arguments, inputs)
-                self._accepted.append(_describe(names, call))
+                borrowed.arrange()
             except StaleProgramError as error:
                 raise AutoChunkError(f"{weights_file} does not match the model: {error}") from None
-            except (OSError, ValueError, KeyError, TypeError) as error:
-                raise AutoChunkError(f"{folder} is damaged: {error!r}") from error
-            self._variants.setdefault(call.key(), variant)
+            variant = Variant(program, read_report(folder), signature, borrowed)
+            self._variants.setdefault(_example_call(variant).key(), variant)
         self._report = next(iter(self._variants.values())).report
-
-    def _read(self, path: Path, keys: Sequence[str], weights: dict[str, Tensor]) -> None:
-        if not keys:
-            return
-        try:
-            with safetensors.safe_open(path, framework="pt") as file:
-                for key in keys:
-                    # A copy, since the file is mapped and may be overwritten.
-                    weights[key] = file.get_tensor(key).to(self.device, copy=True)
-        except (OSError, safetensors.SafetensorError) as error:
-            raise AutoChunkError(f"cannot read the weights in {path}: {error}") from error
 
     def _variant_for(self, call: Call) -> Variant:
         if (device := device_of(call.tensors) or self.device) != self.device:
             raise AutoChunkError(f"the inputs are on {device}, but the model is on {self.device}")
         if (variant := self._variants.get(call.key())) is None:
+            calls = map(_example_call, self._variants.values())
+            accepted = " and ".join(_describe(self._parameter_names, known) for known in calls)
             raise AutoChunkError(
-                f"the model was compiled for {' and '.join(self._accepted)}, "
+                f"the model was compiled for {accepted}, "
                 f"but was called with {_describe(self._parameter_names, call)}"
             )
         return variant

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +14,9 @@ from autochunk._files import StrPath
 from autochunk._runtime import Program
 from autochunk._saving import Signature, save_programs
 from autochunk._structure import Call
-from autochunk._weights import BorrowedWeights, StaleProgramError
+from autochunk._weights import TRACING_LOCK, BorrowedWeights, StaleProgramError
 from autochunk.errors import AutoChunkError
 from autochunk.report import Report
-
-#: Held while tracing, which swaps a model's tensors for stand-ins, and while weights move.
-TRACING_LOCK = threading.RLock()
 
 
 @dataclass
@@ -33,10 +29,8 @@ class Variant:
     weights: BorrowedWeights
 
     def run(self, tensors: Sequence[Tensor]) -> Any:
-        while (loan := self.weights.lend()) is None:
-            with TRACING_LOCK:
-                self.weights.arrange()
-        outputs = self.program.run(tensors, loan[0])
+        pointers, _kept_alive = self.weights.lend()
+        outputs = self.program.run(tensors, pointers)
         for target in reversed(self.signature.updates):
             if isinstance(target, int):
                 tensors[target].detach().copy_(outputs.pop())

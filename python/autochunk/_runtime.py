@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from autochunk import _native
-from autochunk.errors import AutoChunkError
+from autochunk.errors import AutoChunkError, DamagedModelError
 
 # These mirror include/autochunk/Runtime/autochunk.h.
 _DTYPES = (
@@ -27,10 +27,6 @@ _INPUT_ALIGNMENT, _OUTPUT_ALIGNMENT = 16, 256
 _INPUT, _OUTPUT, _WEIGHT = range(3)
 
 Pointers: TypeAlias = "ctypes.Array[c_void_p]"
-
-
-class DamagedModelError(AutoChunkError):
-    """A compiled model's files are missing or malformed."""
 
 
 _ERRORS = {2: DamagedModelError, 3: DamagedModelError, 6: torch.OutOfMemoryError, 7: IndexError}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import threading
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,6 +21,9 @@ from autochunk.errors import AutoChunkError
 
 #: Where a weight is looked up: a dictionary, and the key in it.
 Slot: TypeAlias = tuple[dict[str, Any], str]
+
+#: Held while tracing, which swaps a model's tensors for stand-ins, and while weights move.
+TRACING_LOCK = threading.RLock()
 
 _is_training = operator.attrgetter("training")
 
@@ -93,6 +97,9 @@ class _Loan(NamedTuple):
     #: The weights that the program cannot read where they lie.
     copied: list[int]
 
+    def holds_for(self, tensors: list[Tensor]) -> bool:
+        return self.guards.check(*tensors) and list(map(Tensor.data_ptr, tensors)) == self.addresses
+
 
 class BorrowedWeights:
     def __init__(self, program: Program, slots: Mapping[str, Slot], model: nn.Module) -> None:
@@ -106,13 +113,12 @@ class BorrowedWeights:
     def _tensors(self) -> list[Any]:
         return list(map(dict.get, self._holders, self._keys))
 
-    def lend(self) -> tuple[Pointers, list[Tensor]] | None:
-        """The addresses and the tensors that back them, or None if `arrange` must run first."""
+    def lend(self) -> tuple[Pointers, list[Tensor]]:
+        """The weights' addresses, and the tensors to keep until the call is on its stream."""
         loan, tensors = self._loan, self._tensors()
-        if loan is None or not loan.guards.check(*tensors):
-            return None
-        if list(map(Tensor.data_ptr, tensors)) != loan.addresses:
-            return None
+        if loan is None or not loan.holds_for(tensors):
+            with TRACING_LOCK:
+                loan, tensors = self.arrange(), self._tensors()
         for i in loan.copied:
             tensors[i] = self._program.weights[i].copy_of(tensors[i], self._program.device)
         return pointers_to(tensors) if loan.copied else loan.pointers, tensors
@@ -122,7 +128,7 @@ class BorrowedWeights:
             if not isinstance(x, Tensor) or (x.shape, x.dtype) != (spec.shape, spec.dtype):
                 raise StaleProgramError(f"{spec.name} must be {spec.dtype} {list(spec.shape)}")
 
-    def arrange(self) -> None:
+    def arrange(self) -> _Loan:
         """Gives each weight the strides that the program expects, in place of its old ones."""
         self.check_types()
         device, specs, tensors = self._program.device, self._program.weights, self._tensors()
@@ -140,6 +146,7 @@ class BorrowedWeights:
                     tensor.data = spec.copy_of(tensor, device)
         guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._loan = _Loan(guards, [x.data_ptr() for x in tensors], pointers_to(tensors), copied)
+        return self._loan
 
 
 def check_device(name: str, weight: Tensor, device: torch.device) -> None:

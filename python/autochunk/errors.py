@@ -8,6 +8,10 @@ class AutoChunkError(RuntimeError):
     """A model could not be exported, compiled, loaded or run."""
 
 
+class DamagedModelError(AutoChunkError):
+    """A compiled model's files are missing or malformed."""
+
+
 class MemoryLimitError(AutoChunkError):
     """No plan fits the limit. `minimum_bytes` is a limit that does compile."""
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from autochunk.errors import DamagedModelError
+
 _T = TypeVar("_T")
 
 
@@ -89,8 +91,12 @@ def read_report(folder: Path) -> Report:
     def region(stored: Mapping[str, Any]) -> Region:
         return make(Region, stored, axes=[make(Axis, axis) for axis in stored["axes"]])
 
-    stored = {"limit_bytes": None} | json.loads((folder / "report.json").read_bytes())
-    return make(Report, stored, regions=list(map(region, stored["regions"])))
+    path = folder / "report.json"
+    try:
+        stored = {"limit_bytes": None} | json.loads(path.read_bytes())
+        return make(Report, stored, regions=list(map(region, stored["regions"])))
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DamagedModelError(f"cannot read {path}: {error!r}") from error
 
 
 def _mebibytes(size: int) -> str:

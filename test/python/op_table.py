@@ -47,7 +47,7 @@ Nor are:
 - control flow that depends on a tensor's values, `torch.cond` included, and indexing with a mask
   (`x[mask]`; assigning one value through a mask works);
 - complex, float8, quantised and sparse tensors, and `view(dtype)`;
-- dropout that is active, and batch norm that updates its running statistics;
+- dropout that is active;
 - convolutions of integers;
 - matrix factorisations and solvers, and most of `torch.special`;
 - mixture-of-experts layers in `transformers`, whose products have sizes that depend on values;

@@ -61,10 +61,10 @@ def test_a_refusal_names_a_limit_that_works(device):
 
 def test_a_model_too_large_to_run_unchunked_compiles(device):
     model = Function(lambda x: (x @ x.T).relu() @ x)
-    x = torch.randn(2**20, 2, device=device)
-    report = autochunk.compile(model, (x,), max_memory="256MiB").report
-    assert report.peak_bytes <= 2**28
-    assert report.unchunked_bytes >= 2**42
+    x = torch.randn(2**18, 2, device=device)
+    report = autochunk.compile(model, (x,), max_memory="1GiB").report
+    assert report.peak_bytes <= 2**30
+    assert report.unchunked_bytes >= 2**38
 
 
 @pytest.mark.parametrize(

@@ -71,8 +71,9 @@ def test_follows_the_model_to_another_type_and_mode(device):
     model, x = convnet(device)
     fast = autochunk.compile(model, (x,))
     assert_matches(fast.double()(x.double()), model(x.double()), tolerance=1e-12)
-    with pytest.raises(autochunk.UnsupportedOpError, match=r"model\.eval"):
-        fast.train()(x.double())
+    twin = copy.deepcopy(model).train()
+    assert_matches(fast.train()(x.double()), twin(x.double()), tolerance=1e-12)
+    assert_matches(model.state_dict(), twin.state_dict(), tolerance=1e-12)
     assert_matches(fast.eval().float()(x), model(x))
 
 

@@ -12,10 +12,17 @@ from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
+#: In training these update their running statistics, though their schemas do not say so.
+_HIDDEN_MUTATORS = ("batch_norm", "native_batch_norm", "instance_norm")
+
 
 def mutates(node: fx.Node) -> bool:
     op = node.target
-    return isinstance(op, OpOverload) and op._schema.is_mutable and op._opname != "detach_"
+    if not isinstance(op, OpOverload):
+        return False
+    if op._opname in _HIDDEN_MUTATORS:
+        return node.args[3] is not None and bool(node.args[5])
+    return op._schema.is_mutable and op._opname != "detach_"
 
 
 def _out_of_place(op: OpOverload) -> OpOverload | None:
@@ -24,7 +31,12 @@ def _out_of_place(op: OpOverload) -> OpOverload | None:
     variant: OpOverload | None = getattr(
         getattr(torch.ops.aten, name, None), op._overloadname, None
     )
-    if variant is None or variant._schema.is_mutable or torch.Tag.inplace_view in op.tags:
+    if (
+        variant is None
+        or variant is op
+        or variant._schema.is_mutable
+        or torch.Tag.inplace_view in op.tags
+    ):
         return None
     types = [[str(a.type) for a in each._schema.arguments] for each in (op, variant)]
     return variant if op.namespace == "aten" and types[0] == types[1] else None
