@@ -22,13 +22,16 @@
 
 namespace autochunk {
 
-static rt::Device findDevice(int deviceIndex) {
+static rt::Device findDevice(int deviceIndex, bool quiet) {
   try {
     rt::getBackend(rt::Device::Cuda, deviceIndex);
     return rt::Device::Cuda;
   } catch (const rt::Error &error) {
     if (error.getStatus() != AUTOCHUNK_UNAVAILABLE || deviceIndex != 0)
       throw;
+    if (!quiet)
+      llvm::errs() << "autochunk-compile: choosing the CPU: " << error.what()
+                   << '\n';
     return rt::Device::Cpu;
   }
 }
@@ -100,6 +103,10 @@ public:
 
 private:
   llvm::Error takeDiagnostics(const std::string &summary) {
+    // What MLIR prints before an error that has no location says nothing.
+    constexpr std::string_view kNowhere = "<unknown>:0: error: ";
+    for (size_t at; (at = diagnostics.find(kNowhere)) != std::string::npos;)
+      diagnostics.erase(at, kNowhere.size());
     return llvm::createStringError(
         llvm::StringRef(summary + '\n' + diagnostics).rtrim());
   }
@@ -185,8 +192,9 @@ llvm::Expected<Report> compile(CompileOptions options) {
     if (!options.device && !options.arch.empty())
       options.device =
           options.arch.starts_with("sm_") ? rt::Device::Cuda : rt::Device::Cpu;
-    rt::Device device =
-        options.device ? *options.device : findDevice(options.deviceIndex);
+    rt::Device device = options.device
+                            ? *options.device
+                            : findDevice(options.deviceIndex, options.quiet);
     options.pipeline.device = device;
     options.pipeline.freeBytes = [device, index = options.deviceIndex] {
       return getFreeBytes(device, index);

@@ -10,65 +10,66 @@ using namespace autochunk;
 namespace cl = llvm::cl;
 namespace json = llvm::json;
 
-static cl::OptionCategory category("Options");
+namespace {
+struct Flags {
+  CompileOptions getOptions() const;
 
-static cl::opt<std::string> input(cl::Positional, cl::Required,
-                                  cl::desc("<model.mlir or model.onnx>"),
-                                  cl::cat(category));
-static cl::opt<std::string> output("o", cl::value_desc("folder"),
-                                   cl::desc("Where the compiled model goes"),
-                                   cl::cat(category));
-static cl::opt<rt::Device>
-    target("target", cl::desc("The default is cuda where a GPU is usable"),
-           cl::values(clEnumValN(rt::Device::Cuda, "cuda", "An NVIDIA GPU"),
-                      clEnumValN(rt::Device::Cpu, "cpu", "The processor")),
-           cl::cat(category));
-static cl::opt<std::string>
-    maxMemory("max-memory", cl::value_desc("limit"),
-              cl::desc("Such as 512MiB, 1048576, 40%, min or auto"),
-              cl::cat(category));
-static cl::opt<double>
-    maxSlowdown("max-slowdown", cl::init(PipelineOptions().maxSlowdown),
-                cl::desc("How much slower a `min` plan may be (default 2)"),
-                cl::cat(category));
-static cl::opt<bool> convTF32("conv-tf32",
-                              cl::desc("Allow TF32 in convolutions"),
-                              cl::cat(category));
-static cl::opt<bool>
-    matmulTF32("matmul-tf32", cl::desc("Allow TF32 in products and attention"),
-               cl::cat(category));
-static cl::opt<bool> keepWeightLayout("keep-weight-layout",
-                                      cl::desc("Keep every weight row-major"),
-                                      cl::cat(category));
-static cl::opt<std::string>
-    weights("weights", cl::value_desc("file"),
-            cl::desc("A safetensors file or sharded index"), cl::cat(category));
-static cl::opt<bool> noWeights("no-weights",
-                               cl::desc("Read and store no weights"),
-                               cl::cat(category));
-static cl::list<std::string>
-    dimensions("dim", cl::CommaSeparated, cl::value_desc("name=size"),
-               cl::desc("Bind a symbolic dimension of an ONNX model"),
-               cl::cat(category));
-static cl::opt<int>
-    deviceIndex("device-index",
-                cl::desc("The GPU that `auto` and the default --arch refer to"),
-                cl::cat(category));
-static cl::opt<std::string>
-    arch("arch",
-         cl::desc("Such as sm_90 or x86-64-v3; this machine's by default"),
-         cl::cat(category));
-static cl::opt<bool> planOnly("plan-only",
-                              cl::desc("Print the report and write nothing"),
-                              cl::cat(category));
-static cl::opt<bool>
-    printJson("json", cl::desc("Print the report, or the failure, as JSON"),
-              cl::cat(category));
-static cl::opt<bool> quiet("quiet",
-                           cl::desc("Print no progress, and no report as text"),
-                           cl::cat(category));
+  cl::OptionCategory category{"Options"};
+  cl::opt<std::string> input{cl::Positional, cl::Required,
+                             cl::desc("<model.mlir or model.onnx>"),
+                             cl::cat(category)};
+  cl::opt<std::string> output{"o", cl::value_desc("folder"),
+                              cl::desc("Where the compiled model goes"),
+                              cl::cat(category)};
+  cl::opt<rt::Device> target{
+      "target", cl::desc("The default is cuda where a GPU is usable"),
+      cl::values(clEnumValN(rt::Device::Cuda, "cuda", "An NVIDIA GPU"),
+                 clEnumValN(rt::Device::Cpu, "cpu", "The processor")),
+      cl::cat(category)};
+  cl::opt<std::string> maxMemory{
+      "max-memory", cl::value_desc("limit"),
+      cl::desc("Such as 512MiB, 1048576, 40%, min or auto"), cl::cat(category)};
+  cl::opt<double> maxSlowdown{
+      "max-slowdown", cl::init(PipelineOptions().maxSlowdown),
+      cl::desc("How much slower a `min` plan may be (default 2)"),
+      cl::cat(category)};
+  cl::opt<bool> convTF32{"conv-tf32", cl::desc("Allow TF32 in convolutions"),
+                         cl::cat(category)};
+  cl::opt<bool> matmulTF32{"matmul-tf32",
+                           cl::desc("Allow TF32 in products and attention"),
+                           cl::cat(category)};
+  cl::opt<bool> keepWeightLayout{"keep-weight-layout",
+                                 cl::desc("Keep every weight row-major"),
+                                 cl::cat(category)};
+  cl::opt<std::string> weights{"weights", cl::value_desc("file"),
+                               cl::desc("A safetensors file or sharded index"),
+                               cl::cat(category)};
+  cl::opt<bool> noWeights{"no-weights", cl::desc("Read and store no weights"),
+                          cl::cat(category)};
+  cl::list<std::string> dimensions{
+      "dim", cl::CommaSeparated, cl::value_desc("name=size"),
+      cl::desc("Bind a symbolic dimension of an ONNX model"),
+      cl::cat(category)};
+  cl::opt<int> deviceIndex{
+      "device-index",
+      cl::desc("The GPU that `auto` and the default --arch refer to"),
+      cl::cat(category)};
+  cl::opt<std::string> arch{
+      "arch", cl::desc("Such as sm_90 or x86-64-v3; this machine's by default"),
+      cl::cat(category)};
+  cl::opt<bool> planOnly{"plan-only",
+                         cl::desc("Print the report and write nothing"),
+                         cl::cat(category)};
+  cl::opt<bool> printJson{"json",
+                          cl::desc("Print the report, or the failure, as JSON"),
+                          cl::cat(category)};
+  cl::opt<bool> quiet{"quiet",
+                      cl::desc("Print no progress, and no report as text"),
+                      cl::cat(category)};
+};
+} // namespace
 
-static CompileOptions getOptions() {
+CompileOptions Flags::getOptions() const {
   CompileOptions options;
   options.input = input;
   options.output = output;
@@ -81,7 +82,7 @@ static CompileOptions getOptions() {
     options.device = target;
   options.deviceIndex = deviceIndex;
   options.arch = arch;
-  options.dimensions = dimensions;
+  options.dimensions.assign(dimensions.begin(), dimensions.end());
   options.weights = weights;
   options.noWeights = noWeights;
   options.planOnly = planOnly;
@@ -90,7 +91,7 @@ static CompileOptions getOptions() {
 }
 
 /// Returns the exit code.
-static int reportFailure(llvm::Error error) {
+static int reportFailure(llvm::Error error, bool printJson) {
   int exitCode = 1;
   json::Object failure{{"error", "failed"}};
   std::string message = toStringWithoutConsuming(error);
@@ -114,18 +115,19 @@ static int reportFailure(llvm::Error error) {
 
 int main(int argc, char **argv) {
   llvm::InitLLVM init(argc, argv);
-  cl::HideUnrelatedOptions(category);
+  Flags flags;
+  cl::HideUnrelatedOptions(flags.category);
   cl::SetVersionPrinter(
       [](llvm::raw_ostream &os) { os << "AutoChunk " AUTOCHUNK_VERSION "\n"; });
   cl::ParseCommandLineOptions(
       argc, argv, "Compiles a model to run within a memory limit\n");
 
-  llvm::Expected<Report> report = compile(getOptions());
+  llvm::Expected<Report> report = compile(flags.getOptions());
   if (!report)
-    return reportFailure(report.takeError());
-  if (printJson)
+    return reportFailure(report.takeError(), flags.printJson);
+  if (flags.printJson)
     llvm::outs() << llvm::formatv("{0:2}\n", report->toJSON());
-  else if (!quiet)
+  else if (!flags.quiet)
     report->print(llvm::outs());
   return 0;
 }

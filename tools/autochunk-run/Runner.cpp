@@ -175,7 +175,8 @@ static void addCheck(Results &results, const rt::TensorSlot &slot,
 
 static void compareWithBaseline(const rt::Manifest &manifest,
                                 const Tensors &inputs, const Tensors &outputs,
-                                const Options &options, Results &results) {
+                                Options options, Results &results) {
+  options.device = spell(manifest.target.device);
   auto [model, report] =
       load(options.compare ? options.model : options.baseline, options,
            /*flags=*/{});
