@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile
 from torch.utils import _pytree as pytree
 
 _REPEATS = 7
@@ -68,11 +68,9 @@ def peak_bytes(call: Callable[[], object], device: str) -> int:
         before = torch.cuda.memory_allocated()
         call()
         return torch.cuda.max_memory_allocated() - before
-    with profile(
-        activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True
-    ) as profiler:
+    with profile(use_kineto=True, profile_memory=True) as profiler:
         call()
-    events = profiler.profiler.kineto_results.events()
+    events = profiler.kineto_results.events()
     changes = sorted((e for e in events if e.name() == "[memory]"), key=lambda e: e.start_ns())
     return int(max(itertools.accumulate((e.nbytes() for e in changes), initial=0)))
 
@@ -88,12 +86,12 @@ def bytes_outside_allocator(device: str) -> int:
 
 def kernel_times(call: Callable[[], object]) -> list[dict[str, Any]]:
     """The GPU kernels of one call, costliest first."""
-    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+    with profile(use_kineto=True, use_cpu=False, use_device="cuda") as profiler:
         call()
         torch.cuda.synchronize()
     nanoseconds: Counter[str] = Counter()
     launches: Counter[str] = Counter()
-    for event in profiler.profiler.kineto_results.events():
+    for event in profiler.kineto_results.events():
         if event.device_type().name == "CUDA":
             nanoseconds[event.name()] += event.duration_ns()
             launches[event.name()] += 1

@@ -10,7 +10,6 @@ from typing import TypeAlias
 import torch
 
 from benchmarks.harness import Case, Figures, Harness, Settings
-from benchmarks.plot import plot
 
 Results: TypeAlias = Mapping[Case, Figures]
 
@@ -151,5 +150,7 @@ def run_benchmark(
 
     results = Harness(cases, settings, on_result).run()
     print("\n" + _write(path, results, summarise(results)))
+    from benchmarks.plot import plot  # Here, so that no worker spends time on matplotlib.
+
     plot(path.with_suffix(".json"))
     return int(any(problems(case, results) for case in results))

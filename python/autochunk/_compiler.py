@@ -45,8 +45,8 @@ def build(
         report = dataclasses.replace(report, limit_bytes=free) if free else report
         return Program(folder, target.device.index or 0), report
 
-    progress.stage("waiting for another process that compiles the same model")
-    with _locked(entry):
+    with _locked(entry, progress):
+        progress.stage("looking in the cache")
         # An entry has one plan, or for `auto` one for each amount of free memory met so far.
         for folder in sorted(entry.glob("plan*")):
             try:
@@ -146,10 +146,14 @@ def _temporary_cache(instead_of: Path) -> Path:
 
 
 @contextlib.contextmanager
-def _locked(entry: Path) -> Iterator[None]:
+def _locked(entry: Path, progress: Progress) -> Iterator[None]:
     """Lets one process at a time look into `entry`. The lock dies with its holder."""
     entry.mkdir(exist_ok=True)
     with (entry / "lock").open("w") as lock:
         with contextlib.suppress(OSError):  # Without locks, work is at worst done twice.
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                progress.stage("waiting for another compilation of the same model")
+                fcntl.flock(lock, fcntl.LOCK_EX)
         yield

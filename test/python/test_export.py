@@ -71,6 +71,11 @@ def test_never_runs_the_model(tmp_path):
     assert "tensor<2097152x2097152xf32>" in verify(tmp_path / "model.mlir")
 
 
+def test_a_model_on_the_meta_device_exports_without_weights(tmp_path):
+    autochunk.export(*convnet("meta"), tmp_path / "model.mlir", weights=False)
+    assert "graph.conv" in verify(tmp_path / "model.mlir")
+
+
 class Spectral(nn.Module):
     def forward(self, x):
         return torch.linalg.eigvalsh(x) + torch.rand_like(x)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import inspect
 import logging
 import operator
@@ -82,6 +83,18 @@ class Capture:
             except (RuntimeError, ValueError):
                 return False
         return True
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Tracing makes many objects that all stay alive; scanning them costs a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager
@@ -186,6 +199,7 @@ def _check_outputs(outputs: Sequence[Value], result: Structure) -> None:
         raise AutoChunkError("the model returns no tensor")
 
 
+@_without_collection()
 def capture(model: nn.Module, call: Call) -> Capture:
     traced, result = _export(model, call)
     program = traced if replace_local_mutations(traced.graph_module) else _functionalize(traced)

@@ -126,7 +126,9 @@ class Translator:
         args, kwargs = arguments
         if op._opname == "as_strided":
             args, kwargs = _over_storage(args, examples[0][0], first), {}
-        if _OF_ONE_TYPE.fullmatch(op._opname) and not torch.is_autocast_enabled(first.device.type):
+        device = first.device.type
+        autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        if _OF_ONE_TYPE.fullmatch(op._opname) and not autocast:
             types = {str(x.dtype) for x in pytree.tree_leaves(args) if isinstance(x, Value)}
             if len(types) > 1:
                 raise AutoChunkError(
