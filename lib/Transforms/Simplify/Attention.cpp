@@ -151,8 +151,23 @@ static bool isPlain(MatmulOp op) {
   return op->getNumOperands() == 2 && op.getActivation() == Activation::None;
 }
 
+/// Splits `select(rows, 0, weights)`, with which ONNX's definition of attention
+/// clears fully masked rows, into the weights and the rows. Else gives no rows.
+static std::pair<Value, Value> splitClearedRows(Value value) {
+  auto select = value.getDefiningOp<MapOp>();
+  if (!select || select.getFunction() != Function::Select ||
+      !value.hasOneUse() || getUniformValue(select.getOperand(1)) != 0.0 ||
+      select.getOperand(2).getType() != value.getType())
+    return {value, {}};
+  Value rows = select.getOperand(0);
+  if (rankOf(rows) > 0 && shapeOf(rows).back() != 1)
+    return {value, {}};
+  return {select.getOperand(2), rows};
+}
+
 static Value recogniseAttention(MatmulOp op, GraphBuilder &b) {
-  auto softmax = skipTransparent(op.getLhs()).getDefiningOp<SoftmaxOp>();
+  auto [weights, cleared] = splitClearedRows(op.getLhs());
+  auto softmax = skipTransparent(weights).getDefiningOp<SoftmaxOp>();
   if (!isPlain(op) || !softmax || softmax.getLog() || !softmax->hasOneUse() ||
       rankOf(softmax) < 2 || softmax.getDim() + 1 != shapeOf(softmax).size() ||
       shapeOf(op.getLhs()).drop_back(2) != shapeOf(op).drop_back(2))
@@ -202,7 +217,10 @@ static Value recogniseAttention(MatmulOp op, GraphBuilder &b) {
   shape.back() = shapeOf(value).back();
   Value attention = b.create<AttentionOp>(shape, element, query, key, value,
                                           biases, APFloat(scores->scale));
-  return b.reshape(b.transpose(attention, {0, 2, 1, 3}), shapeOf(op));
+  Value result = b.reshape(b.transpose(attention, {0, 2, 1, 3}), shapeOf(op));
+  return cleared
+             ? b.map(Function::Select, {cleared, b.scalar(0, element), result})
+             : result;
 }
 
 /// Returns what is left of the conjunction `mask` without its causal terms:
@@ -228,8 +246,13 @@ static Value dropCausalTerms(Value mask, ArrayRef<int64_t> matrix,
 /// Returns the bias without its causal mask, in the manner of dropCausalTerms.
 static Value dropCausalMask(Value bias, AttentionOp op, GraphBuilder &b) {
   Shape matrix = {shapeOf(op)[1], shapeOf(op.getKey())[1]};
-  auto select = bias.getDefiningOp<MapOp>();
+  Value source = bias;
+  if (auto reshape = bias.getDefiningOp<ReshapeOp>())
+    source = reshape.getInput();
+  auto select = source.getDefiningOp<MapOp>();
   if (!select || select.getFunction() != Function::Select ||
+      rankOf(source) < 2 ||
+      shapeOf(bias).take_back(rankOf(source)) != shapeOf(source) ||
       shapeOf(bias).take_back(2) != ArrayRef(matrix))
     return bias;
   Value mask = select.getOperand(0);
@@ -251,15 +274,18 @@ static Value dropCausalMask(Value bias, AttentionOp op, GraphBuilder &b) {
   Value rest = dropCausalTerms(mask, matrix, b);
   if (!rest || rest == mask)
     return rest ? bias : rest;
-  return b.create<MapOp>(shapeOf(b.expandTo(rest, 4)), elementOf(op),
-                         Function::Select, ValueRange{rest, zero, fill});
+  rest = b.expandTo(rest, 4);
+  return b.create<MapOp>(shapeOf(rest), elementOf(op), Function::Select,
+                         ValueRange{rest, zero, fill});
 }
 
 static Value simplifyBiases(AttentionOp op, GraphBuilder &b) {
   SmallVector<Value> biases;
   bool isCausal = op.getCausal();
   for (Value bias : op.getBiases()) {
-    if (auto broadcast = bias.getDefiningOp<BroadcastOp>())
+    // One element stays as it is: a broadcast is its canonical form.
+    if (auto broadcast = bias.getDefiningOp<BroadcastOp>();
+        broadcast && sizeOf(bias) > 1)
       bias = b.expandTo(broadcast.getInput(), 4);
     if (getUniformValue(bias) == 0.0)
       continue;
