@@ -19,7 +19,7 @@ def side_by_side(models):
     """One model that does the work of several, given by name, so that they compile together."""
     graph = onnx.GraphProto()
     for name, model in models.items():
-        graph.MergeFrom(onnx.compose.add_prefix_graph(model.graph, name + "/"))
+        graph.MergeFrom(onnx.compose.add_prefix_graph(model.graph, name + "__"))
     return helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
 
 
