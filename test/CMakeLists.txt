@@ -1,4 +1,5 @@
 add_subdirectory(Runtime)
 if(AUTOCHUNK_BUILD_COMPILER)
   add_subdirectory(Compiler)
+  add_subdirectory(Unit)
 endif()

@@ -7,7 +7,7 @@ autochunk_tablegen(
   GraphInterfaces.h.inc:-gen-op-interface-decls
   GraphInterfaces.cpp.inc:-gen-op-interface-defs)
 autochunk_tablegen(GraphOpsIncGen GraphOps.td GraphOps.h.inc:-gen-op-decls
-                   GraphOps.cpp.inc:-gen-op-defs)
+                   GraphOps.cpp.inc:-gen-op-defs Graph.md:-gen-dialect-doc)
 
 autochunk_add_layer(
   AutoChunkGraph

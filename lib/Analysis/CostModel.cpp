@@ -3,6 +3,8 @@
 #include "autochunk/Analysis/Problems.h"
 #include "autochunk/Runtime/Workspaces.h"
 
+#include <cmath>
+
 using namespace mlir;
 using namespace autochunk;
 using namespace autochunk::graph;
@@ -11,6 +13,7 @@ namespace {
 /// Sustained rates, per second, and fixed costs, in seconds.
 struct Machine {
   double bytes, halfFlops, tf32Flops, floatFlops, doubleFlops;
+  double softmaxElements;
   double kernelLaunch, libraryLaunch;
   /// How many blocks of a product's result are computed at once.
   double blocksInFlight;
@@ -27,11 +30,14 @@ struct Product {
   int64_t batch = 0, rows = 0, columns = 0, depth = 0;
   rt::DType type = rt::DType::F32;
   bool allowTF32 = false;
+  /// How many passes of pointwise work each of rows x depth needs beside that.
+  int64_t softmaxPasses = 0;
 };
 } // namespace
 
-constexpr Machine kGpu{2.7e12, 640e12, 340e12, 45e12, 30e12, 2.5e-6, 4e-6, 132};
-constexpr Machine kCpu{40e9, 300e9, 400e9, 400e9, 50e9, 2e-6, 10e-6, 0.5};
+constexpr Machine kGpu{3e12,   640e12, 300e12, 33e12, 12e12,
+                       2.8e12, 2.5e-6, 4e-6,   132};
+constexpr Machine kCpu{40e9, 300e9, 400e9, 400e9, 50e9, 4e9, 2e-6, 10e-6, 0.5};
 
 static const Machine &getMachine(const Target &target) {
   return target.isCuda() ? kGpu : kCpu;
@@ -59,7 +65,8 @@ static Product asProduct(const rt::AttentionProblem &p) {
           p.headSize + p.valueSize,
           p.causal ? (p.keys + 1) / 2 : p.keys,
           p.type,
-          p.allowTF32};
+          p.allowTF32,
+          1 + p.numBiases};
 }
 
 static Product asProduct(const auto &) { return {}; }
@@ -132,13 +139,21 @@ StepCost CostModel::getCost(ArrayRef<Interval> loops) const {
         auto times = [](auto... factors) {
           return (static_cast<double>(factors) * ...);
         };
-        double lastWave =
-            times(machine.blocksInFlight / 2, std::min(p.rows, kBlock),
-                  std::min(p.columns, kBlock), p.depth, 2);
-        double padded = times(p.batch, llvm::alignTo(p.rows, kLeastRows),
-                              p.columns, p.depth, 2);
+        // The two kinds of work overlap in part.
+        double secondsPerRow =
+            times(p.depth,
+                  std::hypot(times(2, p.columns) /
+                                 machine.getFlops(p.type, p.allowTF32),
+                             times(p.softmaxPasses) / machine.softmaxElements));
+        // A block of attention takes whole rows; others take kBlock columns.
+        double blocksPerRow =
+            p.softmaxPasses ? 1 : std::max(times(p.columns) / kBlock, 1.0);
+        double idleRows =
+            times(machine.blocksInFlight / 2, std::min(p.rows, kBlock)) /
+            blocksPerRow;
         double arithmeticSeconds =
-            (padded + lastWave) / machine.getFlops(p.type, p.allowTF32);
+            secondsPerRow *
+            (times(p.batch, llvm::alignTo(p.rows, kLeastRows)) + idleRows);
         return StepCost{machine.libraryLaunch +
                             std::max(memorySeconds, arithmeticSeconds),
                         times(p.batch, p.rows, p.columns, p.depth, 2),

@@ -9,18 +9,24 @@ using namespace autochunk;
 using llvm::ArrayRef;
 using llvm::SmallVector;
 
-constexpr int64_t kTrips[] = {2,  3,   4,   5,   6,   8,   10,  12, 14,
-                              16, 20,  24,  28,  32,  40,  48,  64, 80,
-                              96, 128, 192, 256, 384, 512, 1024};
-constexpr int64_t kMostTrips = 2048;
+constexpr int64_t kTrips[] = {2,    3,    4,    5,    6,     8,     10,   12,
+                              14,   16,   20,   24,   28,    32,    40,   48,
+                              64,   80,   96,   128,  192,   256,   384,  512,
+                              1024, 2048, 4096, 8192, 16384, 32768, 65536};
 constexpr SweepCost kUnusable{std::numeric_limits<int64_t>::max(), 0};
 
 Tilings::Tilings(const Dataflow &dataflow, Sweep sweep, ArrayRef<NodeId> dying,
                  const Axis *first, ArrayRef<Axis> others)
     : dataflow(dataflow), sweep(std::move(sweep)), dying(dying), first(first),
       others(others) {
-  for (NodeId member : this->sweep.members)
+  // Planning looks at every iteration, so only huge tensors get very many.
+  constexpr int64_t kBytesPerExtraTrip = 4 << 20;
+  int64_t largest = 0;
+  for (NodeId member : this->sweep.members) {
     leastSeconds += dataflow[member]->wholeCost.seconds;
+    largest = std::max(largest, dataflow[member]->getBytes());
+  }
+  mostTrips = std::clamp<int64_t>(largest / kBytesPerExtraTrip, 1600, 1 << 16);
 }
 
 //===----------------------------------------------------------------------===//
@@ -74,7 +80,7 @@ void Tilings::addLadder(ArrayRef<Direction> directions,
                    : INFINITY;
       rung.steps.push_back(step);
     }
-    if (total <= kMostTrips &&
+    if (total <= static_cast<double>(mostTrips) &&
         (ladder.rungs.empty() ||
          rung.steps.back() < ladder.rungs.back().steps.back() ||
          rung.steps.front() < ladder.rungs.back().steps.front()))
@@ -116,7 +122,7 @@ void Tilings::addLadders() {
 Sweep Tilings::tile(const Ladder &ladder, const Rung &rung) const {
   Sweep tiled = sweep;
   for (auto [direction, step] : llvm::zip(ladder.directions, rung.steps)) {
-    int64_t &trips = tiled.trips.emplace_back(kMostTrips);
+    int64_t &trips = tiled.trips.emplace_back(mostTrips);
     for (SweepTarget &target : tiled.targets) {
       int number = direction.axis->getLoop(target.node);
       Loop loop = dataflow[target.node]->rule.loops[number];

@@ -66,6 +66,7 @@ private:
   const Axis *first;
   llvm::ArrayRef<Axis> others;
   double leastSeconds = 0;
+  int64_t mostTrips;
   std::vector<Ladder> ladders;
 };
 

@@ -27,7 +27,8 @@ Position autochunk::delinearize(const Index &flat, ArrayRef<int64_t> shape) {
 KernelBody::KernelBody(ArrayRef<KernelMemory> inputs,
                        ArrayRef<std::string> chunks, int64_t lanes,
                        Definitions &definitions)
-    : inputs(inputs), chunks(chunks), lanes(lanes), definitions(definitions) {}
+    : inputs(inputs), chunks(chunks), lanes(lanes), definitions(definitions),
+      reads(inputs.size()) {}
 
 Expression KernelBody::compute(Value value, const Position &position) {
   std::pair key(value.getAsOpaquePointer(), std::string());
@@ -36,9 +37,8 @@ Expression KernelBody::compute(Value value, const Position &position) {
   auto entry = known.find(key);
   if (entry == known.end()) {
     auto argument = dyn_cast<BlockArgument>(value);
-    Expression computed = argument
-                              ? load(inputs[argument.getArgNumber()], position)
-                              : computeOp(value.getDefiningOp(), position);
+    Expression computed = argument ? load(argument.getArgNumber(), position)
+                                   : computeOp(value.getDefiningOp(), position);
     entry = known.emplace(key, computed).first;
   }
   if (isInLane && entry->second.isVector)
@@ -179,9 +179,10 @@ KernelBody::Address KernelBody::getAddress(const KernelMemory &memory,
   return {pointer, (isAlignedVector ? first : index) - base, isAlignedVector};
 }
 
-Expression KernelBody::load(const KernelMemory &memory,
-                            const Position &position) {
-  auto [pointer, index, isAlignedVector] = getAddress(memory, position, false);
+Expression KernelBody::load(size_t input, const Position &position) {
+  auto [pointer, index, isAlignedVector] =
+      getAddress(inputs[input], position, false);
+  reads[input].push_back(index);
   std::string element = formatv("(&{0}[{1}])", pointer, spell(index));
   if (isAlignedVector)
     return bind({"load<kLanes>" + element, /*isVector=*/true});

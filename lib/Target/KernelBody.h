@@ -53,6 +53,8 @@ public:
   llvm::ArrayRef<KernelParameter> getParameters() const { return parameters; }
   /// A bound on the indices that the code computes.
   int64_t getMagnitude() const { return magnitude; }
+  /// The addresses that the code reads in the input of this number.
+  llvm::ArrayRef<Index> getReads(size_t input) const { return reads[input]; }
   bool checksIndices() const { return usesFault; }
 
   SourceWriter code{2};
@@ -65,7 +67,7 @@ private:
   };
 
   Expression computeOp(mlir::Operation *op, const Position &position);
-  Expression load(const KernelMemory &memory, const Position &position);
+  Expression load(size_t input, const Position &position);
   Expression emit(graph::ConstantOp op, const Position &position);
   Expression emit(graph::IotaOp op, const Position &position);
   Expression emit(graph::MapOp op, const Position &position);
@@ -110,6 +112,7 @@ private:
   bool isInLane = false;
   std::map<std::pair<void *, std::string>, Expression> known;
   llvm::SmallVector<KernelParameter> parameters;
+  std::vector<llvm::SmallVector<Index, 1>> reads;
   int names = 0;
   int64_t magnitude = 0;
   bool usesFault = false;

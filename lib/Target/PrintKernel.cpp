@@ -29,6 +29,8 @@ private:
   FailureOr<Position> getOrigin(unsigned number, size_t rank);
   KernelMemory getMemory(Value value, const Position &origin);
   int64_t chooseLanes(int64_t count);
+  std::optional<size_t> findTransposedDim(size_t innermost);
+  Position spread(int64_t lanes);
   void printMap();
   void printReduction(ReduceOp reduce);
   std::string define(const KernelBody &body, int64_t lanes, int64_t count,
@@ -121,9 +123,59 @@ std::string KernelPrinter::define(const KernelBody &body, int64_t lanes,
   return name + "{" + llvm::join(arguments, ", ") + "}";
 }
 
+/// The result dimension along which a large input lies in memory, if that is
+/// not the result's `innermost`.
+std::optional<size_t> KernelPrinter::findTransposedDim(size_t innermost) {
+  Position position;
+  for (auto [dim, extent, begin] : llvm::enumerate(extents, origin))
+    position.push_back(extent == 1
+                           ? begin
+                           : begin + Index::variable(formatv("d{0}", dim).str(),
+                                                     0, extent - 1));
+  Definitions unused;
+  KernelBody probe(inputs, chunks, /*lanes=*/1, unused);
+  probe.compute(kernel.getRoot(), position);
+  for (auto [number, input] : llvm::enumerate(kernel.getInputs()))
+    for (const Index &address : probe.getReads(number))
+      for (size_t dim = 0; dim < innermost; ++dim) {
+        std::string variable = formatv("d{0}", dim);
+        if (4 * sizeOf(input) >= sizeOf(kernel) &&
+            address.getTerm(variable).str() == variable &&
+            address.dependsOn(formatv("d{0}", innermost).str()))
+          return dim;
+      }
+  return std::nullopt;
+}
+
+/// The position within the tile of each thread's lanes. That is row-major
+/// order, unless the kernel transposes. Then neighbouring threads cover a
+/// patch, whose rows and columns each fill whole sectors of memory.
+Position KernelPrinter::spread(int64_t lanes) {
+  constexpr int64_t kPatchRows = 16, kPatchVectors = 2;
+  Index element = countElements("i", llvm::product_of(extents), lanes);
+  size_t innermost = extents.size() - 1;
+  std::optional<size_t> across = lanes > 1 && extents.back() % lanes == 0
+                                     ? findTransposedDim(innermost)
+                                     : std::nullopt;
+  if (!across)
+    return delinearize(element, extents);
+
+  int64_t rows = std::gcd(extents[*across], kPatchRows);
+  int64_t columns = std::gcd(extents.back(), kPatchVectors * lanes);
+  Shape patched = extents;
+  patched[*across] /= rows;
+  patched.back() /= columns;
+  patched.append({rows, columns});
+  Position position = delinearize(element, patched);
+  Index column = position.pop_back_val(), row = position.pop_back_val();
+  position[*across] = position[*across] * rows + row;
+  position.back() = position.back() * columns + column;
+  return position;
+}
+
 void KernelPrinter::printMap() {
   int64_t count = llvm::product_of(extents), lanes = chooseLanes(count);
-  Position position = delinearize(countElements("i", count, lanes), extents);
+  Position position = spread(lanes);
   for (auto [index, begin] : llvm::zip(position, origin))
     index = index + begin;
   KernelBody body(inputs, chunks, lanes, source.definitions);

@@ -1,7 +1,7 @@
 autochunk_tablegen(
   AutoChunkPassesIncGen
   ${PROJECT_SOURCE_DIR}/include/autochunk/Transforms/Passes.td
-  "Passes.h.inc:-gen-pass-decls:-name=AutoChunk")
+  "Passes.h.inc:-gen-pass-decls:-name=AutoChunk" Passes.md:-gen-pass-doc)
 
 autochunk_add_layer(
   AutoChunkTransforms
@@ -19,6 +19,7 @@ autochunk_add_layer(
           Simplify/Epilogues.cpp
           Simplify/Libraries.cpp
           Simplify/Masks.cpp
+          Simplify/Projections.cpp
           Simplify/Reductions.cpp
           Simplify/Simplify.cpp
           Simplify/SinkTransposes.cpp

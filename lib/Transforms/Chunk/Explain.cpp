@@ -34,38 +34,33 @@ static int64_t getHalo(const Dataflow &dataflow, const Sweep &sweep,
   return std::llround(std::ceil(overlap / 2));
 }
 
-static void describeAxes(const Dataflow &dataflow, const Sweep &sweep,
-                         RegionReport &region) {
+/// The axes are given in terms of the largest tensor that the sweep stores or,
+/// if that is a reduction, of the tensor that it reduces.
+static void describeAxes(const Program &program, const Dataflow &dataflow,
+                         const Sweep &sweep, RegionReport &region) {
   const SweepTarget &target = *llvm::max_element(
       sweep.targets, [&](const SweepTarget &a, const SweepTarget &b) {
         return dataflow[a.node]->getBytes() < dataflow[b.node]->getBytes();
       });
   const Node &node = dataflow[target.node];
-  // A reduced axis is a dimension only of what is reduced.
-  const Read *reduced = nullptr;
-  for (const Read &read : node->rule.reads)
-    if (llvm::all_of(target.axes,
-                     [&](SweepTarget::Axis axis) {
-                       return llvm::is_contained(read.dims,
-                                                 Access::parallel(axis.loop));
-                     }) &&
-        llvm::any_of(target.axes, [&](SweepTarget::Axis axis) {
-          return node->rule.reduces(axis.loop);
-        }))
-      reduced = reduced ? reduced : &read;
-  const Shape &shape =
-      reduced ? dataflow[node.operands[reduced->operand]]->shape : node->shape;
-  region.shape.assign(shape.begin(), shape.end());
+  Value shown = program.getValue(node);
+  SmallVector<Access, 4> dims;
+  for (int64_t dim = 0; dim < graph::rankOf(shown); ++dim)
+    dims.push_back(Access::parallel(dim));
+  if (auto kernel = shown.getDefiningOp<graph::KernelOp>())
+    if (auto reduce = kernel.getRoot().getDefiningOp<graph::ReduceOp>()) {
+      shown = reduce.getInput();
+      dims = reduce.getRule().reads.front().dims;
+    }
+  region.shape = graph::shapeOf(shown).vec();
 
   for (auto [loop, axis, trips] : llvm::enumerate(target.axes, sweep.trips)) {
-    bool reduces = node->rule.reduces(axis.loop);
-    int64_t dimension = reduces ? -1 : axis.loop;
-    if (reduced)
-      dimension = llvm::find(reduced->dims, Access::parallel(axis.loop)) -
-                  reduced->dims.begin();
+    const Access *dim = llvm::find(dims, Access::parallel(axis.loop));
     int64_t extent = node->rule.loops[axis.loop].extent;
-    region.axes.push_back({dimension, extent, axis.chunk, trips,
-                           getHalo(dataflow, sweep, loop, extent), reduces});
+    region.axes.push_back({dim == dims.end() ? -1 : dim - dims.begin(), extent,
+                           axis.chunk, trips,
+                           getHalo(dataflow, sweep, loop, extent),
+                           node->rule.reduces(axis.loop)});
   }
 }
 
@@ -107,7 +102,7 @@ void autochunk::explain(const Program &program, const Plan &plan,
     RegionReport &region = report.regions.emplace_back();
     region.modules = {modules.begin(), modules.end()};
     region.recomputed = {recomputed.begin(), recomputed.end()};
-    describeAxes(dataflow, sweep, region);
+    describeAxes(program, dataflow, sweep, region);
     describeCost(dataflow, sweep, region);
     region.overheadSeconds = std::max(region.seconds - freshSeconds, 0.0);
   }

@@ -16,6 +16,8 @@ void addLibraryRewrites(mlir::RewritePatternSet &patterns);
 void addAttentionRewrites(mlir::RewritePatternSet &patterns);
 /// Moves scales, biases, residuals and activations into library calls.
 void addEpilogueRewrites(mlir::RewritePatternSet &patterns);
+/// Splits a product whose result is only ever sliced into columns.
+void addProjectionRewrites(mlir::RewritePatternSet &patterns);
 /// Convolves before upsampling, in place of after.
 void addUpsamplingRewrites(mlir::RewritePatternSet &patterns);
 /// Splits norms and softmax into statistics and their application.

@@ -26,9 +26,13 @@ static void rewrite(Block &body,
   addCanonicalRewrites(patterns);
   for (auto add : adders)
     add(patterns);
-  // Each rewrite keeps the meaning, so one that is left undone does no harm.
-  (void)applyPatternsGreedily(function, std::move(patterns),
-                              GreedyRewriteConfig().setUseTopDownTraversal());
+  // Each rewrite keeps the meaning, so it is safe to stop two that undo each
+  // other.
+  constexpr int64_t kRewritesPerOp = 64;
+  auto config =
+      GreedyRewriteConfig().setUseTopDownTraversal().setMaxNumRewrites(
+          kRewritesPerOp * std::ssize(body.getOperations()));
+  (void)applyPatternsGreedily(function, std::move(patterns), config);
   IRRewriter rewriter(function->getContext());
   DominanceInfo dominance;
   eliminateCommonSubExpressions(rewriter, dominance, function);
@@ -70,7 +74,8 @@ struct Simplify : autochunk::impl::SimplifyPassBase<Simplify> {
     sinkTransposes(*body);
     rewrite(*body, addLibraryRewrites);
     rewrite(*body, addEpilogueRewrites);
-    rewrite(*body, {addUpsamplingRewrites, addLibraryRewrites});
+    rewrite(*body,
+            {addProjectionRewrites, addUpsamplingRewrites, addLibraryRewrites});
     rewrite(*body, addReductionRewrites);
   }
 };

@@ -76,12 +76,27 @@ constexpr int kBlockThreads = 256, kWarpThreads = 32;
 
 constexpr int64_t ceilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+/// From sm_90 on, a kernel is launched while the one before it still runs,
+/// which hides most of a launch's latency. Each then begins with `awaitTurn`.
+constexpr int kArchitectures[] = {__CUDA_ARCH_LIST__};
+constexpr bool kLaunchesEarly = kArchitectures[0] >= 900;
+
+AC_INLINE void awaitTurn() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
 template <typename... Parameters, typename... Arguments>
 void launch(rt::Context &context, void (*kernel)(Parameters...), dim3 grid,
             dim3 block, Arguments... arguments) {
-  kernel<<<grid, block, 0, static_cast<cudaStream_t>(context.stream())>>>(
-      arguments...);
-  context.checkLaunch(cudaGetLastError());
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{grid,   block,
+                            0,      static_cast<cudaStream_t>(context.stream()),
+                            &early, kLaunchesEarly};
+  context.checkLaunch(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
 template <typename Index>
@@ -95,6 +110,7 @@ template <typename Body>
 __global__
 __launch_bounds__(kBlockThreads) void map(typename Body::Index vectors,
                                           Body body) {
+  awaitTurn();
   auto index = threadNumber<typename Body::Index>();
   if (index < vectors)
     body(index);
@@ -150,15 +166,23 @@ AC_INLINE void reduceSteps(const Body &body, Index group, Index first,
     else
       states[0].add(laneOf(value, lane), position(first, lane));
   }
-  Index taken = 1;
-#pragma unroll 4
-  for (Index step = first + stride; step < steps; step += stride, ++taken) {
-    __builtin_assume(step >= 0);
-    value = body(group, step);
-    AC_FOR_LANES(lane, N)
-    states[lane / kLanesPerState].add(laneOf(value, lane),
-                                      position(step, lane));
-  }
+  Index step = first + stride, taken = 1;
+  // All loads of a batch are in flight before the first is needed.
+  auto addBatches = [&]<int Batch>() {
+    for (; steps - step > (Batch - 1) * stride;
+         step += Batch * stride, taken += Batch) {
+      __builtin_assume(step >= 0 && stride > 0);
+      decltype(value) values[Batch];
+      AC_FOR_LANES(k, Batch) values[k] = body(group, step + k * stride);
+      AC_FOR_LANES(k, Batch) {
+        AC_FOR_LANES(lane, N)
+        states[lane / kLanesPerState].add(laneOf(values[k], lane),
+                                          position(step + k * stride, lane));
+      }
+    }
+  };
+  addBatches.template operator()<N == 1 ? 8 : 4>();
+  addBatches.template operator()<1>();
   AC_FOR_LANES(lane, N / kLanesPerState)
   states[lane].close(int64_t{taken} * kLanesPerState);
 }
@@ -169,6 +193,7 @@ __global__
 __launch_bounds__(kBlockThreads) void reduceRows(Reduction<Reducer> job,
                                                  int team, Body body) {
   using Index = typename Body::Index;
+  awaitTurn();
   int64_t row = threadNumber<int64_t>() >> (__ffs(team) - 1);
   int member = threadIdx.x & (team - 1);
   Reducer state;
@@ -189,6 +214,7 @@ __launch_bounds__(kBlockThreads) void reduceColumns(Reduction<Reducer> job,
   using Index = typename Body::Index;
   constexpr int N = Body::kLanes;
   __shared__ Reducer shared[kBlockThreads * N];
+  awaitTurn();
   Index firstGroup = Index(blockIdx.x) * blockDim.x;
   int width = N * int(op::min<int64_t, int64_t>(blockDim.x,
                                                 job.outputs / N - firstGroup));
@@ -202,10 +228,21 @@ __launch_bounds__(kBlockThreads) void reduceColumns(Reduction<Reducer> job,
     shared[threadIdx.y * width + threadIdx.x * N + lane] = states[lane];
   }
   __syncthreads();
-  for (int column = threadIdx.y * blockDim.x + threadIdx.x; column < width;
-       column += blockDim.x * blockDim.y) {
+  // The rows merge in two rounds, the first shared by as many threads as can.
+  int thread = threadIdx.y * blockDim.x + threadIdx.x,
+      threads = blockDim.x * blockDim.y;
+  int rows = op::min(op::max(threads / width, 1), int(blockDim.y));
+  for (int slot = thread; slot < rows * width; slot += threads) {
+    Reducer state = shared[slot];
+    for (int other = slot + rows * width; other < blockDim.y * width;
+         other += rows * width)
+      state.merge(shared[other]);
+    shared[slot] = state;
+  }
+  __syncthreads();
+  for (int column = thread; column < width; column += threads) {
     Reducer state = shared[column];
-    for (int row = 1; row < blockDim.y; ++row)
+    for (int row = 1; row < rows; ++row)
       state.merge(shared[row * width + column]);
     deliver(job, int64_t{firstGroup} * N + column, state);
   }
@@ -215,6 +252,7 @@ template <typename Reducer>
 __global__
 __launch_bounds__(kBlockThreads) void mergeSplits(Reduction<Reducer> job,
                                                   int team) {
+  awaitTurn();
   int64_t output = threadNumber<int64_t>() >> (__ffs(team) - 1);
   int member = threadIdx.x & (team - 1);
   const Reducer *partials =
@@ -241,7 +279,8 @@ constexpr int getTeam(int64_t most) {
 template <bool AlongRows, typename Reducer, typename Body>
 void launchReduce(rt::Context &context, Reduction<Reducer> job,
                   const Body &body) {
-  constexpr int64_t kEnoughBlocks = 768, kStepsPerThread = 4;
+  // Blocks along columns need many registers, and should all run at once.
+  constexpr int64_t kEnoughBlocks = AlongRows ? 2048 : 384, kStepsPerThread = 4;
   auto splitInto = [&](int64_t blocks, int64_t steps) {
     job.splits =
         min(job.splits, min(kEnoughBlocks / blocks, steps / kStepsPerThread));
@@ -258,8 +297,12 @@ void launchReduce(rt::Context &context, Reduction<Reducer> job,
            body);
   } else {
     int64_t groups = job.outputs / Body::kLanes;
-    int64_t blocks =
-        ceilDiv(groups, max(int64_t{64}, kBlockThreads / job.length));
+    // A small reduction gets narrow blocks, so as to have more of them.
+    int64_t widest = 64;
+    while (widest > 4 &&
+           2 * ceilDiv(groups, widest) * job.splits < kEnoughBlocks)
+      widest /= 2;
+    int64_t blocks = ceilDiv(groups, max(widest, kBlockThreads / job.length));
     int64_t across = ceilDiv(groups, blocks);
     int64_t down = min(kBlockThreads / across, job.length);
     dim3 grid = splitInto(ceilDiv(groups, across), job.length / down);

@@ -1,0 +1,160 @@
+// RUN: autochunk-opt %s --split-input-file --verify-diagnostics
+
+func.func @main(%x: tensor<4xf32>) {
+  // expected-error @+1 {{add takes 2 operands}}
+  %0 = graph.map add %x : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<4xf32>, %y: tensor<3xf32>) {
+  // expected-error @+1 {{cannot broadcast 'tensor<3xf32>' to [4]}}
+  %0 = graph.map add %x, %y : (tensor<4xf32>, tensor<3xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<4xf32>, %y: tensor<4xf64>) {
+  // expected-error @+1 {{mixes 'f32' and 'f64'}}
+  %0 = graph.map add %x, %y : (tensor<4xf32>, tensor<4xf64>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<4xi32>) {
+  // expected-error @+1 {{exp is not defined on 'i32'}}
+  %0 = graph.map exp %x : (tensor<4xi32>) -> tensor<4xi32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<?xf32>) {
+  // expected-error @+1 {{static shape}}
+  %0 = graph.map exp %x : (tensor<?xf32>) -> tensor<?xf32>
+  return
+}
+
+// -----
+
+func.func @main() {
+  // expected-error @+1 {{at most 2^48 elements}}
+  %0 = graph.iota dim 0 : tensor<4294967296x4294967296xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<4xf32>) {
+  // expected-error @+1 {{changes the number of elements}}
+  %0 = graph.reshape %x : (tensor<4xf32>) -> tensor<5xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<4x4xf32>) {
+  // expected-error @+1 {{names a dimension twice}}
+  %0 = graph.transpose %x [0, 0] : (tensor<4x4xf32>) -> tensor<4x4xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<4xf32>) {
+  // expected-error @+1 {{reads past the end of dimension 0}}
+  %0 = graph.slice %x starts [1] steps [2] : (tensor<4xf32>) -> tensor<3xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<4xf32>) {
+  // expected-error @+1 {{expects its result to have the shape [8]}}
+  %0 = graph.concat dim 0 %x, %x : (tensor<4xf32>, tensor<4xf32>) -> tensor<9xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<4xf32>) {
+  // expected-error @+1 {{cannot add 4 elements from a dimension of 4}}
+  %0 = graph.pad reflect %x low [4] high [0] : (tensor<4xf32>) -> tensor<8xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<4xf32>) {
+  // expected-error @+1 {{one tensor of indices for each -1}}
+  %0 = graph.gather %x[] dims [-1] : (tensor<4xf32>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<4xf32>) {
+  // expected-error @+1 {{names dimension 1 of a tensor of rank 1}}
+  %0 = graph.reduce sum %x dims [1] : (tensor<4xf32>) -> tensor<1xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<2x6xf32>) {
+  // expected-error @+1 {{cannot split 6 into 4 groups}}
+  %0 = graph.norm %x dims [1] groups 4 along 1 epsilon 1.0e-5 : tensor<2x6xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<1x8x5xf32>, %w: tensor<4x3x2xf32>) {
+  // expected-error @+1 {{to 5 channels}}
+  %0 = graph.conv %x, %w strides [1] dilations [1] low [1] high [1] : (tensor<1x8x5xf32>, tensor<4x3x2xf32>) -> tensor<1x8x4xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<1x8x2xf32>, %w: tensor<4x3x2xf32>) {
+  // expected-error @+1 {{expects strides from 1}}
+  %0 = graph.conv %x, %w strides [0] dilations [1] low [1] high [1] : (tensor<1x8x2xf32>, tensor<4x3x2xf32>) -> tensor<1x8x4xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<2x3xf32>) {
+  // expected-error @+1 {{inner dimensions that differ}}
+  %0 = graph.matmul %x, %x : (tensor<2x3xf32>, tensor<2x3xf32>) -> tensor<2x3xf32>
+  return
+}
+
+// -----
+
+func.func @main(%q: tensor<1x4x5x8xf32>, %k: tensor<1x4x2x8xf32>) {
+  // expected-error @+1 {{cannot serve 5 query heads}}
+  %0 = graph.attention %q, %k, %k scale 1.0 : (tensor<1x4x5x8xf32>, tensor<1x4x2x8xf32>, tensor<1x4x2x8xf32>) -> tensor<1x4x5x8xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<4xf32>) {
+  %0 = graph.kernel(%x) : (tensor<4xf32>) -> tensor<4xf32> {
+  ^bb0(%a: tensor<4xf32>):
+    // expected-error @+1 {{cannot be fused here}}
+    %s = graph.scan sum %a dim 0 : tensor<4xf32>
+    graph.yield %s : tensor<4xf32>
+  }
+  return
+}
+
+// -----
+
+// expected-error @+1 {{the model has format version 2, but this AutoChunk reads up to 1}}
+module attributes {graph.version = 2} {}

@@ -1,0 +1,51 @@
+//===- AllocationTest.cpp - The verifier catches planted faults -----------===//
+
+#include "Context.h"
+
+#include "autochunk/Analysis/Memory.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace autochunk;
+using testing::HasSubstr;
+
+class Verifier : public WithContext {
+protected:
+  /// Returns the errors of a chain of three steps of 256 bytes, in an arena of
+  /// 512.
+  std::string verify(const char *first, const char *second, const char *last) {
+    std::string text = llvm::formatv(R"(
+      !t = tensor<64xf32>
+      module attributes {{graph.arena = 512} {{
+        func.func @main(%x: !t) -> !t {{
+          %0 = graph.scan sum %x dim 0 {{graph.place = array<i64: {0}>} : !t
+          %1 = graph.scan sum %0 dim 0 {{graph.place = array<i64: {1}>} : !t
+          %2 = graph.scan sum %1 dim 0 {{graph.place = array<i64: {2}>} : !t
+          return %2 : !t
+        }
+      })",
+                                     first, second, last);
+    auto module = mlir::parseSourceString<mlir::ModuleOp>(text, &context);
+    auto buffers = Buffers::analyze(*graph::getMainBody(*module), Target());
+    bool passes = succeeded(verifyAllocation(*module, *buffers));
+    EXPECT_EQ(passes, errors.empty());
+    return std::exchange(errors, "");
+  }
+};
+
+TEST_F(Verifier, AcceptsSoundPlaces) {
+  EXPECT_EQ(verify("-1, 0", "-1, 256", "0, 0"), "");
+  EXPECT_EQ(verify("0, 0", "-1, 0", "0, 0"), "");
+}
+
+TEST_F(Verifier, CatchesOverlaps) {
+  EXPECT_THAT(verify("-1, 0", "-1, 0", "0, 0"), HasSubstr("overlaps"));
+  EXPECT_THAT(verify("-1, 0", "0, 0", "0, 0"), HasSubstr("overlaps"));
+}
+
+TEST_F(Verifier, CatchesStrayPlaces) {
+  EXPECT_THAT(verify("-1, 0", "-1, 512", "0, 0"), HasSubstr("out of bounds"));
+  EXPECT_THAT(verify("1, 0", "-1, 0", "0, 0"), HasSubstr("out of bounds"));
+  EXPECT_THAT(verify("-1, 4", "-1, 256", "0, 0"), HasSubstr("misaligned"));
+  EXPECT_THAT(verify("-1, 0", "-1, 256", "-1, 0"),
+              HasSubstr("outside its output"));
+}
