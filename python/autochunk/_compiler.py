@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import tempfile
@@ -24,6 +25,7 @@ from autochunk.errors import AutoChunkError, DamagedModelError, MemoryLimitError
 from autochunk.report import Report, read_report
 
 _TOOL = "bin/autochunk-compile"
+_TOOL_DECORATION = re.compile(r"^autochunk-compile: | \(\d+ s\)$")
 #: A plan made for this much less free memory than there is now is still used.
 _AUTO_TOLERANCE = 0.9
 
@@ -66,7 +68,7 @@ def _suits(report: Report, free: int) -> bool:
 
 
 def _run_compiler(text: str, flags: Sequence[str], progress: Progress) -> None:
-    progress.stage("planning")
+    progress.stage("compiling")
     log = []
     with tempfile.TemporaryDirectory(prefix="autochunk-") as scratch:
         source, answer = Path(scratch, "model.mlir"), Path(scratch, "answer.json")
@@ -81,7 +83,7 @@ def _run_compiler(text: str, flags: Sequence[str], progress: Progress) -> None:
             try:
                 for line in compiler.stderr or ():
                     log.append(line)
-                    progress.stage(line.strip().removeprefix("autochunk-compile: "))
+                    progress.stage(_TOOL_DECORATION.sub("", line.strip()))
             except BaseException:
                 compiler.terminate()
                 raise
