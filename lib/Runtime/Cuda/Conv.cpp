@@ -13,6 +13,8 @@ namespace {
 constexpr int64_t kMaxTensorBytes = (int64_t{1} << 31) - 1;
 
 constexpr size_t kEnginesToTime = 8;
+/// With fewer plans than this, a dearer search is worth its time.
+constexpr size_t kEnoughPlans = 4;
 
 int64_t product(const int64_t *sizes, int count) {
   return std::accumulate(sizes, sizes + count, int64_t{1}, std::multiplies());
@@ -50,16 +52,22 @@ bool isProduct(const ConvProblem &p) {
          product(p.strides, p.rank) == 1;
 }
 
+/// Whether tensor cores can read a problem's tensors as they lie.
+bool suitsTensorCores(const ConvProblem &p, const ConvOperands &o) {
+  int64_t rows = (p.inChannels | p.outChannels) * byteWidth(p.type);
+  return (p.type == DType::F32 ? p.allowTF32 : p.type != DType::F64) &&
+         p.groups == 1 &&
+         commonAlignment(o.input, o.filter, o.output, rows) == kVectorBytes;
+}
+
 /// Builds the cuDNN graphs of one problem.
 class ConvGraph {
 public:
   ConvGraph(Solver &solver, const ConvProblem &p, const ConvOperands &o,
-            Workspace workspace)
+            CudnnGraph::Limits limits)
       : solver(solver), p(p), o(o),
         graph(solver, p.type == DType::F64 ? DType::F64 : DType::F32),
-        limits{workspace.bytes, p.type != DType::F32 || p.allowTF32,
-               /*allowCompiling=*/false, /*allowReference=*/p.groups > 1},
-        input(declare(o.input, p.batch, p.inChannels, p.input)),
+        limits(limits), input(declare(o.input, p.batch, p.inChannels, p.input)),
         filter(declare(o.filter, p.outChannels, p.inChannels / p.groups,
                        p.window)),
         output(declare(o.output, p.batch, p.outChannels, p.output)),
@@ -177,6 +185,47 @@ void convolveAsProduct(Solver &solver, const ConvProblem &p,
        {o.input, o.filter, o.bias, o.residual, o.output}, workspace);
 }
 
+/// Enters the plans of cuDNN and our own.
+void enterEngines(Contest<ConvOperands> &contest, Solver &solver,
+                  const ConvProblem &p, const ConvOperands &o,
+                  Workspace workspace) {
+  using enum CudnnGraph::Search;
+  CudnnGraph::Limits limits{workspace.bytes,
+                            p.type != DType::F32 || p.allowTF32,
+                            /*allowCompiling=*/false,
+                            /*allowReference=*/p.groups > 1};
+  auto enter = [&](const std::string &prefix, CudnnGraph::Search search) {
+    limits.search = search;
+    // On a fused graph, the thorough search only repeats the quick one.
+    if (p.hasBias && search != Thorough)
+      contest.enterFamily(prefix + "fused", kEnginesToTime, [&] {
+        return ConvGraph(solver, p, o, limits).listFusedPlans();
+      });
+    size_t count = contest.size() < kEnoughPlans ? kEnginesToTime : 2;
+    contest.enterFamily(prefix + "plain", count, [&] {
+      return ConvGraph(solver, p, o, limits).listPlainPlans();
+    });
+  };
+
+  if (suitsTensorCores(p, o)) {
+    // For some shapes, all that the quick search finds either copies whole
+    // tensors to the workspace or, without tensor cores, is 20 times too slow.
+    limits.requireTensorCores = true;
+    enter("", Quick);
+    if (contest.size() < kEnoughPlans) {
+      enter("thorough-", Thorough);
+      enter("swept-", Sweep);
+    }
+    if (!contest.empty())
+      return;
+    limits.requireTensorCores = false;
+  }
+  enter("any-", Quick);
+  contest.enter("implicit", [&solver, p](const ConvOperands &o, Workspace) {
+    check(launchImplicitGemm(p, o, solver.getStream()), "convolve");
+  });
+}
+
 void convolveWhole(Solver &solver, const ConvProblem &p, const ConvOperands &o,
                    Workspace workspace) {
   solver.solve(getKey(p, o), o, workspace, [&](Contest<ConvOperands> &contest) {
@@ -185,23 +234,7 @@ void convolveWhole(Solver &solver, const ConvProblem &p, const ConvOperands &o,
     if (isProduct(p))
       contest.enter("product",
                     std::bind_front(convolveAsProduct, std::ref(solver), p));
-    if (p.hasBias)
-      contest.enterFamily("fused", kEnginesToTime, [&] {
-        return ConvGraph(solver, p, o, workspace).listFusedPlans();
-      });
-    contest.enterFamily("plain", contest.empty() ? kEnginesToTime : 2, [&] {
-      return ConvGraph(solver, p, o, workspace).listPlainPlans();
-    });
-    // Ours is never as fast as cuDNN on TF32 or half types that fill vectors.
-    bool isUsual =
-        (byteWidth(p.type) == 2 || p.allowTF32) && p.type != DType::F64 &&
-        commonAlignment(o.input, o.output,
-                        (p.inChannels | p.outChannels) * byteWidth(p.type)) ==
-            kVectorBytes;
-    if (contest.empty() || !isUsual)
-      contest.enter("implicit", [&solver, p](const ConvOperands &o, Workspace) {
-        check(launchImplicitGemm(p, o, solver.getStream()), "convolve");
-      });
+    enterEngines(contest, solver, p, o, workspace);
   });
 }
 

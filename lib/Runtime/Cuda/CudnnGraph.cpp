@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <deque>
+#include <map>
 
 namespace autochunk::rt::cuda {
 
@@ -59,6 +60,7 @@ AUTOCHUNK_TAG(cudnnReduceTensorOp_t, REDUCTION_OPERATOR_TYPE);
 AUTOCHUNK_TAG(cudnnBackendHeurMode_t, HEUR_MODE);
 AUTOCHUNK_TAG(cudnnBackendNumericalNote_t, NUMERICAL_NOTE);
 AUTOCHUNK_TAG(cudnnBackendBehaviorNote_t, BEHAVIOR_NOTE);
+AUTOCHUNK_TAG(cudnnBackendKnobType_t, KNOB_TYPE);
 #undef AUTOCHUNK_TAG
 
 /// Fills `values` with as many of an attribute's as fit, and returns how many
@@ -71,6 +73,13 @@ int64_t read(Raw descriptor, Attribute name, T *values, size_t capacity) {
                                  static_cast<void *>(values)),
         "query cuDNN");
   return count;
+}
+
+template <typename T>
+T readOne(Raw descriptor, Attribute name) {
+  T value{};
+  read(descriptor, name, &value, 1);
+  return value;
 }
 
 /// Whether an engine has any of the `notes`.
@@ -120,6 +129,26 @@ private:
 
   Owned<Raw, cudnnBackendDestroyDescriptor> handle;
 };
+
+struct KnobRange {
+  int64_t least, most;
+};
+using Knobs = std::map<cudnnBackendKnobType_t, KnobRange>;
+
+Knobs readKnobs(Raw engine) {
+  std::deque<Descriptor> owners;
+  std::vector<Raw> infos(CUDNN_KNOB_TYPE_COUNTS);
+  for (Raw &info : infos)
+    info = owners.emplace_back(CUDNN_BACKEND_KNOB_INFO_DESCRIPTOR).get();
+  infos.resize(
+      read(engine, CUDNN_ATTR_ENGINE_KNOB_INFO, infos.data(), infos.size()));
+  Knobs knobs;
+  for (Raw info : infos)
+    knobs[readOne<cudnnBackendKnobType_t>(info, CUDNN_ATTR_KNOB_INFO_TYPE)] = {
+        readOne<int64_t>(info, CUDNN_ATTR_KNOB_INFO_MINIMUM_VALUE),
+        readOne<int64_t>(info, CUDNN_ATTR_KNOB_INFO_MAXIMUM_VALUE)};
+  return knobs;
+}
 
 } // namespace
 
@@ -174,6 +203,13 @@ struct CudnnGraph::State {
     });
     return {tensor, std::move(sizes), std::move(strides)};
   }
+
+  /// These return configurations: engines with a value for each knob.
+  std::vector<Raw> askHeuristics(Raw graph,
+                                 std::initializer_list<cudnnBackendHeurMode_t>);
+  std::vector<Raw> sweepEngines(Raw graph);
+  /// Sets each knob to its least value. Null if the engine refuses that.
+  Raw configure(Raw engine, const Knobs &knobs);
 };
 
 CudnnGraph::CudnnGraph(Solver &solver, DType computeType)
@@ -294,19 +330,12 @@ Tensor CudnnGraph::apply(const Pointwise &pointwise,
   return apply(pointwise, temporary(first.sizes, first.strides, type));
 }
 
-std::vector<Raw> CudnnGraph::listEngines() {
-  Raw graph = state->finalize([&]() -> Descriptor & {
-    return state->create(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
-        .set(CUDNN_ATTR_OPERATIONGRAPH_OPS, state->operations)
-        .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, state->solver.getCudnn());
-  });
-  if (!state->supported)
-    return {};
-
+std::vector<Raw> CudnnGraph::State::askHeuristics(
+    Raw graph, std::initializer_list<cudnnBackendHeurMode_t> modes) {
   std::vector<Raw> engines;
-  for (auto mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
+  for (cudnnBackendHeurMode_t mode : modes) {
     Descriptor &heuristic =
-        state->create(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)
+        create(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)
             .set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph)
             .set(CUDNN_ATTR_ENGINEHEUR_MODE, mode);
     if (!heuristic.finalize())
@@ -316,12 +345,70 @@ std::vector<Raw> CudnnGraph::listEngines() {
     if (found.empty())
       continue;
     for (Raw &engine : found)
-      engine = state->create(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR).get();
+      engine = create(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR).get();
     found.resize(read(heuristic.get(), CUDNN_ATTR_ENGINEHEUR_RESULTS,
                       found.data(), found.size()));
     engines.insert(engines.end(), found.begin(), found.end());
   }
   return engines;
+}
+
+Raw CudnnGraph::State::configure(Raw engine, const Knobs &knobs) {
+  std::vector<Raw> choices;
+  for (const auto &[type, range] : knobs) {
+    Descriptor &choice =
+        create(CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR)
+            .set(CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, type)
+            .set(CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, range.least);
+    if (!choice.finalize())
+      return nullptr;
+    choices.push_back(choice.get());
+  }
+  Descriptor &configuration =
+      create(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR)
+          .set(CUDNN_ATTR_ENGINECFG_ENGINE, engine)
+          .set(CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, choices);
+  return configuration.finalize() ? configuration.get() : nullptr;
+}
+
+std::vector<Raw> CudnnGraph::State::sweepEngines(Raw graph) {
+  std::vector<Raw> engines;
+  auto count =
+      readOne<int64_t>(graph, CUDNN_ATTR_OPERATIONGRAPH_ENGINE_GLOBAL_COUNT);
+  for (int64_t index = 0; index < count; ++index) {
+    Descriptor &engine = create(CUDNN_BACKEND_ENGINE_DESCRIPTOR)
+                             .set(CUDNN_ATTR_ENGINE_OPERATION_GRAPH, graph)
+                             .set(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, index);
+    if (!engine.finalize())
+      continue;
+    Knobs knobs = readKnobs(engine.get());
+    if (!knobs.contains(CUDNN_KNOB_TYPE_WORKSPACE) ||
+        !knobs.contains(CUDNN_KNOB_TYPE_TILE_SIZE))
+      continue;
+    // At 0, an engine may split its sums and keep the parts in the workspace.
+    knobs[CUDNN_KNOB_TYPE_WORKSPACE].least = 1;
+    for (KnobRange &tile = knobs[CUDNN_KNOB_TYPE_TILE_SIZE];
+         tile.least <= tile.most; ++tile.least)
+      if (Raw configuration = configure(engine.get(), knobs))
+        engines.push_back(configuration);
+  }
+  return engines;
+}
+
+std::vector<Raw> CudnnGraph::listEngines(Search search) {
+  Raw graph = state->finalize([&]() -> Descriptor & {
+    return state->create(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
+        .set(CUDNN_ATTR_OPERATIONGRAPH_OPS, state->operations)
+        .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, state->solver.getCudnn());
+  });
+  if (!state->supported)
+    return {};
+  if (search == Search::Sweep)
+    return state->sweepEngines(graph);
+  if (search == Search::Thorough)
+    return state->askHeuristics(graph, {CUDNN_HEUR_MODE_B});
+  return state->askHeuristics(graph,
+                              {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK});
 }
 
 /// Whether an engine keeps to the limits, and gives the same full-precision
@@ -331,17 +418,17 @@ static bool isAcceptable(Raw configuration, CudnnGraph::Limits limits) {
   Raw engine = descriptor.get();
   read(configuration, CUDNN_ATTR_ENGINECFG_ENGINE, &engine, 1);
   constexpr int64_t kReference = 0;
-  int64_t index = 0;
-  read(engine, CUDNN_ATTR_ENGINE_GLOBAL_INDEX, &index, 1);
+  auto index = readOne<int64_t>(engine, CUDNN_ATTR_ENGINE_GLOBAL_INDEX);
+  bool usesTensorCores = hasNote(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
+                                 {CUDNN_NUMERICAL_NOTE_TENSOR_CORE});
   return (limits.allowReference || index != kReference) &&
          !hasNote(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
                   {CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS,
                    CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION,
                    CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC,
                    CUDNN_NUMERICAL_NOTE_FFT}) &&
-         (limits.allowTensorCores ||
-          !hasNote(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
-                   {CUDNN_NUMERICAL_NOTE_TENSOR_CORE})) &&
+         (usesTensorCores ? limits.allowTensorCores
+                          : !limits.requireTensorCores) &&
          (limits.allowCompiling ||
           !hasNote(engine, CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE,
                    {CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION}));
@@ -356,9 +443,8 @@ CudnnGraph::Launch CudnnGraph::build(Raw engine, Limits limits) const {
           .set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, engine);
   if (!plan.finalize())
     return nullptr;
-  int64_t bytes = 0;
-  read(plan.get(), CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, &bytes, 1);
-  if (bytes > limits.workspaceBytes)
+  if (readOne<int64_t>(plan.get(), CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE) >
+      limits.workspaceBytes)
     return nullptr;
 
   return [state = state, plan = plan.get()](

@@ -36,6 +36,16 @@ public:
     int64_t axis = -1;
   };
 
+  /// Where to look for engines, from the cheapest to the dearest.
+  enum class Search : uint8_t {
+    /// cuDNN's heuristic A, and then its list of fallbacks.
+    Quick,
+    /// Heuristic B, which knows engines that A overlooks.
+    Thorough,
+    /// No heuristic: each tile size of each engine that can forgo a workspace.
+    Sweep
+  };
+
   /// Which engines may compete.
   struct Limits {
     int64_t workspaceBytes;
@@ -44,6 +54,8 @@ public:
     bool allowCompiling;
     /// The reference engine solves anything, but is far too slow on long sums.
     bool allowReference;
+    bool requireTensorCores = false;
+    Search search = Search::Quick;
   };
 
   /// Runs a plan, given the address of each operand in order of declaration.
@@ -70,12 +82,12 @@ public:
   /// The result is a temporary of the first input's shape.
   Tensor apply(const Pointwise &, std::optional<cudnnDataType_t> type = {});
 
-  /// Completes the graph, and returns a builder for each engine that cuDNN
-  /// suggests, best first. `bind` makes a plan of the engine's Launch.
+  /// Completes the graph, and returns a builder for each engine that the search
+  /// finds, best first. `bind` makes a plan of the engine's Launch.
   template <typename Operands, typename Bind>
   auto listPlans(Limits limits, Bind bind) {
     std::vector<typename Contest<Operands>::Builder> builders;
-    for (cudnnBackendDescriptor_t engine : listEngines())
+    for (cudnnBackendDescriptor_t engine : listEngines(limits.search))
       builders.push_back([=, *this]() -> Plan<Operands> {
         Launch launch = build(engine, limits);
         return launch ? Plan<Operands>(bind(launch)) : nullptr;
@@ -84,7 +96,7 @@ public:
   }
 
 private:
-  std::vector<cudnnBackendDescriptor_t> listEngines();
+  std::vector<cudnnBackendDescriptor_t> listEngines(Search);
   /// Empty if the engine does not apply, or is beyond the limits.
   Launch build(cudnnBackendDescriptor_t engine, Limits limits) const;
 

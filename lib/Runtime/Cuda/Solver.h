@@ -82,6 +82,7 @@ public:
   }
 
   bool empty() const { return plans.empty(); }
+  size_t size() const { return plans.size(); }
 
 private:
   friend class Solver;

@@ -71,6 +71,27 @@ def test_conv(dtype, tf32, args, options):
 
 
 @only_on("cuda")
+@pytest.mark.parametrize("dtype", [f32, f16, bf16], ids=str)
+@each(
+    {
+        "whole": case((1, 96, 96, 448), 448, 3, residual="in place", activation="relu"),
+        "without bias": case((1, 48, 48, 224), 448, 3, bias=False),
+        "strip": case((1, 49, 96, 1120), 448, 3, pads=[(0, 1), (1, 1)]),
+        "thin strip": case((1, 6, 192, 448), 224, 3, pads=[(0, 0), (1, 1)]),
+        "strided": case((1, 24, 24, 672), 672, 3, stride=2, residual="apart"),
+    }
+)
+def test_conv_finds_tensor_cores_within_its_grant(dtype, args, options, tmp_path):
+    """In TF32, cuDNN's first heuristic has no fast engine for these in a small workspace."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the engines are those of sm_90")
+    assert_matches(conv(dtype, *args, tf32=dtype == f32, **options))
+    (choices,) = (tmp_path / "engines").iterdir()
+    winner = choices.read_text().split()[-1]
+    assert not winner.startswith(("any-", "implicit"))
+
+
+@only_on("cuda")
 def test_conv_past_32_bit_indices():
     call = conv(bf16, (1, 8200, 4100, 64), 64, 3, residual="apart")
     x, weight, bias, residual = call.inputs
@@ -100,6 +121,7 @@ MATMULS = {
     "shared weights": case((3, 5, 7, 32), (32, 24), bias=True, residual="apart"),
     "broadcast batches": case((3, 1, 9, 16), (1, 4, 16, 8), bias=True, activation="gelu"),
     "many batches": case((70001, 2, 3), (70001, 3, 2)),
+    "long ragged rows": case((19, 24), (24, 2051), bias=True, activation="gelu", offset=1),
     "staged": case((2100, 128), (128, 5027), transposed="rhs", bias=True, residual="in place"),
 }
 

@@ -125,28 +125,37 @@ private:
 };
 
 /// Adds the product of a warp's rows of patches and of filters to `sums`.
-template <typename T>
+template <typename T, bool TF32>
 __device__ void multiplyTile(Wide<T> (&sums)[kBands][kGroups][4],
                              const T *patches, const T *filters) {
   constexpr int kPitch = Fetcher<T>::kPitch, kVector = Fetcher<T>::kVector;
-#pragma unroll 1
+  auto round = [](uint32_t (&operand)[4]) {
+    if constexpr (TF32)
+      for (uint32_t &bits : operand)
+        bits = __float_as_uint(roundToTF32(__uint_as_float(bits)));
+  };
+#pragma unroll(TF32 || kIsHalf<T> ? kAcross / 2 : 1)
   for (int depth = 0; depth < kAcross * kVector; depth += 2 * kVector) {
     uint32_t lhs[kBands][4];
 #pragma unroll
-    for (int band = 0; band < kBands; ++band)
+    for (int band = 0; band < kBands; ++band) {
       loadLhs<kPitch>(lhs[band], patches + 16 * band * kPitch + depth);
+      round(lhs[band]);
+    }
 #pragma unroll
     for (int group = 0; group < kGroups; group += 2) {
       uint32_t rhs[4];
       loadRhs<kPitch>(rhs, filters + 8 * group * kPitch + depth);
+      round(rhs);
 #pragma unroll
       for (int band = 0; band < kBands; ++band)
-        multiplyAddTwice<T, /*Exact=*/true>(sums[band] + group, lhs[band], rhs);
+        multiplyAddTwice<T, /*Exact=*/!TF32>(sums[band] + group, lhs[band],
+                                             rhs);
     }
   }
 }
 
-template <typename T>
+template <typename T, bool TF32>
 __global__ void __launch_bounds__(kThreads, 2)
     implicitGemm(const __grid_constant__ Geometry g, ConvOperands operands) {
   constexpr int kPitch = Fetcher<T>::kPitch;
@@ -176,9 +185,9 @@ __global__ void __launch_bounds__(kThreads, 2)
       fetcher.fetch(stage(tile + 1), (tile + 1) * kDepth);
     if (firstChannel + left >= g.outChannels)
       continue;
-    accumulate<std::is_same_v<T, float>>(sums, [&](auto &to) {
-      multiplyTile(to, stage(tile) + top * kPitch,
-                   stage(tile) + (kPixels + left) * kPitch);
+    accumulate<std::is_same_v<T, float> && !TF32>(sums, [&](auto &to) {
+      multiplyTile<T, TF32>(to, stage(tile) + top * kPitch,
+                            stage(tile) + (kPixels + left) * kPitch);
     });
   }
 
@@ -230,8 +239,10 @@ cudaError_t launchImplicitGemm(const ConvProblem &p, const ConvOperands &o,
   unsigned blocks =
       ceilDiv(g.pixels, kPixels) * g.groups * ceilDiv(g.outChannels, kChannels);
   return launchForFloat(p.type, [&]<typename T>(T) {
-    if (allowSharedBytes(implicitGemm<T>, kSharedBytes))
-      implicitGemm<T><<<blocks, kThreads, kSharedBytes, stream>>>(g, o);
+    auto kernel = p.allowTF32 ? implicitGemm<T, std::is_same_v<T, float>>
+                              : implicitGemm<T, false>;
+    if (allowSharedBytes(kernel, kSharedBytes))
+      kernel<<<blocks, kThreads, kSharedBytes, stream>>>(g, o);
   });
 }
 
