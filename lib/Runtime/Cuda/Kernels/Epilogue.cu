@@ -19,6 +19,23 @@ __device__ void activate(T (&values)[Width], Activation activation) {
   }
 }
 
+template <typename T, int Width>
+__device__ Vector<T, Width>
+finish(Vector<T, Width> input, Vector<T, Width> bias, Vector<T, Width> residual,
+       Activation activation) {
+  Wide<T> sums[Width];
+#pragma unroll
+  for (int i = 0; i < Width; ++i)
+    sums[i] =
+        Wide<T>(input.at[i]) + Wide<T>(bias.at[i]) + Wide<T>(residual.at[i]);
+  activate(sums, activation);
+  Vector<T, Width> result;
+#pragma unroll
+  for (int i = 0; i < Width; ++i)
+    result.at[i] = T(sums[i]);
+  return result;
+}
+
 /// The rows that a thread loads before it stores any.
 template <int Width>
 constexpr int kRowsInFlight = Width == 1 ? 8 : 2;
@@ -51,20 +68,72 @@ __global__ void epilogue(Epilogue e, unsigned columnBlocks) {
   for (int r = 0; r < kRows; ++r) {
     if (first + r >= e.rows)
       return;
-    Wide<T> sums[Width];
-#pragma unroll
-    for (int i = 0; i < Width; ++i)
-      sums[i] = Wide<T>(input[r].at[i]) + Wide<T>(bias.at[i]) +
-                Wide<T>(residual[r].at[i]);
-    activate(sums, e.activation);
-    Pack result;
-#pragma unroll
-    for (int i = 0; i < Width; ++i)
-      result.at[i] = T(sums[i]);
     storeVector(static_cast<T *>(e.output) + (first + r) * e.outputPitch +
                     column,
-                result);
+                finish(input[r], bias, residual[r], e.activation));
   }
+}
+
+/// Loads a vector from any address, out of the aligned ones that it overlaps.
+template <typename Pack>
+__device__ Pack loadUnaligned(const void *from) {
+  unsigned shift = reinterpret_cast<uintptr_t>(from) % kVectorBytes;
+  auto *aligned =
+      reinterpret_cast<const uint4 *>(static_cast<const char *>(from) - shift);
+  uint4 low = aligned[0], high = aligned[shift != 0];
+  uint32_t words[] = {low.x,  low.y,  low.z,  low.w,
+                      high.x, high.y, high.z, high.w};
+  // Constant indices keep the words in registers.
+#pragma unroll
+  for (int i = 0; i < 6; ++i)
+    words[i] = shift & 8 ? words[i + 2] : words[i];
+#pragma unroll
+  for (int i = 0; i < 5; ++i)
+    words[i] = shift & 4 ? words[i + 1] : words[i];
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    words[i] = __funnelshift_r(words[i], words[i + 1], shift % 4 * 8);
+  Pack pack;
+  memcpy(&pack, words, sizeof(pack));
+  return pack;
+}
+
+/// For long rows that start anywhere. Each thread takes an aligned vector of
+/// the output, and goes by the element only at the ends of a row.
+template <typename T>
+__global__ void raggedEpilogue(Epilogue e, unsigned columnBlocks) {
+  constexpr int kWidth = kVectorBytes / sizeof(T);
+  int64_t row = blockIdx.x / columnBlocks;
+  T *output = static_cast<T *>(e.output) + row * e.outputPitch;
+  auto finishAt = [&](int64_t column, auto load) {
+    auto term = [&](const void *matrix, int64_t pitch) {
+      return matrix
+                 ? load(static_cast<const T *>(matrix) + row * pitch + column)
+                 : decltype(load(output)){};
+    };
+    storeVector(output + column,
+                finish(term(e.input, e.inputPitch), term(e.bias, 0),
+                       term(e.residual, e.outputPitch), e.activation));
+  };
+
+  int64_t begin =
+      (int64_t(blockIdx.x % columnBlocks) * blockDim.x + threadIdx.x) * kWidth -
+      reinterpret_cast<uintptr_t>(output) % kVectorBytes / sizeof(T);
+  int64_t end = begin + kWidth;
+  if (begin >= 0 && end <= e.columns)
+    return finishAt(begin, [](const T *from) {
+      return loadUnaligned<Vector<T, kWidth>>(from);
+    });
+  for (int64_t i = max(begin, int64_t{0}); i < min(end, e.columns); ++i)
+    finishAt(i, [](const T *from) { return Vector<T, 1>{*from}; });
+}
+
+template <typename T>
+void launchRagged(const Epilogue &e, cudaStream_t stream) {
+  unsigned columnBlocks =
+      blocksFor(ceilDiv(e.columns * sizeof(T), kVectorBytes) + 1);
+  raggedEpilogue<T>
+      <<<columnBlocks * e.rows, kBlockThreads, 0, stream>>>(e, columnBlocks);
 }
 
 template <typename T, int Width>
@@ -87,6 +156,8 @@ cudaError_t launchEpilogue(const Epilogue &e, cudaStream_t stream) {
         e.inputPitch * sizeof(T), e.outputPitch * sizeof(T));
     if (alignment == kVectorBytes)
       launch<T, kVectorBytes / sizeof(T)>(e, stream);
+    else if (e.columns * sizeof(T) >= kBlockThreads * kVectorBytes / 2)
+      launchRagged<T>(e, stream);
     else
       launch<T, 1>(e, stream);
   });
