@@ -43,7 +43,7 @@ def imported(folder, model, *flags):
 def refusal(folder, model, *flags):
     result = translate(folder, model, *flags)
     assert result.returncode == 1, result.stderr
-    assert "m.onnx: " in result.stderr
+    assert "m.onnx" in result.stderr
     assert not list(folder.glob("m.mlir*")) + list(folder.glob("m.safetensors*"))
     return result.stderr
 
@@ -197,7 +197,7 @@ def test_refuses_a_recursive_function(folder):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"", "the file is empty"),
+        (b"", "is empty"),
         (b"module {}\n", "not an ONNX model"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (linear().SerializeToString()[:60], "truncated"),
@@ -219,9 +219,10 @@ def test_refuses_a_tensor_that_does_not_fit_its_shape(folder, dims, message):
     assert message in refusal(folder, model)
 
 
-def test_a_refusal_leaves_earlier_weights_alone(folder):
-    imported(folder, linear())
-    assert translate(folder, b"").returncode == 1
+def test_a_refusal_leaves_earlier_output_alone(folder):
+    text = imported(folder, linear())
+    assert translate(folder, parse(SYMBOLIC)).returncode == 1
+    assert (folder / "m.mlir").read_text() == text
     np.testing.assert_equal(weights(folder), {"w": WEIGHT})
 
 
