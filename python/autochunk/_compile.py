@@ -82,7 +82,9 @@ class TracedModule(CompiledModule):
         self._report = variant.report
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if active_fake_mode():  # As part of a larger model that is being traced.
+        if (
+            not torch.compiler.is_dynamo_compiling() and active_fake_mode()
+        ):  # As part of a larger model that is being traced.
             return self._original(*args, **kwargs)
         return super().forward(*args, **kwargs)
 
@@ -142,9 +144,15 @@ class TracedModule(CompiledModule):
             # Threads that meet one new shape at once each trace it, but the cache builds it once.
             with Progress(type(self._original).__name__) as progress:
                 progress.stage("tracing")
-                trace = trace or Trace(self._original, call, target, self._may_restride)
+                trace = trace or self._trace(call, target)
                 variant = self._variants.setdefault(key, trace.build(self._budget, progress))
         return variant
+
+    def _trace(self, call: Call, target: Target) -> Trace:
+        with TRACING_LOCK:
+            trace = Trace(self._original, call, target, self._may_restride)
+            self._watch = ModelWatch(self._original)  # A first call may install hooks.
+        return trace
 
 
 class Trace:

@@ -94,6 +94,8 @@ class CompiledModule(nn.Module):
             save_programs(Path(path), self._parameter_names, programs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # Inside a model given to torch.compile.
+            return torch.compiler.disable(self.forward)(*args, **kwargs)
         call = Call.of(self._parameter_names, args, kwargs)
         try:
             return self._run(call)

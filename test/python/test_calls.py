@@ -78,6 +78,19 @@ def test_in_place_ops_act_as_in_pytorch(device):
     assert_matches((x, y, original.calls), (kept, their_y, twin.calls))
 
 
+def test_recurrent_layers(device):
+    model, x = nn.LSTM(4, 3, bidirectional=True).to(device), torch.randn(3, 2, 4, device=device)
+    assert_matches(autochunk.compile(model, (x,))(x), model(x))
+
+
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_a_compiled_model_inside_another(compiled_mlp):
+    model, x, fast = compiled_mlp
+    outer = nn.Sequential(fast, nn.Tanh())
+    assert_matches(autochunk.compile(outer)(x), model(x).tanh())
+    assert_matches(torch.compile(outer, backend="eager")(x), model(x).tanh())
+
+
 def test_inputs_of_any_layout(compiled_mlp, compilations):
     model, x, fast = compiled_mlp
     misaligned = torch.randn(x.numel() + 1, device=x.device)[1:].view_as(x)

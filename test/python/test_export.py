@@ -103,6 +103,30 @@ def test_names_control_flow_on_values(tmp_path):
     assert (op.name, op.module, op.file) == ("control flow", "0", "test_export.py")
 
 
+@pytest.mark.parametrize(
+    ("state", "advance"),
+    [
+        (torch.zeros(1), lambda self: self.count.add_(1)),
+        (torch.zeros(1), lambda self: setattr(self, "count", self.count + 1)),
+        (nn.Buffer(torch.zeros(1)), lambda self: setattr(self, "count", self.count.repeat(2))),
+    ],
+)
+def test_state_that_the_graph_would_freeze_is_refused(state, advance, tmp_path):
+    model = Function(lambda self, x: (advance(self), x * self.count)[1], count=state)
+    with pytest.raises(autochunk.AutoChunkError, match="carries count"):
+        autochunk.export(model, torch.ones(1), tmp_path / "model.mlir")
+
+
+def test_an_attribute_that_is_only_written_or_converted_is_no_state(tmp_path):
+    def forward(self, x):
+        self.latest, self.table = x + 1, self.table.to(x)
+        return x * self.table
+
+    model = Function(forward, latest=torch.zeros(1), table=nn.Buffer(torch.ones(1)))
+    autochunk.export(model, torch.ones(1), tmp_path / "model.mlir")
+    assert "graph.map mul" in verify(tmp_path / "model.mlir")
+
+
 def test_an_unused_op_need_not_be_supported(tmp_path):
     model = Function(lambda x: (torch.rand_like(x), x + 1)[1])
     autochunk.export(model, torch.ones(3), tmp_path / "model.mlir")

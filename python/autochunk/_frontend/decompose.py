@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensorMode
+from torch.export._trace import _ignore_backend_decomps
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
@@ -63,7 +64,8 @@ class Decomposer:
             return pytree.tree_leaves(decomposition(*args, **kwargs))
 
         try:
-            with self._mode, torch.no_grad():
+            # Without oneDNN and cuDNN, whose fused ops an LSTM would otherwise become.
+            with self._mode, torch.no_grad(), _ignore_backend_decomps():
                 tensors = [_like(x) for x in leaves if isinstance(x, Tensor)]
                 graph: fx.GraphModule = make_fx(call)(*tensors)
                 if not replace_local_mutations(graph):
