@@ -20,8 +20,10 @@ StringRef autochunk::spellType(Type element) {
 std::string autochunk::spellNumber(double number, Type element) {
   bool isDouble = element.isF64();
   if (!std::isfinite(number)) {
-    std::string name = std::isnan(number) ? "kNaN" : "kInfinity";
-    return (number < 0 ? "-" : "") + (isDouble ? "double(" + name + ")" : name);
+    // A copy, as device code cannot bind a reference to the host's constant.
+    return llvm::formatv("{0}{1}({2})", number < 0 ? "-" : "",
+                         isDouble ? "double" : "float",
+                         std::isnan(number) ? "kNaN" : "kInfinity");
   }
   // The shortest digits that read back as the same number.
   char digits[32];

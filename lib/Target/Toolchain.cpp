@@ -150,8 +150,9 @@ std::string Toolchain::build(std::string_view source) const {
   std::string output(rt::files::kProgram);
   rt::writeFile(folder / input, source);
 
-  Command arguments = {"-std=c++20", "-O3", "-shared", "-Iinclude",
-                       input,        "-o",  output};
+  // Warnings about generated code would only bury an error.
+  Command arguments = {"-std=c++20", "-O3", "-w", "-shared",
+                       "-Iinclude",  input, "-o", output};
   arguments.insert(arguments.end(), libraries.begin(), libraries.end());
   run(arguments, folder);
   return std::string(rt::MappedFile(folder / output).getBytes());
