@@ -20,10 +20,16 @@ def _own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _exact():
+    with tf32(False):
+        yield
+
+
 @pytest.fixture(autouse=True)
-def _seeded_and_exact():
+def _seeded():
     torch.manual_seed(0)
-    with tf32(False), torch.no_grad():
+    with torch.no_grad():
         yield
 
 

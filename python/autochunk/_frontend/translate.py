@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
+from torch.amp.autocast_mode import is_autocast_available
 from torch.utils import _pytree as pytree
 
 from autochunk import _graph as g
@@ -127,7 +128,7 @@ class Translator:
         if op._opname == "as_strided":
             args, kwargs = _over_storage(args, examples[0][0], first), {}
         device = first.device.type
-        autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        autocast = is_autocast_available(device) and torch.is_autocast_enabled(device)
         if _OF_ONE_TYPE.fullmatch(op._opname) and not autocast:
             types = {str(x.dtype) for x in pytree.tree_leaves(args) if isinstance(x, Value)}
             if len(types) > 1:
