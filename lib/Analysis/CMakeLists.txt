@@ -1,5 +1,6 @@
 autochunk_add_layer(
   AutoChunkAnalysis
-  SOURCES Buffers.cpp CostModel.cpp Memory.cpp Problems.cpp Report.cpp Target.cpp
+  SOURCES Buffers.cpp CostModel.cpp Memory.cpp Problems.cpp Report.cpp Slides.cpp
+          Target.cpp
           VerifyAllocation.cpp
   LINKS AutoChunkGraph)

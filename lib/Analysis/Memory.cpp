@@ -56,11 +56,48 @@ MemoryEstimate::MemoryEstimate(const Buffers &buffers, const Target &target)
       blocks.push_back({bytes, position, position});
     }
 
+  findSlides();
   std::vector<Lifetime> everything = blocks;
   llvm::append_range(everything, outputs);
   liveBytes = autochunk::getLiveBytes(everything);
   liveBytes.resize(buffers.getEndPosition() + 1, 0);
   peakBytes = *llvm::max_element(liveBytes);
+}
+
+/// Pairs each result of loops with the dying input that it can overlap the
+/// most.
+void MemoryEstimate::findSlides() {
+  ArrayRef<Buffer> all = buffers.getBuffers();
+  SmallVector<unsigned> earlier;
+  for (unsigned result = 0; result < all.size(); ++result) {
+    if (!blockOfBuffer.contains(result))
+      continue;
+    llvm::erase_if(earlier, [&](unsigned input) {
+      return all[input].last <= all[result].first;
+    });
+    std::optional<unsigned> best;
+    Slide slide{blockOfBuffer.at(result), 0, 0};
+    int64_t mostShared = 0;
+    for (unsigned input : earlier) {
+      size_t block = blockOfBuffer.at(input);
+      if (!buffers.canSlide(result, input) ||
+          blocks[block].last != all[input].last)
+        continue;
+      int64_t lead = buffers.getLead(result, input);
+      int64_t shared =
+          std::min(blocks[slide.result].bytes - lead, blocks[block].bytes);
+      if (shared > mostShared) {
+        mostShared = shared;
+        best = input;
+        slide = {slide.result, block, lead};
+      }
+    }
+    if (best) {
+      slides.push_back(slide);
+      llvm::erase(earlier, *best);
+    }
+    earlier.push_back(result);
+  }
 }
 
 int64_t MemoryEstimate::getLiveBytes(Operation *step) const {
@@ -142,8 +179,26 @@ void MemoryEstimate::printTimeline(raw_ostream &os) const {
 //===----------------------------------------------------------------------===//
 
 Allocation::Allocation(const MemoryEstimate &estimate)
-    : estimate(estimate), packing(pack(estimate.blocks, estimate.outputs,
-                                       estimate.target.getAlignment())) {}
+    : estimate(estimate),
+      packing(pack(estimate.blocks, estimate.outputs,
+                   estimate.target.getAlignment(), estimate.slides)) {}
+
+int64_t Allocation::getLiveBytes() const {
+  std::vector<int64_t> bytes = estimate.liveBytes;
+  for (const Slide &slide : estimate.slides) {
+    const Lifetime &result = estimate.blocks[slide.result];
+    const Lifetime &input = estimate.blocks[slide.input];
+    Place lower = packing.places[slide.result],
+          upper = packing.places[slide.input];
+    int64_t shared =
+        std::min(lower.offset + result.bytes, upper.offset + input.bytes) -
+        std::max(lower.offset, upper.offset);
+    if (lower.space == upper.space && shared > 0)
+      for (int position = result.first; position <= input.last; ++position)
+        bytes[position] -= shared;
+  }
+  return *llvm::max_element(bytes);
+}
 
 int64_t Allocation::getChargedBytes() const {
   int64_t bytes = estimate.target.getChargedBytes(packing.arenaBytes);

@@ -41,6 +41,17 @@ static bool overwritesSafely(const Claim &made, const Claim &dying,
   });
 }
 
+static bool slidesSafely(const Claim &made, const Claim &dying,
+                         const Buffers &buffers) {
+  if (!made.buffer || !dying.buffer)
+    return false;
+  unsigned result = made.buffer - buffers.getBuffers().data();
+  unsigned input = dying.buffer - buffers.getBuffers().data();
+  return buffers.canSlide(result, input) &&
+         dying.place.offset - made.place.offset >=
+             buffers.getLead(result, input);
+}
+
 LogicalResult autochunk::verifyAllocation(ModuleOp module,
                                           const Buffers &buffers) {
   Target target = Target::of(module);
@@ -93,7 +104,8 @@ LogicalResult autochunk::verifyAllocation(ModuleOp module,
       return other->lifetime.last < claim.lifetime.first;
     });
     for (const Claim *other : alive)
-      if (claim.overlaps(*other) && !overwritesSafely(claim, *other, buffers)) {
+      if (claim.overlaps(*other) && !overwritesSafely(claim, *other, buffers) &&
+          !slidesSafely(claim, *other, buffers)) {
         InFlightDiagnostic error =
             claim.op->emitOpError("overlaps memory that is still in use");
         error.attachNote(other->op->getLoc()) << "which was claimed here";

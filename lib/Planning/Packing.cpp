@@ -27,25 +27,33 @@ namespace {
 class Packer {
 public:
   Packer(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
-         int64_t alignment);
+         int64_t alignment, ArrayRef<Slide> slides);
 
   /// Places the blocks from the highest priority down, each as low as it fits.
   Packing placeBy(ArrayRef<double> priorities) const;
 
 private:
+  /// How far above `lower` the block `upper` must begin.
+  int64_t getClearance(size_t lower, size_t upper) const {
+    const Slide *slide = slideOfResult[lower];
+    return slide && slide->input == upper ? slide->lead : blocks[lower].bytes;
+  }
   int64_t findGap(size_t block, int64_t space, ArrayRef<Place> places,
                   const std::vector<bool> &isPlaced) const;
 
   ArrayRef<Lifetime> blocks, outputs;
   int64_t alignment;
   std::vector<llvm::SmallVector<unsigned, 0>> aliveTogether;
+  std::vector<const Slide *> slideOfResult;
 };
 } // namespace
 
 Packer::Packer(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
-               int64_t alignment)
+               int64_t alignment, ArrayRef<Slide> slides)
     : blocks(blocks), outputs(outputs), alignment(alignment),
-      aliveTogether(blocks.size()) {
+      aliveTogether(blocks.size()), slideOfResult(blocks.size()) {
+  for (const Slide &slide : slides)
+    slideOfResult[slide.result] = &slide;
   auto byStart = llvm::to_vector(llvm::seq<unsigned>(blocks.size()));
   llvm::stable_sort(byStart, [&](unsigned a, unsigned b) {
     return blocks[a].first < blocks[b].first;
@@ -64,16 +72,18 @@ Packer::Packer(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
 
 int64_t Packer::findGap(size_t block, int64_t space, ArrayRef<Place> places,
                         const std::vector<bool> &isPlaced) const {
+  // The open intervals in which the block may not begin.
   llvm::SmallVector<std::pair<int64_t, int64_t>, 32> taken;
   for (unsigned other : aliveTogether[block])
     if (isPlaced[other] && places[other].space == space)
-      taken.emplace_back(places[other].offset, blocks[other].bytes);
+      taken.emplace_back(places[other].offset - getClearance(block, other),
+                         places[other].offset + getClearance(other, block));
   llvm::sort(taken);
   int64_t gap = 0;
-  for (auto [offset, bytes] : taken) {
-    if (gap + blocks[block].bytes <= offset)
+  for (auto [after, before] : taken) {
+    if (gap <= after)
       break;
-    gap = std::max<int64_t>(gap, llvm::alignTo(offset + bytes, alignment));
+    gap = std::max<int64_t>(gap, llvm::alignTo(before, alignment));
   }
   return gap;
 }
@@ -107,7 +117,7 @@ Packing Packer::placeBy(ArrayRef<double> priorities) const {
 }
 
 Packing autochunk::pack(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
-                        int64_t alignment) {
+                        int64_t alignment, ArrayRef<Slide> slides) {
   constexpr int kRounds = 24;
   constexpr double kPromotion = 1.6;
 
@@ -116,12 +126,15 @@ Packing autochunk::pack(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
   for (const Lifetime &output : outputs)
     if (output.first > 0)
       all.push_back({-output.bytes, 0, output.first - 1});
+  for (auto [result, input, lead] : slides)
+    all.push_back({-std::min(blocks[result].bytes - lead, blocks[input].bytes),
+                   blocks[result].first, blocks[input].last});
   int64_t bound = 0;
   for (int64_t bytes : getLiveBytes(all))
     bound = std::max(bound, bytes);
   int64_t goodEnough = bound + bound / 200;
 
-  Packer packer(blocks, outputs, alignment);
+  Packer packer(blocks, outputs, alignment, slides);
   std::optional<Packing> best;
   for (double weightOfTime : {0.0, 0.3, 1.0}) {
     std::vector<double> priorities;
@@ -129,6 +142,10 @@ Packing autochunk::pack(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
       priorities.push_back(
           static_cast<double>(block.bytes) *
           std::pow(block.last - block.first + 1, weightOfTime));
+    // A result can only lie below its input if it is placed first.
+    for (auto [result, input, lead] : llvm::reverse(slides))
+      priorities[input] =
+          std::min(priorities[input], priorities[result] * 0.999);
     for (int round = 0; round < kRounds; ++round) {
       Packing packing = packer.placeBy(priorities);
       for (auto [block, place, priority] :

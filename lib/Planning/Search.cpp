@@ -36,8 +36,7 @@ public:
   double getLeastSeconds() const { return secondsBefore.back(); }
   int64_t getUnchunkedBytes() const { return *llvm::max_element(bytesAtSteps); }
 
-  /// The fastest plan within `bytes`, if it takes under `seconds`.
-  std::optional<Plan> solve(int64_t bytes, double seconds);
+  std::optional<Plan> solve(Budget budget);
 
 private:
   /// The steps from `begin` up to some cut.
@@ -152,7 +151,8 @@ Dataflow Search::Variant::extract(NodeId begin, NodeId end,
   return stretch;
 }
 
-std::optional<Plan> Search::Variant::solve(int64_t bytes, double seconds) {
+std::optional<Plan> Search::Variant::solve(Budget budget) {
+  auto [bytes, seconds, sliding] = budget;
   NodeId first = dataflow.getFirstStep();
   std::vector<Route> routes(dataflow.size() + 1);
   routes[first].cost = {};
@@ -182,7 +182,7 @@ std::optional<Plan> Search::Variant::solve(int64_t bytes, double seconds) {
         stretch.segment = &cache.get(extract(stretch.begin, end, ids));
       }
       int64_t base = bytesAtCuts[stretch.begin];
-      if (auto choice = stretch.segment->choose(bytes - base, spare))
+      if (auto choice = stretch.segment->choose({bytes - base, spare, sliding}))
         route = {{std::max(before.bytes, base + choice->cost.bytes),
                   before.seconds + choice->cost.seconds},
                  &stretch,
@@ -233,10 +233,11 @@ Search::~Search() = default;
 
 Plan Search::getUnchunked() {
   Variant &variant = *variants.front();
-  return variant.solve(variant.getUnchunkedBytes(), INFINITY).value_or(Plan());
+  return variant.solve({variant.getUnchunkedBytes(), INFINITY, Sliding::None})
+      .value_or(Plan());
 }
 
-std::optional<Plan> Search::solve(int64_t bytes) {
+std::optional<Plan> Search::solve(Budget budget) {
   constexpr size_t kMostVariants = 9;
   std::optional<Plan> best;
   for (size_t number = 0; number < kMostVariants; ++number) {
@@ -250,11 +251,12 @@ std::optional<Plan> Search::solve(int64_t bytes) {
       variants.push_back(std::make_unique<Variant>(std::move(*next), *cache));
     }
     // Each variant does more work than the one before.
-    double seconds = best ? best->cost.seconds : INFINITY;
-    if (variants[number]->getLeastSeconds() >= seconds)
+    if (variants[number]->getLeastSeconds() >= budget.seconds)
       break;
-    if (std::optional<Plan> plan = variants[number]->solve(bytes, seconds))
+    if (std::optional<Plan> plan = variants[number]->solve(budget)) {
+      budget.seconds = plan->cost.seconds;
       best = std::move(plan);
+    }
   }
   return best;
 }

@@ -157,20 +157,21 @@ void Segment::addSchedule(const Axis &axis, bool storesConstants) {
   }
 }
 
-std::optional<Segment::Choice> Segment::choose(int64_t bytes, double seconds) {
+std::optional<Segment::Choice> Segment::choose(Budget budget) {
+  auto &[bytes, seconds, sliding] = budget;
   std::optional<Choice> best;
   for (auto [number, schedule] : llvm::enumerate(schedules)) {
     if (schedule.leastSeconds >= seconds ||
         llvm::any_of(schedule.stages, [&](const Stage &stage) {
-          return stage.storedBytes > bytes;
+          return stage.storedBytes > budget.bytes;
         }))
       continue;
     Choice choice{{0, schedule.leastSeconds}, static_cast<unsigned>(number)};
     // The later stages compute the most, and so are the likeliest not to fit.
     for (Stage &stage : llvm::reverse(schedule.stages)) {
       double others = choice.cost.seconds - stage.tilings.getLeastSeconds();
-      auto tiling =
-          stage.tilings.choose(bytes - stage.storedBytes, seconds - others);
+      auto tiling = stage.tilings.choose(
+          {bytes - stage.storedBytes, seconds - others, sliding});
       if (!tiling)
         break;
       choice.cost = {

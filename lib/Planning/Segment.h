@@ -30,9 +30,9 @@ public:
   explicit Segment(Dataflow stretch);
   Segment(const Segment &) = delete;
 
-  /// The fastest way to run in under `seconds`, and in at most `bytes` beyond
-  /// what is alive when the segment begins.
-  std::optional<Choice> choose(int64_t bytes, double seconds);
+  /// The fastest way to run within `budget`, whose bytes are those beyond what
+  /// is alive when the segment begins.
+  std::optional<Choice> choose(Budget budget);
   std::vector<Sweep> build(const Choice &choice) const;
 
 private:

@@ -98,14 +98,43 @@ struct Footprint {
 };
 } // namespace
 
-bool Tiles::readsOnlyOwned(const SweepTarget &target, NodeId input) const {
+Box Tiles::getRead(NodeId input) const {
   Box read;
   for (auto [member, box] : llvm::zip(sweep.members, loops))
     for (const Read &each : dataflow[member]->rule.reads)
       if (dataflow[member].operands[each.operand] == input)
         unite(read, each.apply(box));
-  return Footprint(read, dataflow[input]->shape) ==
+  return read;
+}
+
+bool Tiles::readsOnlyOwned(const SweepTarget &target, NodeId input) const {
+  return Footprint(getRead(input), dataflow[input]->shape) ==
          Footprint(getOwned(target), dataflow[target.node]->shape);
+}
+
+int64_t Tiles::getSlidingBytes(const SweepTarget &target, NodeId input,
+                               Sliding sliding) const {
+  const Node &result = dataflow[target.node];
+  Box read = getRead(input), owned = getOwned(target);
+  bool isReadLate = llvm::any_of(sweep.members, [&](NodeId member) {
+    return member >= target.node &&
+           llvm::is_contained(dataflow[member].operands, input);
+  });
+  if (sliding < (isReadLate ? Sliding::ByChunk : Sliding::ByHalo) ||
+      isPartial(target) ||
+      !Footprint(read, dataflow[input]->shape).isContiguous() ||
+      !Footprint(owned, result->shape).isContiguous())
+    return 0;
+  // What is read beyond the iteration's share of the input must stay apart.
+  double share = isReadLate
+                     ? 0
+                     : static_cast<double>(volume(owned)) /
+                           static_cast<double>(llvm::product_of(result->shape));
+  int64_t bytes = dataflow[input]->getBytes();
+  int64_t halo = volume(read) * dataflow[input]->width -
+                 static_cast<int64_t>(share * static_cast<double>(bytes));
+  return std::max<int64_t>(std::min(bytes, result->getBytes()) - std::abs(halo),
+                           0);
 }
 
 //===----------------------------------------------------------------------===//

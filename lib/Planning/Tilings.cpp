@@ -158,6 +158,22 @@ void Tilings::chooseOverwrites(Sweep &tiled, const Tiles &tiles) const {
   }
 }
 
+int64_t Tilings::getSlidingBytes(const Sweep &tiled, const Tiles &tiles,
+                                 Sliding sliding) const {
+  int64_t most = 0;
+  for (NodeId input : dying) {
+    if (tiled.trips.empty() ||
+        llvm::any_of(tiled.targets, [&](const SweepTarget &target) {
+          return target.overwrites == input;
+        }))
+      continue;
+    for (const SweepTarget &target : tiled.targets)
+      if (!target.overwrites)
+        most = std::max(most, tiles.getSlidingBytes(target, input, sliding));
+  }
+  return most;
+}
+
 /// Each iteration whose halo meets a border has shapes, and so code, of its
 /// own.
 bool Tilings::isTooLongAProgram(const Ladder &ladder, const Rung &rung,
@@ -194,6 +210,9 @@ SweepCost Tilings::price(const Ladder &ladder, Rung &rung) const {
       isTooLongAProgram(ladder, rung, tiled, middle))
     return rung.cost.emplace(kUnusable);
   chooseOverwrites(tiled, middle);
+  for (Sliding sliding : {Sliding::ByHalo, Sliding::ByChunk})
+    rung.slidingBytes[llvm::to_underlying(sliding)] =
+        getSlidingBytes(tiled, middle, sliding);
   SweepCost cost = priceSweep(dataflow, tiled, middle);
   // Of two tilings that seem as fast, the one with fewer trips is.
   constexpr double kSecondsPerTrip = 1e-7;
@@ -203,34 +222,36 @@ SweepCost Tilings::price(const Ladder &ladder, Rung &rung) const {
   return rung.cost.emplace(cost);
 }
 
-std::optional<Tilings::Choice> Tilings::choose(int64_t bytes, double seconds) {
+std::optional<Tilings::Choice> Tilings::choose(Budget budget) {
   if (ladders.empty())
     addLadders();
+  auto getCost = [&](const Ladder &ladder, Rung &rung) {
+    SweepCost cost = price(ladder, rung);
+    cost.bytes -= rung.slidingBytes[llvm::to_underlying(budget.sliding)];
+    return cost;
+  };
   std::optional<Choice> best;
   for (auto [number, ladder] : llvm::enumerate(ladders)) {
-    while (!ladder.leastBytes && !ladder.rungs.empty()) {
-      if (int64_t least = price(ladder, ladder.rungs.back()).bytes;
-          least != kUnusable.bytes)
-        ladder.leastBytes = least;
-      else
-        ladder.rungs.pop_back();
-    }
-    if (ladder.leastBytes.value_or(kUnusable.bytes) > bytes)
+    while (!ladder.rungs.empty() &&
+           price(ladder, ladder.rungs.back()).bytes == kUnusable.bytes)
+      ladder.rungs.pop_back();
+    if (ladder.rungs.empty() ||
+        getCost(ladder, ladder.rungs.back()).bytes > budget.bytes)
       continue;
     double slowest = 0;
     for (auto [index, rung] : llvm::enumerate(ladder.rungs)) {
-      SweepCost cost = price(ladder, rung);
+      SweepCost cost = getCost(ladder, rung);
       cost.seconds = slowest = std::max(slowest, cost.seconds);
-      if (cost.seconds >= seconds)
+      if (cost.seconds >= budget.seconds)
         break;
-      if (cost.bytes <= bytes) {
+      if (cost.bytes <= budget.bytes) {
         best = {cost, static_cast<unsigned>(number),
                 static_cast<unsigned>(index)};
-        seconds = cost.seconds;
+        budget.seconds = cost.seconds;
         break;
       }
     }
-    if (seconds <= leastSeconds)
+    if (budget.seconds <= leastSeconds)
       break;
   }
   return best;
@@ -238,7 +259,9 @@ std::optional<Tilings::Choice> Tilings::choose(int64_t bytes, double seconds) {
 
 Sweep Tilings::build(const Choice &choice) const {
   const Ladder &ladder = ladders[choice.ladder];
-  Sweep tiled = tile(ladder, ladder.rungs[choice.rung]);
+  const Rung &rung = ladder.rungs[choice.rung];
+  Sweep tiled = tile(ladder, rung);
+  tiled.slidingBytes = rung.cost->bytes - choice.cost.bytes;
   if (!tiled.trips.empty())
     chooseOverwrites(tiled, Tiles(dataflow, tiled, tiled.getMiddle()));
   return tiled;

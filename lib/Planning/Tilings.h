@@ -27,9 +27,9 @@ public:
   /// The time of running whole, which no choice beats.
   double getLeastSeconds() const { return leastSeconds; }
 
-  /// The fastest tiling that needs at most `bytes` beyond what is stored before
-  /// the sweep begins, and takes under `seconds`.
-  std::optional<Choice> choose(int64_t bytes, double seconds);
+  /// The fastest tiling within `budget`, whose bytes are those beyond what is
+  /// stored before the sweep begins.
+  std::optional<Choice> choose(Budget budget);
   Sweep build(const Choice &choice) const;
 
 private:
@@ -42,12 +42,12 @@ private:
     /// The chunk along each of the ladder's directions.
     llvm::SmallVector<double, 2> steps;
     std::optional<SweepCost> cost = {};
+    /// How much of the cost's bytes each kind of sliding would save.
+    std::array<int64_t, 3> slidingBytes = {};
   };
   struct Ladder {
     llvm::SmallVector<Direction, 2> directions;
     std::vector<Rung> rungs = {};
-    /// The bytes of the finest usable rung, once they are known.
-    std::optional<int64_t> leastBytes = {};
   };
 
   std::optional<Direction> getDirection(const Axis &axis) const;
@@ -56,6 +56,8 @@ private:
                  llvm::function_ref<Shape(int64_t)> getTrips);
   Sweep tile(const Ladder &ladder, const Rung &rung) const;
   void chooseOverwrites(Sweep &tiled, const Tiles &tiles) const;
+  int64_t getSlidingBytes(const Sweep &tiled, const Tiles &tiles,
+                          Sliding sliding) const;
   bool isTooLongAProgram(const Ladder &ladder, const Rung &rung,
                          const Sweep &tiled, const Tiles &tiles) const;
   SweepCost price(const Ladder &ladder, Rung &rung) const;

@@ -10,6 +10,7 @@ autochunk_add_layer(
           Chunk/Chunk.cpp
           Chunk/Explain.cpp
           Chunk/Iterations.cpp
+          Chunk/Ladder.cpp
           Chunk/Program.cpp
           Fuse.cpp
           Inspect.cpp

@@ -3,6 +3,7 @@
 #include "Context.h"
 
 #include "autochunk/Analysis/Memory.h"
+#include "autochunk/Transforms/Pipeline.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace autochunk;
@@ -48,4 +49,21 @@ TEST_F(Verifier, CatchesStrayPlaces) {
   EXPECT_THAT(verify("-1, 4", "-1, 256", "0, 0"), HasSubstr("misaligned"));
   EXPECT_THAT(verify("-1, 0", "-1, 256", "-1, 0"),
               HasSubstr("outside its output"));
+}
+
+TEST_F(Verifier, CatchesAResultThatSlidesTooClose) {
+  auto module = mlir::parseSourceFile<mlir::ModuleOp>(
+      EXAMPLES "/../test/Compiler/Chunk/slide.mlir", &context);
+  PipelineOptions options;
+  options.maxMemory = "1.2MiB";
+  options.device = rt::Device::Cpu;
+  llvm::cantFail(runPipeline(*module, options));
+  module->walk([&](graph::ScanOp input) {
+    input->setAttr("graph.place",
+                   mlir::DenseI64ArrayAttr::get(&context, {-1, 0}));
+  });
+  auto buffers =
+      Buffers::analyze(*graph::getMainBody(*module), Target::of(*module));
+  EXPECT_TRUE(failed(verifyAllocation(*module, *buffers)));
+  EXPECT_THAT(errors, HasSubstr("overlaps"));
 }

@@ -88,3 +88,18 @@ def test_statistics_of_an_input_whose_mean_dwarfs_its_spread(device):
     result = fast(x)
     assert fast.report.regions
     assert_no_seams(result, model.double()(x.double()).float())
+
+
+@pytest.mark.parametrize("channels", [16, 20])
+def test_a_result_slides_over_its_input(channels, device):
+    """The scan and argmax need their tensors whole, and the limit has room for only one."""
+
+    def forward(self, x):
+        y = self.conv(x.cumsum(1).sin().mT).mT
+        return y.argmax(1), y[:, ::97]
+
+    model = Function(forward, conv=nn.Conv1d(16, channels, 5, padding=2)).to(device)
+    x = torch.randn(1, 2**18, 16, device=device).round()
+    fast = autochunk.compile(model, (x,), max_memory=2**18 * channels * 5)
+    assert_within_limit(fast, (x,), device)
+    assert_matches(fast(x)[1], model(x)[1])

@@ -72,6 +72,12 @@ public:
   int getPosition(mlir::Operation *op) const { return positions.at(op); }
   int getEndPosition() const { return static_cast<int>(positions.size()); }
 
+  /// Whether loops fill the buffer `result` while the buffer `input` dies.
+  bool canSlide(unsigned result, unsigned input) const;
+  /// For two such buffers: how many bytes after the start of `result` the input
+  /// must begin, for no write to reach what is still to be read.
+  int64_t getLead(unsigned result, unsigned input) const;
+
 private:
   friend class BufferFinder;
 

@@ -31,6 +31,8 @@ public:
 private:
   friend class Allocation;
 
+  void findSlides();
+
   const Buffers &buffers;
   Target target;
   std::vector<Lifetime> blocks, outputs;
@@ -39,6 +41,7 @@ private:
   llvm::DenseMap<mlir::Operation *, size_t> blockOfWorkspace;
   /// For each buffer that lies in one of `outputs`.
   llvm::DenseMap<unsigned, unsigned> outputOfBuffer;
+  std::vector<Slide> slides;
   std::vector<int64_t> liveBytes;
   int64_t peakBytes = 0;
 };
@@ -49,6 +52,8 @@ public:
   explicit Allocation(const MemoryEstimate &estimate);
 
   int64_t getArenaBytes() const { return packing.arenaBytes; }
+  /// The most bytes in use at once. Those that two buffers share count once.
+  int64_t getLiveBytes() const;
   /// What the arena and the outputs count for against the limit.
   int64_t getChargedBytes() const;
 
@@ -72,7 +77,8 @@ WorkspacePlace getWorkspace(mlir::Operation *step);
 
 /// Checks the places in `module`, trusting nothing of how they were chosen:
 /// each is aligned and in bounds, and no two blocks overlap while both are
-/// alive, unless a step overwrites its operand element for element.
+/// alive, unless a step overwrites its operand element for element, or loops
+/// write behind what they read.
 mlir::LogicalResult verifyAllocation(mlir::ModuleOp module,
                                      const Buffers &buffers);
 

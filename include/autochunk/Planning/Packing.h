@@ -16,6 +16,13 @@ struct Lifetime {
   int first, last;
 };
 
+/// Lets the block `result` overlap the block `input`, although they are alive
+/// together, if it begins at least `lead` bytes before it.
+struct Slide {
+  size_t result, input;
+  int64_t lead;
+};
+
 /// A position in the arena, or in one of the outputs.
 struct Place {
   static constexpr int64_t kArena = -1;
@@ -39,7 +46,7 @@ struct Packing {
 /// The problem is NP-hard. This places blocks greedily in several orders, and
 /// then repeatedly moves those that came out on top to the front of the best.
 Packing pack(llvm::ArrayRef<Lifetime> blocks, llvm::ArrayRef<Lifetime> outputs,
-             int64_t alignment);
+             int64_t alignment, llvm::ArrayRef<Slide> slides = {});
 
 /// The bytes alive at each of the steps up to the last one named.
 std::vector<int64_t> getLiveBytes(llvm::ArrayRef<Lifetime> blocks);

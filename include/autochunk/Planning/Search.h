@@ -34,8 +34,8 @@ public:
 
   /// Every step whole, and once, in the order with the lowest peak found.
   Plan getUnchunked();
-  /// The fastest plan that keeps at most `bytes` alive.
-  std::optional<Plan> solve(int64_t bytes);
+  /// The fastest plan that keeps within `budget`.
+  std::optional<Plan> solve(Budget budget);
 
 private:
   class Variant;

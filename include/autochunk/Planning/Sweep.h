@@ -38,11 +38,23 @@ struct Sweep {
   /// The trips of each loop, the outermost first. With none, each member just
   /// runs whole.
   llvm::SmallVector<int64_t, 2> trips;
+  /// What packing should save, by sliding a target over an input.
+  int64_t slidingBytes = 0;
 
   /// The iteration that is farthest from the borders.
   Shape getMiddle() const;
   std::optional<size_t> findMember(NodeId node) const;
   const SweepTarget *findTarget(NodeId node) const;
+};
+
+/// Which results a plan counts on to slide over their inputs. The further one
+/// trails, the larger is the gap that it leaves, and the worse it may pack.
+enum class Sliding : uint8_t {
+  None,
+  /// Those that are written once the iteration has read the input.
+  ByHalo,
+  /// Also those that are written while it is being read.
+  ByChunk,
 };
 
 /// The tiles of one iteration of a sweep.
@@ -63,7 +75,13 @@ public:
   /// `target` would, were it written over the input.
   bool readsOnlyOwned(const SweepTarget &target, NodeId input) const;
 
+  /// The bytes that `target` and a dying `input` could share, if the one were
+  /// written just behind where the other is read.
+  int64_t getSlidingBytes(const SweepTarget &target, NodeId input,
+                          Sliding sliding) const;
+
 private:
+  Box getRead(NodeId input) const;
   Box getOwnedLoops(const SweepTarget &target) const;
 
   const Dataflow &dataflow;
@@ -75,6 +93,13 @@ private:
 struct SweepCost {
   int64_t bytes = 0;
   double seconds = 0;
+};
+
+/// What a choice must keep within.
+struct Budget {
+  int64_t bytes;
+  double seconds;
+  Sliding sliding;
 };
 
 /// The time of all iterations, and the most bytes that the sweep adds to what

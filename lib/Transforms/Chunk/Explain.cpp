@@ -73,7 +73,7 @@ static void describeCost(const Dataflow &dataflow, const Sweep &sweep,
       priceSweep(dataflow, whole, Tiles(dataflow, whole, {})).bytes;
   SweepCost cost =
       priceSweep(dataflow, sweep, Tiles(dataflow, sweep, sweep.getMiddle()));
-  region.bytesSaved -= cost.bytes;
+  region.bytesSaved -= cost.bytes - sweep.slidingBytes;
   region.seconds = cost.seconds;
 }
 
