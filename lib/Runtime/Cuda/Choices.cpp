@@ -33,14 +33,21 @@ Choices::Choices(std::string platform) {
   std::ranges::replace_if(
       platform, [](unsigned char c) { return !std::isalnum(c); }, '-');
   file = folder / "engines" / (platform + ".tsv");
-
-  std::ifstream lines(file);
-  for (std::string line; std::getline(lines, line);)
-    if (size_t tab = line.find('\t'); tab != std::string::npos)
-      names[line.substr(0, tab)] = line.substr(tab + 1);
 }
 
-std::string Choices::find(const std::string &key) const {
+void Choices::catchUp() {
+  std::ifstream lines(file);
+  lines.seekg(bytesRead);
+  // A line without its end may still be being written.
+  for (std::string line; std::getline(lines, line) && !lines.eof();) {
+    bytesRead = lines.tellg();
+    if (size_t tab = line.find('\t'); tab != std::string::npos)
+      names[line.substr(0, tab)] = line.substr(tab + 1);
+  }
+}
+
+std::string Choices::find(const std::string &key) {
+  catchUp();
   auto found = names.find(key);
   return found == names.end() ? "" : found->second;
 }

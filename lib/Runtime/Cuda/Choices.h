@@ -16,12 +16,17 @@ public:
   /// `platform` names the device and the libraries, on which choices depend.
   explicit Choices(std::string platform);
 
-  /// Empty if there is none.
-  std::string find(const std::string &key) const;
+  /// Empty if there is none. Other models' choices count as soon as they are
+  /// made, in this process or another.
+  std::string find(const std::string &key);
   void remember(const std::string &key, const std::string &name);
 
 private:
+  /// Reads what was added to the file since the last time.
+  void catchUp();
+
   std::filesystem::path file;
+  std::streamoff bytesRead = 0;
   std::unordered_map<std::string, std::string> names;
 };
 

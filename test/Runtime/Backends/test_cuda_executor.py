@@ -100,13 +100,15 @@ def test_an_error_names_its_step_and_leaves_the_executor_usable(warm):
 def test_choices_are_read_back_from_disk(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("AUTOCHUNK_CUDA_LOG", "1")
 
-    def is_timed():
-        actual, expected = conv(f16, (2, 40, 40, 64), 64, 3).compare()
+    def is_timed(call=None):
+        actual, expected = (call or conv(f16, (2, 40, 40, 64), 64, 3)).compare()
         torch.testing.assert_close(actual.double(), expected, atol=0.01, rtol=0.01)
         return " takes " in capfd.readouterr().err
 
+    loaded_earlier = conv(f16, (2, 40, 40, 64), 64, 3)
     assert is_timed()
     assert not is_timed()
+    assert not is_timed(loaded_earlier)
     (file,) = (tmp_path / "engines").iterdir()
     file.write_text(file.read_text().replace("#", "#999") + "half a li")
     assert is_timed()
