@@ -66,7 +66,38 @@ Block *graph::getMainBody(ModuleOp module) {
           << " and at most 2^48 elements, not " << type;
       return nullptr;
     }
-  return &main.getBody().front();
+  Block &body = main.getBody().front();
+  for (unsigned result = 0; result < main.getNumResults(); ++result)
+    if (main.getResultAttr(result, kGradientAttr) &&
+        getGradient(body, result) == Gradient::None) {
+      emitError(main.getLoc())
+          << "a result's " << kGradientAttr << R"( is "input" or "weight")";
+      return nullptr;
+    }
+  return &body;
+}
+
+Gradient graph::getGradient(Block &body, unsigned result) {
+  auto of = cast<func::FuncOp>(body.getParentOp())
+                .getResultAttrOfType<StringAttr>(result, kGradientAttr);
+  if (of && of == "input")
+    return Gradient::OfInput;
+  return of && of == "weight" ? Gradient::OfWeight : Gradient::None;
+}
+
+bool graph::isGradientArgument(Value value) {
+  auto argument = dyn_cast<BlockArgument>(value);
+  auto main = argument
+                  ? dyn_cast<func::FuncOp>(argument.getOwner()->getParentOp())
+                  : nullptr;
+  return main && main.getArgAttr(argument.getArgNumber(), kGradientAttr);
+}
+
+bool graph::isTrainingStep(Block &body) {
+  return llvm::any_of(llvm::seq(body.getTerminator()->getNumOperands()),
+                      [&](unsigned result) {
+                        return getGradient(body, result) != Gradient::None;
+                      });
 }
 
 bool graph::isModelTensor(Type type) {
@@ -119,6 +150,10 @@ Shape graph::getReducedShape(Reducer reducer, ArrayRef<int64_t> shape,
 
 int64_t ConvOp::getGroups() {
   return shapeOf(getInput()).back() / shapeOf(getFilter()).back();
+}
+
+int64_t FilterGradientOp::getGroups() {
+  return shapeOf(getInput()).back() / shapeOf(*this).back();
 }
 
 std::optional<int64_t> ResizeOp::getRepeats() {

@@ -22,6 +22,7 @@ constexpr int64_t kFormatVersion = 1;
 constexpr llvm::StringLiteral kVersionAttr = "graph.version";
 constexpr llvm::StringLiteral kWeightsAttr = "graph.weights";
 constexpr llvm::StringLiteral kNameAttr = "graph.name";
+constexpr llvm::StringLiteral kGradientAttr = "graph.gradient";
 
 constexpr int64_t kMaxRank = 16;
 constexpr int64_t kMaxElements = int64_t{1} << 48;
@@ -31,6 +32,13 @@ void registerDialects(mlir::DialectRegistry &registry);
 
 /// The body of the module's `@main`, or null after an error.
 mlir::Block *getMainBody(mlir::ModuleOp module);
+
+/// What a result of a model is the gradient of.
+enum class Gradient : uint8_t { None, OfInput, OfWeight };
+Gradient getGradient(mlir::Block &body, unsigned result);
+/// Whether `value` is an argument that brings the gradient of a result.
+bool isGradientArgument(mlir::Value value);
+bool isTrainingStep(mlir::Block &body);
 
 /// Whether a model may hold a tensor of this type.
 bool isModelTensor(mlir::Type type);

@@ -18,6 +18,11 @@ def Graph_Dialect : Dialect {
     | `graph.version` | module | the format version, 1 |
     | `graph.weights` | module | the safetensors file, relative to the model's |
     | `graph.name` | arguments, results | the tensor's name |
+    | `graph.gradient` | arguments | it is the gradient of a result |
+    | `graph.gradient` | results | it is the gradient of an `"input"` or a `"weight"` |
+
+    A model with gradients is a training step: a forward pass, which gives the
+    other results from the other arguments, and then a backward pass.
 
     An op's location is `loc("module.path"("file.py":line:column))`.
 

@@ -276,6 +276,23 @@ def Graph_ConvTransposeOp : Graph_Op<"conv_transpose", [
                        "`dilations` $dilations `low` $low" # Types;
 }
 
+def Graph_FilterGradientOp : Graph_Op<"filter_gradient", [
+    Ruled<["adaptToTile"]>, Step<["canOverwrite"]>]> {
+  let summary = "The gradient of a `graph.conv`'s filter";
+  let description = [{
+    Takes the convolution's input and the gradient of its result, and sums their
+    products over the batch and space. Every window holds an element of the
+    input. Half operands may give an `f32` result. An `accumulator` is added.
+  }];
+  let arguments = (ins Graph_FloatTensor:$input, Graph_FloatTensor:$gradient,
+                       Optional<Graph_FloatTensor>:$accumulator,
+                       DenseI64ArrayAttr:$strides, DenseI64ArrayAttr:$dilations,
+                       DenseI64ArrayAttr:$low);
+  let assemblyFormat = "$input `,` $gradient (`into` $accumulator^)? "
+      "`strides` $strides `dilations` $dilations `low` $low" # Types;
+  let extraClassDeclaration = "int64_t getGroups();";
+}
+
 def Graph_MatmulOp : Graph_Op<"matmul", [
     AttrSizedOperandSegments, Ruled<["adaptToTile"]>,
     Step<["acceptsStrides", "canOverwrite"]>]> {
@@ -381,6 +398,19 @@ def Graph_YieldOp : Op<Graph_Dialect, "yield", [
   let summary = "Ends a kernel's body";
   let arguments = (ins Graph_Tensor:$value);
   let assemblyFormat = "$value attr-dict `:` type($value)";
+}
+
+//===----------------------------------------------------------------------===//
+// Training
+//===----------------------------------------------------------------------===//
+
+def Graph_BackwardOp : Op<Graph_Dialect, "backward"> {
+  let summary = "Where a planned training step turns to its backward pass";
+  let description = [{
+    A call may stop here, and go on once its caller has the gradients of the
+    results. In between, only the arena keeps anything.
+  }];
+  let assemblyFormat = "attr-dict";
 }
 
 #endif // AUTOCHUNK_GRAPH_OPS_TD

@@ -130,6 +130,8 @@ bool ConvOp::canOverwrite(unsigned operand) {
   return isResidual(*this, operand);
 }
 
+bool FilterGradientOp::canOverwrite(unsigned operand) { return operand == 2; }
+
 bool MatmulOp::acceptsStrides(unsigned operand, ArrayRef<int64_t> strides,
                               rt::Device) {
   if (operand > 1)

@@ -233,6 +233,19 @@ static void readEpilogue(Rule &rule, OpT op) {
     readAligned(rule, op, op->getNumOperands() - 1);
 }
 
+/// Reads the spatial dimension `dim` of a convolution's input, for a `loop`
+/// over its windows.
+template <typename OpT>
+static Access readWindows(const Rule &rule, int64_t loop, OpT op, int64_t dim,
+                          int64_t window) {
+  IndexMap map =
+      sliding(shapeOf(op.getInput())[dim], window, op.getStrides()[dim - 1],
+              op.getDilations()[dim - 1], op.getLow()[dim - 1]);
+  map.border = IndexMap::Border::Pad;
+  map.domainEnd = rule.loops[loop].extent;
+  return Access::mapped(loop, map);
+}
+
 Rule ConvOp::getRule() {
   ArrayRef<int64_t> input = shapeOf(getInput()), filter = shapeOf(getFilter());
   Rule rule = Rule::forResult(shapeOf(*this));
@@ -240,11 +253,7 @@ Rule ConvOp::getRule() {
   Read readInput{0, {Access::parallel(0)}};
   Read readFilter{1, {Access::parallel(channel)}};
   for (int64_t dim = 1; dim < channel; ++dim) {
-    IndexMap map = sliding(input[dim], filter[dim], getStrides()[dim - 1],
-                           getDilations()[dim - 1], getLow()[dim - 1]);
-    map.border = IndexMap::Border::Pad;
-    map.domainEnd = rule.loops[dim].extent;
-    readInput.dims.push_back(Access::mapped(dim, map));
+    readInput.dims.push_back(readWindows(rule, dim, *this, dim, filter[dim]));
     readFilter.dims.push_back(Access::whole(filter[dim]));
   }
   readInput.dims.push_back(blockwise(rule, channel, getGroups(), input.back()));
@@ -258,13 +267,47 @@ Rule ConvOp::getRule() {
 void ConvOp::adaptToTile(const Tile &tile) {
   Shape low, high;
   for (size_t dim = 1; dim <= getLow().size(); ++dim) {
-    const IndexMap &map = tile.rule.reads[0].dims[dim].maps.front();
-    Interval padding = map.padding(tile.loops[dim]);
+    Interval padding = tile.rule.reads[0].dims[dim].getPadding(tile.loops);
     low.push_back(padding.begin);
     high.push_back(padding.end);
   }
   setLow(low);
   setHigh(high);
+}
+
+/// The loops are the filter's dimensions, and then the batch and space.
+Rule FilterGradientOp::getRule() {
+  ArrayRef<int64_t> filter = shapeOf(*this);
+  Rule rule = Rule::forResult(filter);
+  Read readInput{0}, readGradient{1};
+  for (auto [dim, size] : llvm::enumerate(shapeOf(getGradient()).drop_back())) {
+    int64_t loop = std::ssize(rule.loops);
+    rule.block(dim + 1);
+    rule.loops.push_back({size});
+    readGradient.dims.push_back(Access::parallel(loop));
+    readInput.dims.push_back(
+        dim == 0 ? Access::parallel(loop)
+                 : readWindows(rule, loop, *this, dim, filter[dim]));
+  }
+  readInput.dims.push_back(
+      blockwise(rule, 0, getGroups(), shapeOf(getInput()).back()));
+  readGradient.dims.push_back(Access::parallel(0));
+  rule.reads = {readInput, readGradient};
+  if (getAccumulator()) {
+    readAligned(rule, *this, 2);
+    for (int64_t loop = rule.resultRank; loop < std::ssize(rule.loops); ++loop)
+      rule.block(loop);
+  }
+  return rule;
+}
+
+void FilterGradientOp::adaptToTile(const Tile &tile) {
+  Shape low;
+  for (size_t dim = 1; dim <= getLow().size(); ++dim)
+    low.push_back(tile.rule.reads[0].dims[dim].getPadding(tile.loops).begin);
+  setLow(low);
+  if (tile.accumulator)
+    getAccumulatorMutable().assign(tile.accumulator);
 }
 
 Rule MatmulOp::getRule() {

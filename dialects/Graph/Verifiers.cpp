@@ -367,6 +367,39 @@ LogicalResult ConvTransposeOp::verify() {
   return success();
 }
 
+LogicalResult FilterGradientOp::verify() {
+  ArrayRef<int64_t> input = shapeOf(getInput()), filter = shapeOf(*this);
+  ArrayRef<int64_t> gradient = shapeOf(getGradient());
+  int64_t rank = rankOf(*this);
+  if (rank < 3 || rank > 5 || std::ssize(input) != rank ||
+      std::ssize(gradient) != rank)
+    return emitOpError("expects tensors of one rank, from 3 to 5");
+  if (llvm::is_contained(llvm::concat<const int64_t>(input, gradient, filter),
+                         0))
+    return emitOpError("has an empty tensor");
+  if (failed(expectSliding(*this, rank - 2)))
+    return failure();
+  if (input.front() != gradient.front() || gradient.back() != filter.front() ||
+      input.back() % filter.back() != 0 || filter.front() % getGroups() != 0)
+    return emitOpError("has a batch or channels that do not fit the filter");
+  for (auto [i, stride, dilation, low] :
+       llvm::enumerate(getStrides(), getDilations(), getLow()))
+    if (low < 0 || llvm::divideCeilSigned(low, dilation) >= filter[i + 1] ||
+        gradient[i + 1] > llvm::divideCeilSigned(input[i + 1] + low, stride))
+      return emitOpError("has a window that lies wholly in the padding");
+
+  Type element = elementOf(getInput());
+  return success(
+      succeeded(
+          expectType(*this, "gradient", getGradient(), gradient, element)) &&
+      succeeded(expectResult(*this, filter,
+                             elementOf(*this).isF32() ? computeType(element)
+                                                      : element)) &&
+      (!getAccumulator() ||
+       succeeded(expectType(*this, "accumulator", getAccumulator(), filter,
+                            elementOf(*this)))));
+}
+
 LogicalResult MatmulOp::verify() {
   ArrayRef<int64_t> lhs = shapeOf(getLhs()), rhs = shapeOf(getRhs());
   if (lhs.size() < 2 || lhs.size() != rhs.size())

@@ -105,6 +105,7 @@ private:
   LogicalResult visitStep(StepOpInterface step);
   LogicalResult visitInsert(tensor::InsertSliceOp insert);
   LogicalResult visitReturn(Operation *op);
+  LogicalResult visitTurn(BackwardOp op);
   void visitView(ViewOpInterface op);
 
   void addBuffer(Value origin);
@@ -114,6 +115,8 @@ private:
                     const View &slice);
   LogicalResult expectLastRead(OpOperand &overwriting);
   void reuseOperand(StepOpInterface step);
+  bool isTooEarlyFor(unsigned output, const Buffer &buffer) const;
+  void keepGradientsInBackward();
 
   Target target;
   Buffers result;
@@ -300,12 +303,27 @@ LogicalResult BufferFinder::visitLoop(scf::ForOp loop) {
   return success();
 }
 
+LogicalResult BufferFinder::visitTurn(BackwardOp op) {
+  if (result.turn || op->getBlock() != result.body ||
+      !isTrainingStep(*result.body))
+    return op.emitOpError("belongs in a training step, once and in no loop");
+  result.turn = result.getPosition(op);
+  return success();
+}
+
+/// The memory of a gradient is not there until the backward pass.
+bool BufferFinder::isTooEarlyFor(unsigned output, const Buffer &buffer) const {
+  return result.turn && buffer.first < *result.turn &&
+         getGradient(*result.body, output) != Gradient::None;
+}
+
 LogicalResult BufferFinder::visitReturn(Operation *op) {
   for (OpOperand &use : op->getOpOperands()) {
     markUsed(use);
     const View &view = result.getView(use.get());
     Buffer &buffer = result.buffers[view.buffer];
     if (buffer.isExternal() || buffer.output ||
+        isTooEarlyFor(use.getOperandNumber(), buffer) ||
         bytesOf(buffer.origin) != bytesOf(use.get()) ||
         (sizeOf(use.get()) > 0 && !isPacked(shapeOf(use.get()), view.strides)))
       result.copies.push_back(&use);
@@ -322,6 +340,7 @@ LogicalResult BufferFinder::visit(Block &block) {
             .Case([&](StepOpInterface step) { return visitStep(step); })
             .Case([&](scf::ForOp loop) { return visitLoop(loop); })
             .Case([&](tensor::InsertSliceOp op) { return visitInsert(op); })
+            .Case([&](BackwardOp op) { return visitTurn(op); })
             .Case([&](ViewOpInterface view) {
               visitView(view);
               return success();
@@ -381,7 +400,20 @@ void BufferFinder::reuseOperand(StepOpInterface step) {
   }
 }
 
+/// An output also holds the buffers that it overwrites, one after the other.
+void BufferFinder::keepGradientsInBackward() {
+  for (Buffer &returned : result.buffers)
+    for (Buffer *made = &returned; returned.output && made->overwrites;) {
+      Buffer &earlier = result.buffers[*made->overwrites];
+      if (isTooEarlyFor(*returned.output, earlier))
+        made->overwrites.reset();
+      else
+        made = &earlier;
+    }
+}
+
 FailureOr<Buffers> BufferFinder::run(Block &body) {
+  result.body = &body;
   body.walk<WalkOrder::PreOrder>([&](Operation *op) {
     result.positions.try_emplace(op, result.positions.size());
     return isa<KernelOp>(op) ? WalkResult::skip() : WalkResult::advance();
@@ -392,6 +424,7 @@ FailureOr<Buffers> BufferFinder::run(Block &body) {
     return failure();
   for (Operation *step : result.steps)
     reuseOperand(cast<StepOpInterface>(step));
+  keepGradientsInBackward();
   return std::move(result);
 }
 

@@ -53,6 +53,10 @@ static Product asProduct(const rt::ConvProblem &p) {
           p.allowTF32};
 }
 
+static Product asProduct(const rt::FilterGradientProblem &p) {
+  return asProduct(p.conv);
+}
+
 static Product asProduct(const rt::MatmulProblem &p) {
   return {1,      llvm::product_of(ArrayRef(p.batch, p.batchRank)) * p.m,
           p.n,    p.k,

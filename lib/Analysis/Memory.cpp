@@ -56,12 +56,29 @@ MemoryEstimate::MemoryEstimate(const Buffers &buffers, const Target &target)
       blocks.push_back({bytes, position, position});
     }
 
+  addGradients();
   findSlides();
   std::vector<Lifetime> everything = blocks;
   llvm::append_range(everything, outputs);
   liveBytes = autochunk::getLiveBytes(everything);
   liveBytes.resize(buffers.getEndPosition() + 1, 0);
   peakBytes = *llvm::max_element(liveBytes);
+}
+
+/// A gradient's memory is never scratch, so it counts from the start or not at
+/// all.
+void MemoryEstimate::addGradients() {
+  Block &body = buffers.getBody();
+  for (auto [number, output] : llvm::enumerate(outputs)) {
+    Gradient gradient = getGradient(body, number);
+    if (gradient != Gradient::None)
+      output.first = 0;
+    if (gradient == Gradient::OfWeight)
+      weightGradientBytes += std::exchange(output.bytes, 0);
+  }
+  for (Value argument : body.getArguments())
+    if (isGradientArgument(argument))
+      outputs.push_back({bytesOf(argument), 0, buffers.getEndPosition() - 1});
 }
 
 /// Pairs each result of loops with the dying input that it can overlap the

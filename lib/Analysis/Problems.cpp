@@ -38,10 +38,19 @@ struct Describer {
   int64_t outer(int64_t dim) const { return volume(loops.take_front(dim)); }
   int64_t inner(int64_t dim) const { return volume(loops.drop_front(dim + 1)); }
 
+  template <typename OpT>
+  rt::ConvProblem describeWindows(OpT op, ArrayRef<int64_t> filter,
+                                  ArrayRef<int64_t> output) const;
+
   Problem operator()(ConvOp op) const;
   Problem operator()(MatmulOp op) const;
   Problem operator()(AttentionOp op) const;
 
+  Problem operator()(FilterGradientOp op) const {
+    return rt::FilterGradientProblem{
+        describeWindows(op, shapeOf(op), operand(1)), getDType(elementOf(op)),
+        static_cast<bool>(op.getAccumulator())};
+  }
   Problem operator()(ScanOp op) const {
     return rt::ScanProblem{getDType(elementOf(op)), outer(op.getDim()),
                            loops[op.getDim()].size(), inner(op.getDim()),
@@ -61,20 +70,21 @@ struct Describer {
 };
 } // namespace
 
-Problem Describer::operator()(ConvOp op) const {
+template <typename OpT>
+rt::ConvProblem Describer::describeWindows(OpT op, ArrayRef<int64_t> filter,
+                                           ArrayRef<int64_t> output) const {
   Shape input = operand(0);
-  ArrayRef<int64_t> filter = shapeOf(op.getFilter());
   rt::ConvProblem problem{};
-  problem.type = getDType(elementOf(op));
-  problem.rank = static_cast<int32_t>(loops.size() - 2);
+  problem.type = getDType(elementOf(op.getInput()));
+  problem.rank = static_cast<int32_t>(input.size() - 2);
   problem.batch = input.front();
   problem.inChannels = input.back();
-  problem.outChannels = loops.back().size();
+  problem.outChannels = output.back();
   problem.groups = input.back() / filter.back();
   for (int i = 0; i < problem.rank; ++i) {
-    Interval padding = rule.reads[0].dims[i + 1].maps[0].padding(loops[i + 1]);
+    Interval padding = rule.reads[0].dims[i + 1].getPadding(loops);
     problem.input[i] = input[i + 1];
-    problem.output[i] = loops[i + 1].size();
+    problem.output[i] = output[i + 1];
     problem.window[i] = filter[i + 1];
     problem.strides[i] = op.getStrides()[i];
     problem.dilations[i] = op.getDilations()[i];
@@ -87,10 +97,16 @@ Problem Describer::operator()(ConvOp op) const {
                                           problem.dilations[i]))
       problem.padHigh[i] = padding.begin;
   }
+  problem.allowTF32 = target.convTF32;
+  return problem;
+}
+
+Problem Describer::operator()(ConvOp op) const {
+  rt::ConvProblem problem =
+      describeWindows(op, shapeOf(op.getFilter()), sizesOf(loops));
   problem.hasBias = static_cast<bool>(op.getBias());
   problem.hasResidual = static_cast<bool>(op.getResidual());
   problem.activation = static_cast<rt::Activation>(op.getActivation());
-  problem.allowTF32 = target.convTF32;
   return problem;
 }
 
@@ -133,8 +149,8 @@ Problem Describer::operator()(AttentionOp op) const {
 Problem autochunk::getProblem(Operation *step, const Rule &rule,
                               ArrayRef<Interval> loops, const Target &target) {
   return TypeSwitch<Operation *, Problem>(step)
-      .Case<ConvOp, MatmulOp, AttentionOp, ScanOp, ArgsortOp, ScatterOp>(
-          Describer{rule, loops, target});
+      .Case<ConvOp, FilterGradientOp, MatmulOp, AttentionOp, ScanOp, ArgsortOp,
+            ScatterOp>(Describer{rule, loops, target});
 }
 
 /// Gives each dimension of size 1, whose stride means nothing, the stride that

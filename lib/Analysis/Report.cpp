@@ -52,8 +52,10 @@ void Report::print(llvm::raw_ostream &os) const {
   os << formatv(")\n  arena {0}, outputs {1}, most alive at once {2}\n",
                 formatBytes(arenaBytes), formatBytes(outputBytes),
                 formatBytes(liveBytes))
-     << "weights         " << formatBytes(weightBytes) << '\n'
-     << formatv("estimated time  {0} (unchunked {1})\n", formatSeconds(seconds),
+     << "weights         " << formatBytes(weightBytes) << '\n';
+  if (gradientBytes > 0)
+    os << "their gradients " << formatBytes(gradientBytes) << '\n';
+  os << formatv("estimated time  {0} (unchunked {1})\n", formatSeconds(seconds),
                 formatSeconds(unchunkedSeconds));
   if (!recomputed.empty())
     os << "recomputed      " << formatModules(recomputed) << '\n';
@@ -100,6 +102,7 @@ json::Value Report::toJSON() const {
                       {"output_bytes", outputBytes},
                       {"live_bytes", liveBytes},
                       {"weight_bytes", weightBytes},
+                      {"gradient_bytes", gradientBytes},
                       {"flops", flops},
                       {"seconds", seconds},
                       {"unchunked_seconds", unchunkedSeconds},

@@ -52,6 +52,36 @@ static bool slidesSafely(const Claim &made, const Claim &dying,
              buffers.getLead(result, input);
 }
 
+static LogicalResult verifyPasses(const Buffers &buffers) {
+  Block &body = buffers.getBody();
+  std::optional<int> turn = buffers.getTurn();
+  if (!turn && isTrainingStep(body))
+    return emitError(body.getParentOp()->getLoc(),
+                     "a training step needs --graph-chunk to order its passes");
+  for (Operation *step : turn ? buffers.getSteps() : ArrayRef<Operation *>()) {
+    bool isBackward = buffers.getPosition(step) > *turn;
+    auto isAbsent = [&](Place place) {
+      return place.space != Place::kArena &&
+             (getGradient(body, place.space) != Gradient::None) != isBackward;
+    };
+    auto liesInAbsentMemory = [&](Value value) {
+      if (value.getType().isIndex())
+        return false;
+      const Buffer &buffer =
+          buffers.getBuffers()[buffers.getView(value).buffer];
+      return buffer.isExternal()
+                 ? !isBackward && isGradientArgument(buffer.origin)
+                 : isAbsent(getPlace(buffer).value_or(Place()));
+    };
+    if (llvm::any_of(step->getOperands(), liesInAbsentMemory) ||
+        liesInAbsentMemory(step->getResult(0)) ||
+        isAbsent(getWorkspace(step).place))
+      return step->emitOpError("uses memory that only the ")
+             << (isBackward ? "forward" : "backward") << " pass is given";
+  }
+  return success();
+}
+
 LogicalResult autochunk::verifyAllocation(ModuleOp module,
                                           const Buffers &buffers) {
   Target target = Target::of(module);
@@ -95,8 +125,9 @@ LogicalResult autochunk::verifyAllocation(ModuleOp module,
   SmallVector<const Claim *> alive;
   for (const Claim &claim : claims) {
     auto [space, offset] = claim.place;
-    if (space < Place::kArena || space > std::ssize(claims) || offset < 0 ||
-        offset > capacities.lookup(space) - claim.lifetime.bytes)
+    if (space < Place::kArena ||
+        space >= buffers.getBody().getTerminator()->getNumOperands() ||
+        offset < 0 || offset > capacities.lookup(space) - claim.lifetime.bytes)
       return claim.op->emitOpError("is placed out of bounds");
     if (offset % target.getAlignment() != 0)
       return claim.op->emitOpError("is placed at a misaligned offset");
@@ -113,5 +144,5 @@ LogicalResult autochunk::verifyAllocation(ModuleOp module,
       }
     alive.push_back(&claim);
   }
-  return success();
+  return verifyPasses(buffers);
 }

@@ -8,6 +8,11 @@ NodeId Dataflow::getFirstStep() const {
   return llvm::count_if(nodes, [](const Node &node) { return node.isGiven; });
 }
 
+NodeId Dataflow::getTurn() const {
+  return llvm::count_if(nodes,
+                        [](const Node &node) { return !node.isBackward; });
+}
+
 std::vector<NodeId> Dataflow::getLastUses() const {
   std::vector<NodeId> lastUses(size());
   for (NodeId id = 0; id < size(); ++id) {
@@ -20,6 +25,7 @@ std::vector<NodeId> Dataflow::getLastUses() const {
 
 std::vector<int64_t> Dataflow::getBytesAtCuts() const {
   std::vector<int64_t> bytes(size() + 2, 0);
+  bytes.front() = heldBytes;
   for (auto [id, node, lastUse] : llvm::enumerate(nodes, getLastUses())) {
     bytes[id + 1] += node.getCountedBytes();
     bytes[lastUse + 1] -= node.getCountedBytes();
@@ -46,8 +52,8 @@ std::vector<int64_t> Dataflow::getBytesAtSteps() const {
       return lastUses[operand] == id && canOverwrite(node, operand) &&
              nodes[operand].getCountedBytes() == node->getBytes();
     });
-    bytes[id] +=
-        (isInPlace ? 0 : node->getBytes()) + node->wholeCost.workspaceBytes;
+    bytes[id] += (isInPlace ? 0 : node.getCountedBytes()) +
+                 node->wholeCost.workspaceBytes;
   }
   return bytes;
 }
@@ -60,7 +66,7 @@ double Dataflow::getSeconds() const {
 }
 
 Dataflow Dataflow::reordered(llvm::ArrayRef<NodeId> order) const {
-  Dataflow result{{}, results, getCopySeconds};
+  Dataflow result{{}, results, getCopySeconds, heldBytes};
   std::vector<NodeId> renamed(size());
   for (NodeId id : order) {
     renamed[id] = result.size();

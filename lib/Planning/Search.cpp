@@ -1,5 +1,6 @@
 #include "autochunk/Planning/Search.h"
 
+#include "Checkpoints.h"
 #include "Segment.h"
 
 #include "llvm/ADT/MapVector.h"
@@ -78,27 +79,30 @@ Search::Variant::Variant(Dataflow steps, SegmentCache &cache)
 /// Of the cuts around a run of tiny steps, one is as good as another.
 std::vector<NodeId> Search::Variant::findCuts() const {
   constexpr int64_t kTinyShare = 256;
-  NodeId first = dataflow.getFirstStep();
+  NodeId first = dataflow.getFirstStep(), turn = dataflow.getTurn();
   std::vector<NodeId> cuts = {first};
   for (NodeId id = first; id < dataflow.size(); ++id) {
     int64_t touched = dataflow[id]->getBytes();
     for (NodeId operand : dataflow[id].operands)
       touched += dataflow[operand].getCountedBytes();
-    if (touched * kTinyShare > bytesAtCuts[id] || cuts.size() == 1)
+    if (touched * kTinyShare > bytesAtCuts[id] || cuts.size() == 1 ||
+        cuts.back() == turn)
       cuts.push_back(id + 1);
     else if (bytesAtCuts[id + 1] <= bytesAtCuts[cuts.back()] ||
-             id + 1 == dataflow.size())
+             id + 1 == turn || id + 1 == dataflow.size())
       cuts.back() = id + 1;
   }
   return cuts;
 }
 
 /// A stretch that passes a cut no higher than its own ends could as well stop
-/// there. Passing only a few such cuts keeps their number linear.
+/// there. Passing only a few such cuts keeps their number linear. None passes
+/// from a forward pass into a backward one.
 void Search::Variant::findStretches() {
   constexpr int kMostLowCuts = 4;
   constexpr NodeId kMostSteps = 1200;
   std::vector<NodeId> cuts = findCuts();
+  NodeId turn = dataflow.getTurn();
   stretches.resize(dataflow.size() + 1);
   for (int64_t high = 0; high < std::ssize(cuts); ++high)
     for (int64_t direction : {-1, 1}) {
@@ -109,7 +113,7 @@ void Search::Variant::findStretches() {
            other >= 0 && other < std::ssize(cuts) && lowCuts < kMostLowCuts;
            other += direction) {
         auto [begin, end] = std::minmax(cuts[high], cuts[other]);
-        if (end - begin > kMostSteps)
+        if (end - begin > kMostSteps || (begin < turn && turn < end))
           break;
         if (bytesAtCuts[cuts[other]] > level)
           continue;
@@ -225,8 +229,13 @@ Plan Search::Variant::trace(ArrayRef<Route> routes) const {
 
 Search::Search(const Dataflow &dataflow)
     : cache(std::make_unique<SegmentCache>()) {
-  variants.push_back(
-      std::make_unique<Variant>(reorderForMemory(dataflow), *cache));
+  if (llvm::any_of(dataflow.nodes, [](const Node &node) {
+        return node.isResult && node->isGradient;
+      }))
+    checkpoints = std::make_unique<Checkpoints>(dataflow);
+  variants.push_back(std::make_unique<Variant>(
+      checkpoints ? checkpoints->keepEverything() : reorderForMemory(dataflow),
+      *cache));
 }
 
 Search::~Search() = default;
@@ -238,6 +247,30 @@ Plan Search::getUnchunked() {
 }
 
 std::optional<Plan> Search::solve(Budget budget) {
+  return checkpoints ? solveTraining(budget) : solveInference(budget);
+}
+
+std::optional<Plan> Search::solveTraining(Budget budget) {
+  if (budget.bytes >= variants.front()->getUnchunkedBytes())
+    return variants.front()->solve(budget);
+  ArrayRef<Checkpoints::Option> options = checkpoints->getOptions();
+  variants.resize(1 + options.size());
+  std::optional<Plan> best;
+  for (auto [option, variant] :
+       llvm::zip(options, llvm::drop_begin(variants))) {
+    if (option.seconds >= budget.seconds || option.leastBytes > budget.bytes)
+      continue;
+    if (!variant)
+      variant = std::make_unique<Variant>(option.apply(), *cache);
+    if (std::optional<Plan> plan = variant->solve(budget)) {
+      budget.seconds = plan->cost.seconds;
+      best = std::move(plan);
+    }
+  }
+  return best;
+}
+
+std::optional<Plan> Search::solveInference(Budget budget) {
   constexpr size_t kMostVariants = 9;
   std::optional<Plan> best;
   for (size_t number = 0; number < kMostVariants; ++number) {

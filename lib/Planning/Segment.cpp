@@ -146,7 +146,7 @@ void Segment::addSchedule(const Axis &axis, bool storesConstants) {
   for (auto [sweep, dead] : llvm::zip(sweeps, dying)) {
     int64_t before = stored;
     for (const SweepTarget &target : sweep.targets)
-      stored += dataflow[target.node]->getBytes();
+      stored += dataflow[target.node].getCountedBytes();
     for (NodeId id : dead)
       stored -= dataflow[id]->getBytes();
     const Axis *first =

@@ -121,7 +121,7 @@ int64_t Tiles::getSlidingBytes(const SweepTarget &target, NodeId input,
            llvm::is_contained(dataflow[member].operands, input);
   });
   if (sliding < (isReadLate ? Sliding::ByChunk : Sliding::ByHalo) ||
-      isPartial(target) ||
+      isPartial(target) || result->isGradient ||
       !Footprint(read, dataflow[input]->shape).isContiguous() ||
       !Footprint(owned, result->shape).isContiguous())
     return 0;
@@ -283,7 +283,7 @@ SweepCost autochunk::priceSweep(const Dataflow &dataflow, const Sweep &sweep,
 
   for (const SweepTarget &target : sweep.targets) {
     const Node &node = dataflow[target.node];
-    cost.bytes += target.overwrites ? 0 : node->getBytes();
+    cost.bytes += target.overwrites ? 0 : node.getCountedBytes();
     if (middle.isPartial(target) && node->partialWidth != node->width)
       cost.bytes += llvm::product_of(node->shape) * node->partialWidth;
   }

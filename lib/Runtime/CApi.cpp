@@ -103,7 +103,7 @@ autochunk_status autochunk_model_tensor_info(const autochunk_model *model,
     if (index >= slots.size())
       throw Error(AUTOCHUNK_INVALID_ARGUMENT, "there is no tensor ", index,
                   " among the ", slots.size(), " of that role");
-    const auto &[name, type, order] = slots[index];
+    const auto &[name, type, order, isGradient] = slots[index];
     *require(info, "info") = {
         name.c_str(), static_cast<autochunk_dtype>(type.getElement()),
         order.size(), type.getShape().data(),
@@ -114,6 +114,22 @@ autochunk_status autochunk_model_tensor_info(const autochunk_model *model,
 autochunk_status autochunk_model_run(autochunk_model *model,
                                      const autochunk_call *call) {
   return guard([&] { require(model, "model")->run(*require(call, "call")); });
+}
+
+autochunk_status autochunk_model_forward(autochunk_model *model,
+                                         const autochunk_call *call) {
+  return guard([&] {
+    require(model, "model")
+        ->run(*require(call, "call"), nullptr, Phase::Forward);
+  });
+}
+
+autochunk_status autochunk_model_backward(autochunk_model *model,
+                                          const autochunk_call *call) {
+  return guard([&] {
+    require(model, "model")
+        ->run(*require(call, "call"), nullptr, Phase::Backward);
+  });
 }
 
 autochunk_status autochunk_model_check(autochunk_model *model) {

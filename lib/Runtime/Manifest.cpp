@@ -35,7 +35,7 @@ static std::vector<TensorSlot> parseSlots(const Json &entries) {
     if (!std::ranges::is_permutation(order, dims))
       throw Error(AUTOCHUNK_INVALID_FILE, "the order of '", name,
                   "' is not a permutation of its dimensions");
-    slots.push_back({name, type, order});
+    slots.push_back({name, type, order, entry.value("gradient", false)});
   }
   return slots;
 }
@@ -76,11 +76,14 @@ Manifest Manifest::parse(std::string_view text) {
 
 static Json printSlots(const std::vector<TensorSlot> &slots) {
   Json entries = Json::array();
-  for (const TensorSlot &slot : slots)
+  for (const TensorSlot &slot : slots) {
     entries.push_back({{"name", slot.name},
                        {"type", spell(slot.type.getElement())},
                        {"shape", slot.type.getShape()},
                        {"order", slot.order}});
+    if (slot.isGradient)
+      entries.back()["gradient"] = true;
+  }
   return entries;
 }
 

@@ -29,6 +29,8 @@ struct TensorSlot {
   TensorType type;
   /// The dimensions from outermost to innermost in memory.
   Shape order;
+  /// Whether it is an input or an output that only a backward pass has.
+  bool isGradient = false;
 };
 
 /// What a program needs of the machine that runs it.

@@ -133,6 +133,8 @@ std::ostream &operator<<(std::ostream &os, const Extent &extent) {
 /// writes overlaps another.
 class CallChecker {
 public:
+  explicit CallChecker(Phase phase) : phase(phase) {}
+
   void addWritten(const Extent &extent) {
     if (!checkPointer(extent, AUTOCHUNK_OUTPUT_ALIGNMENT))
       return;
@@ -155,9 +157,13 @@ public:
       throw Error(AUTOCHUNK_INVALID_ARGUMENT, "the array of ", role,
                   "s is null");
     for (size_t i = 0; i < count; ++i) {
+      constexpr bool kIsOutput = std::is_same_v<Pointer, void *>;
+      if (slots[i].isGradient ? phase == Phase::Forward
+                              : kIsOutput && phase == Phase::Backward)
+        continue;
       auto begin = reinterpret_cast<uintptr_t>(pointers[i]);
       Extent extent{begin, begin + slots[i].type.getBytes(), role, &slots[i]};
-      if constexpr (std::is_same_v<Pointer, void *>)
+      if constexpr (kIsOutput)
         addWritten(extent);
       else
         addRead(extent);
@@ -185,17 +191,22 @@ private:
     return next;
   }
 
+  Phase phase;
   /// Disjoint and in order.
   std::vector<Extent> written;
 };
 
 } // namespace
 
-void Model::run(const autochunk_call &call, Profile *profile) {
+void Model::run(const autochunk_call &call, Profile *profile, Phase phase) {
+  if (phase != Phase::Whole &&
+      std::ranges::none_of(manifest.outputs, &TensorSlot::isGradient))
+    throw Error(AUTOCHUNK_INVALID_ARGUMENT,
+                "the model was not compiled for training");
   if (std::cmp_less(call.arena_bytes, manifest.arenaBytes))
     throw Error(AUTOCHUNK_INVALID_ARGUMENT, "the arena has ", call.arena_bytes,
                 " bytes, but the model needs ", manifest.arenaBytes);
-  CallChecker checker;
+  CallChecker checker(phase);
   auto arena = reinterpret_cast<uintptr_t>(call.arena);
   checker.addWritten(
       {arena, arena + manifest.arenaBytes, "the arena", nullptr});
@@ -203,8 +214,12 @@ void Model::run(const autochunk_call &call, Profile *profile) {
                      call.num_outputs);
   checker.addTensors("input", manifest.inputs, call.inputs, call.num_inputs);
 
-  Arguments arguments{call.inputs, call.weights, call.outputs, call.arena,
-                      /*indexFault=*/nullptr};
+  Arguments arguments{call.inputs,
+                      call.weights,
+                      call.outputs,
+                      call.arena,
+                      /*indexFault=*/nullptr,
+                      phase};
   if (call.weights)
     checker.addTensors("weight", manifest.weights, call.weights,
                        call.num_weights);

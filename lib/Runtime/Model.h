@@ -43,7 +43,8 @@ public:
   /// stay valid until `source` is called again.
   void loadWeights(const std::function<TensorView(const TensorSlot &)> &source);
 
-  void run(const autochunk_call &call, Profile *profile = nullptr);
+  void run(const autochunk_call &call, Profile *profile = nullptr,
+           Phase phase = Phase::Whole);
   void check();
 
 private:

@@ -70,15 +70,27 @@ private:
   LogicalResult printBlock(Block &block);
   LogicalResult printLoop(scf::ForOp loop);
   LogicalResult printStep(Operation *step);
+  void printTurn(int position);
   void declare(Value value);
+  void printDeclaration(unsigned buffer, std::string name,
+                        const std::string &value);
   void declareExternal(Value value, StringRef name, StringRef kind,
                        size_t number);
   void declareWeight(WeightOp weight);
 
   ProgramSource source;
   ProgramSignature signature{};
+  /// By buffer.
+  llvm::MapVector<unsigned, std::string> declarations;
 };
 } // namespace
+
+void ProgramPrinter::printDeclaration(unsigned buffer, std::string name,
+                                      const std::string &value) {
+  source.program.line("{0}",
+                      declarations[buffer] = "auto *" + name + " = " + value);
+  source.bufferNames[buffer] = std::move(name);
+}
 
 /// Names the buffer of `value`, if `value` is what makes it.
 void ProgramPrinter::declare(Value value) {
@@ -86,25 +98,23 @@ void ProgramPrinter::declare(Value value) {
   const Buffer &buffer = source.buffers.getBuffers()[number];
   if (buffer.origin != value)
     return;
-  std::string name =
-      source.definitions.namer.take(getModulePath(value.getLoc()), "out");
-  source.program.line(
-      "auto *{0} = {1}; // {2:$[x]}", name,
-      spellPlace(getPlace(buffer).value_or(Place()),
-                 spellType(elementOf(value))),
-      llvm::make_range(shapeOf(value).begin(), shapeOf(value).end()));
-  source.bufferNames[number] = name;
+  printDeclaration(
+      number,
+      source.definitions.namer.take(getModulePath(value.getLoc()), "out"),
+      formatv("{0}; // {1:$[x]}",
+              spellPlace(getPlace(buffer).value_or(Place()),
+                         spellType(elementOf(value))),
+              llvm::make_range(shapeOf(value).begin(), shapeOf(value).end())));
 }
 
 void ProgramPrinter::declareExternal(Value value, StringRef name,
                                      StringRef kind, size_t number) {
   if (value.use_empty())
     return;
-  std::string pointer = source.definitions.namer.take(name, "data");
-  source.program.line(
-      "auto *{0} = static_cast<const {1} *>(arguments.{2}[{3}]);", pointer,
-      spellType(elementOf(value)), kind, number);
-  source.bufferNames[source.buffers.getView(value).buffer] = pointer;
+  printDeclaration(source.buffers.getView(value).buffer,
+                   source.definitions.namer.take(name, "data"),
+                   formatv("static_cast<const {0} *>(arguments.{1}[{2}]);",
+                           spellType(elementOf(value)), kind, number));
 }
 
 void ProgramPrinter::declareWeight(WeightOp weight) {
@@ -157,6 +167,19 @@ LogicalResult ProgramPrinter::printLoop(scf::ForOp loop) {
   return printed;
 }
 
+/// Opens the backward pass, and names again what it takes over.
+void ProgramPrinter::printTurn(int position) {
+  source.program.close();
+  source.program.blank();
+  source.program.open("if (arguments.phase != Phase::Forward)");
+  for (const auto &[number, declaration] : declarations) {
+    const Buffer &buffer = source.buffers.getBuffers()[number];
+    if (buffer.last > position && !buffer.output &&
+        !isa<BlockArgument>(buffer.origin))
+      source.program.line("{0}", declaration);
+  }
+}
+
 LogicalResult ProgramPrinter::printBlock(Block &block) {
   for (Operation &op : block) {
     if (isa<StepOpInterface>(op)) {
@@ -167,6 +190,8 @@ LogicalResult ProgramPrinter::printBlock(Block &block) {
         return failure();
     } else if (auto weight = dyn_cast<WeightOp>(op)) {
       declareWeight(weight);
+    } else if (isa<BackwardOp>(op)) {
+      printTurn(source.buffers.getPosition(&op));
     } else if (op.getNumResults() == 1 && !op.getResultTypes()[0].isIndex()) {
       declare(op.getResult(0));
     }
@@ -188,17 +213,26 @@ FailureOr<ProgramSignature> ProgramPrinter::print(func::FuncOp main,
     std::string name = getName(
         main.getArgAttrOfType<StringAttr>(number, kNameAttr), "input", number);
     signature.inputs.push_back(getSignature(name, input));
+    signature.inputs.back().isGradient = isGradientArgument(input);
     declareExternal(input, name, "inputs", number);
   }
+  bool hasPhases = source.buffers.getTurn().has_value();
+  if (hasPhases)
+    source.program.open("if (arguments.phase != Phase::Backward)");
   if (failed(printBlock(body)))
     return failure();
+  if (hasPhases)
+    source.program.close();
   source.program.close();
   for (auto [number, output] :
-       llvm::enumerate(body.getTerminator()->getOperands()))
+       llvm::enumerate(body.getTerminator()->getOperands())) {
     signature.outputs.push_back(getSignature(
         getName(main.getResultAttrOfType<StringAttr>(number, kNameAttr),
                 "output", number),
         output));
+    signature.outputs.back().isGradient =
+        getGradient(body, number) != Gradient::None;
+  }
   signature.device = source.target.device;
   signature.arenaBytes =
       getArenaBytes(main->getParentOfType<ModuleOp>()).value_or(0);

@@ -59,16 +59,33 @@ struct Call {
 
 #define FIELD(name) ("." #name " = " + spellField(p.name))
 
+static SmallVector<std::string> spellFields(const rt::ConvProblem &p) {
+  return {FIELD(type),        FIELD(rank),          FIELD(batch),
+          FIELD(inChannels),  FIELD(outChannels),   FIELD(groups),
+          FIELD(input),       FIELD(output),        FIELD(window),
+          FIELD(strides),     FIELD(dilations),     FIELD(padLow),
+          FIELD(padHigh),     FIELD(filterStrides), FIELD(hasBias),
+          FIELD(hasResidual), FIELD(activation),    FIELD(allowTF32)};
+}
+
 static Call describe(const rt::ConvProblem &p, Operation *step) {
   auto op = cast<ConvOp>(step);
   return {"ConvProblem",
           "conv",
-          {FIELD(type), FIELD(rank), FIELD(batch), FIELD(inChannels),
-           FIELD(outChannels), FIELD(groups), FIELD(input), FIELD(output),
-           FIELD(window), FIELD(strides), FIELD(dilations), FIELD(padLow),
-           FIELD(padHigh), FIELD(filterStrides), FIELD(hasBias),
-           FIELD(hasResidual), FIELD(activation), FIELD(allowTF32)},
+          spellFields(p),
           {op.getInput(), op.getFilter(), op.getBias(), op.getResidual()}};
+}
+
+static Call describe(const rt::FilterGradientProblem &p, Operation *step) {
+  auto op = cast<FilterGradientOp>(step);
+  SmallVector<std::string> fields = spellFields(p.conv);
+  fields.front().insert(0, ".conv = {");
+  fields.back() += '}';
+  fields.append({FIELD(outputType), FIELD(hasAccumulator)});
+  return {"FilterGradientProblem",
+          "filterGradient",
+          fields,
+          {op.getInput(), op.getGradient(), op.getAccumulator()}};
 }
 
 static Call describe(const rt::MatmulProblem &p, Operation *step) {

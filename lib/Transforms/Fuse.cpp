@@ -331,8 +331,9 @@ void Fuser::repeatGenerators() {
 }
 
 bool autochunk::isFused(Block &body) {
-  return llvm::any_of(body,
-                      [](Operation &op) { return op.getNumRegions() != 0; });
+  return llvm::any_of(body, [](Operation &op) {
+    return op.getNumRegions() != 0 || isa<BackwardOp>(op);
+  });
 }
 
 namespace {

@@ -12,11 +12,13 @@ from torch._guards import active_fake_mode
 
 from autochunk._compiler import build
 from autochunk._frontend.capture import capture, example_call, parameter_names
+from autochunk._frontend.joint import capture_step
 from autochunk._module import CompiledModule, Variant, device_of
 from autochunk._options import Budget, MemoryLimit, Target
 from autochunk._progress import Progress
 from autochunk._saving import Signature
 from autochunk._structure import Call
+from autochunk._training import SpareArena, TrainingVariant
 from autochunk._weights import (
     TRACING_LOCK,
     BorrowedWeights,
@@ -35,6 +37,7 @@ def compile(
     *,
     max_memory: MemoryLimit = "auto",
     max_slowdown: float = 2,
+    training: bool = False,
 ) -> CompiledModule:
     """Compiles `model(*args, **kwargs)` for the device of its arguments.
 
@@ -48,6 +51,8 @@ def compile(
             unchunked peak such as "40%", "min", "auto" for 95% of what is free,
             or None for no limit.
         max_slowdown: How much slower than the unchunked model a "min" plan may be.
+        training: Whether `backward` can pass through the result. The limit then
+            covers both passes, but not the gradients of the weights.
 
     Raises:
         MemoryLimitError: with the smallest limit that works.
@@ -55,22 +60,32 @@ def compile(
     """
     model = model._original if isinstance(model, TracedModule) else model
     call = example_call(model, () if args is None else args, kwargs)
-    compiled = TracedModule(model, Budget.of(max_memory, max_slowdown))
+    compiled = TracedModule(model, Budget.of(max_memory, max_slowdown), for_training=training)
     if args is not None or kwargs is not None:
-        compiled.prepare(call)
+        with torch.set_grad_enabled(training):
+            compiled.prepare(call)
     return compiled
 
 
 class TracedModule(CompiledModule):
     """Stands in for a model, whose submodules, weights and attributes it shows as its own."""
 
-    def __init__(self, model: nn.Module, budget: Budget, *, may_restride: bool = True) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        budget: Budget,
+        *,
+        may_restride: bool = True,
+        for_training: bool = False,
+    ) -> None:
         super().__init__(parameter_names(model))
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "training")
         vars(self).update({name: vars(model)[name] for name in shared}, _original=model)
         self._original: nn.Module
         self._budget = budget
         self._may_restride = may_restride
+        self._for_training = for_training
+        self._spare = SpareArena()
         with TRACING_LOCK:
             self._watch = ModelWatch(model)
 
@@ -125,6 +140,12 @@ class TracedModule(CompiledModule):
     def _current_variants(self) -> list[Variant]:
         self._follow_model()
         variants = super()._current_variants()
+        if variants and all(isinstance(v, TrainingVariant) for v in variants):
+            raise AutoChunkError(
+                "a program for training cannot be saved; save the model's state_dict(), "
+                "or first call it after eval() and under torch.no_grad()"
+            )
+        variants = [v for v in variants if not isinstance(v, TrainingVariant)]
         try:
             for variant in variants:
                 variant.weights.check_types()
@@ -139,18 +160,32 @@ class TracedModule(CompiledModule):
         device = device_of(call.tensors) or self._weights_device()
         target = trace.target if trace else Target.current(device)
         autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-        key: Hashable = (call.key(), target, autocast)
-        if (variant := self._variants.get(key)) is None:
+        wanted = self._wanted_gradients(call)
+        key: Hashable = (call.key(), target, autocast, wanted)
+        variant = self._variants.get(key)
+        if variant is None or not wanted:
+            self._spare.release()
+        if variant is None:
             # Threads that meet one new shape at once each trace it, but the cache builds it once.
             with Progress(type(self._original).__name__) as progress:
                 progress.stage("tracing")
-                trace = trace or self._trace(call, target)
-                variant = self._variants.setdefault(key, trace.build(self._budget, progress))
+                trace = trace or self._trace(call, target, bool(wanted))
+                variant = trace.build(self._budget, progress, self._spare)
+                variant = self._variants.setdefault(key, variant)
         return variant
 
-    def _trace(self, call: Call, target: Target) -> Trace:
+    def _wanted_gradients(self, call: Call) -> tuple[bool, ...]:
+        """Whether each input and parameter needs a gradient; empty if none does."""
+        if not self._for_training or not torch.is_grad_enabled():
+            return ()
+        wanted = tuple([x.requires_grad for x in (*call.tensors, *self._watch.parameters)])
+        return wanted if any(wanted) else ()
+
+    def _trace(self, call: Call, target: Target, differentiates: bool) -> Trace:
+        # Dropout and running statistics need the same tracing as gradients.
+        is_step = differentiates or (self._for_training and self._watch.is_training())
         with TRACING_LOCK:
-            trace = Trace(self._original, call, target, self._may_restride)
+            trace = Trace(self._original, call, target, self._may_restride, is_step)
             self._watch = ModelWatch(self._original)  # A first call may install hooks.
         return trace
 
@@ -159,7 +194,12 @@ class Trace:
     """A model's graph for one form of call, from which a program for any limit can be built."""
 
     def __init__(
-        self, model: nn.Module, call: Call, target: Target, may_restride: bool = True
+        self,
+        model: nn.Module,
+        call: Call,
+        target: Target,
+        may_restride: bool = True,
+        is_step: bool = False,
     ) -> None:
         self.target = target
         self._model = model
@@ -168,17 +208,22 @@ class Trace:
             if all(x.device != target.device for x in parameters.values()):
                 for name, parameter in parameters.items():  # Says more than a failed trace would.
                     check_device(name, parameter, target.device)
-            graph = capture(model, call)
+            graph = (capture_step if is_step else capture)(model, call)
             for name, weight in graph.weights.items():
                 check_device(name, weight, target.device)
             if may_restride and target.device.type == "cuda" and graph.filters:
-                may_restride = graph.survives_channels_last()
+                may_restride = graph.survives_channels_last(graph.filters)
             constants = {key: x.detach().to(target.device) for key, x in graph.constants.items()}
             self._slots = {key: find_slot(model, key) for key in graph.weights}
             self._slots |= {key: (constants, key) for key in constants}
         self._text = graph.text()
         self._keep_layout = not may_restride
         self._signature = Signature(call.structure, graph.result, graph.updates)
+        self._differentiation = graph.differentiation
+        sources = graph.differentiation.sources if graph.differentiation else ()
+        self._gradient_bytes = sum(
+            graph.weights[key].nbytes for key in sources if isinstance(key, str)
+        )
 
     def retargeted(self, target: Target) -> Trace:
         """The same graph for other TF32 flags."""
@@ -186,9 +231,13 @@ class Trace:
         trace.target = target
         return trace
 
-    def build(self, budget: Budget, progress: Progress) -> Variant:
+    def build(self, budget: Budget, progress: Progress, spare: SpareArena) -> Variant:
+        # Room for new gradients, for those accumulated so far, and for the two moments of Adam.
+        budget = budget._replace(reserve=4 * self._gradient_bytes)
         program, report = build(
             self._text, self.target, budget, progress, keep_weight_layout=self._keep_layout
         )
-        weights = BorrowedWeights(program, self._slots, self._model)
-        return Variant(program, report, self._signature, weights)
+        parts = program, report, self._signature, BorrowedWeights(program, self._slots, self._model)
+        if self._differentiation:
+            return TrainingVariant(*parts, self._differentiation, spare)
+        return Variant(*parts)

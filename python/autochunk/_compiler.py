@@ -38,7 +38,8 @@ def build(
     flags += ["--keep-weight-layout"] * keep_weight_layout
     key = json.dumps([text, flags, budget.limit, _toolchain()])
     entry = _cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
-    free = automatic_limit(target.device) if budget.limit == "auto" else None
+    is_auto = budget.limit == "auto"
+    free = max(automatic_limit(target.device) - budget.reserve, 1) if is_auto else None
     if budget.limit:
         flags.append(f"--max-memory={free or budget.limit}")
 

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from autochunk._files import StrPath, staging_folder, write_weights
 from autochunk._frontend.capture import capture, example_call
+from autochunk._frontend.joint import capture_step
 from autochunk._weights import TRACING_LOCK
 
 
@@ -18,11 +20,13 @@ def export(
     *,
     kwargs: Mapping[str, Any] | None = None,
     weights: bool = True,
+    training: bool = False,
 ) -> None:
     """Writes `model(*args, **kwargs)` to `path` in the graph dialect.
 
     The weights go beside it, with the suffix `.safetensors`, unless `weights`
-    is false. The model is traced on shapes alone and is never run.
+    is false. The model is traced on shapes alone and is never run. With
+    `training`, the graph also has the gradient of each tensor that requires one.
 
     Raises:
         UnsupportedOpError: with every operator that has no form in the dialect.
@@ -35,8 +39,8 @@ def export(
         )
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; give the name of a .mlir file")
-    with TRACING_LOCK:
-        graph = capture(model, example_call(model, args, kwargs))
+    with TRACING_LOCK, torch.set_grad_enabled(training):
+        graph = (capture_step if training else capture)(model, example_call(model, args, kwargs))
     with staging_folder(path) as folder:
         (folder / path.name).write_text(graph.text(weights_path.name), encoding="ascii")
         if weights:

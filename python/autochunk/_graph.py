@@ -85,6 +85,12 @@ class Value:
     def __and__(self, other: Operand) -> Value:
         return apply("and", self, other)
 
+    def __xor__(self, other: Operand) -> Value:
+        return apply("xor", self, other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return apply("shr", self, other)
+
     def __lt__(self, other: Operand) -> Value:
         return apply("lt", self, other)
 
@@ -292,6 +298,15 @@ def reduce(reducer: str, x: Value, dims: Iterable[int]) -> Value:
     return _op(f"reduce {reducer} % dims {dims}", [x], shape, dtype)
 
 
+def moments(x: Value, dims: Iterable[int]) -> tuple[Value, Value]:
+    """The mean and the biased variance, from one pass over `x`."""
+    x, dims = widen(x), sorted(dims)
+    shape = [1 if d in dims else size for d, size in enumerate(x.shape)]
+    stack = _op(f"reduce moments % dims {dims}", [x], [3, *shape])
+    mean, squares = (reshape(narrow(stack, 0, i, 1), shape) for i in (1, 2))
+    return mean, squares / math.prod(x.shape[d] for d in dims)
+
+
 def pool(
     reducer: str,
     x: Value,
@@ -333,6 +348,10 @@ def conv(x: Value, kernel: Value, shape: Shape, **geometry: Sequence[int]) -> Va
 
 def conv_transpose(x: Value, kernel: Value, shape: Shape, **geometry: Sequence[int]) -> Value:
     return _op(f"conv_transpose %, % {_arrays(**geometry)}", [x, kernel], shape)
+
+
+def filter_gradient(x: Value, gradient: Value, shape: Shape, **geometry: Sequence[int]) -> Value:
+    return _op(f"filter_gradient %, % {_arrays(**geometry)}", [x, gradient], shape)
 
 
 def matmul(lhs: Value, rhs: Value) -> Value:

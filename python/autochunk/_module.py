@@ -31,13 +31,24 @@ class Variant:
     def run(self, tensors: Sequence[Tensor]) -> Any:
         pointers, _kept_alive = self.weights.lend()
         outputs = self.program.run(tensors, pointers)
-        for target in reversed(self.signature.updates):
-            if isinstance(target, int):
-                tensors[target].detach().copy_(outputs.pop())
-            else:
-                holder, name = self.weights.slots[target]
-                holder[name].detach().copy_(outputs.pop())
-        return self.signature.result.fill(iter(without_backward(outputs, tensors)))
+        results = self.apply_updates(tensors, outputs)
+        return self.signature.result.fill(iter(without_backward(results, tensors)))
+
+    def find(self, source: int | str, inputs: Sequence[Tensor]) -> Tensor:
+        """The input at a position, or the weight with a key."""
+        if isinstance(source, int):
+            return inputs[source]
+        holder, name = self.weights.slots[source]
+        weight: Tensor = holder[name]
+        return weight
+
+    def apply_updates(self, inputs: Sequence[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+        """Makes the model's changes in place, and returns the outputs before those."""
+        count = len(outputs) - len(self.signature.updates)
+        if self.signature.updates:
+            targets = [self.find(target, inputs).detach() for target in self.signature.updates]
+            torch._foreach_copy_(targets, outputs[count:])
+        return outputs[:count]
 
 
 class _NoBackward(torch.autograd.Function):
@@ -47,7 +58,10 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(_: Any, *__: Tensor) -> NoReturn:
-        raise AutoChunkError("no gradient passes through a model that is compiled for inference")
+        raise AutoChunkError(
+            "no gradient passes through a model that is compiled for inference; "
+            "use autochunk.compile(..., training=True)"
+        )
 
 
 def without_backward(outputs: list[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -36,6 +36,8 @@ class Budget(NamedTuple):
     #: As `--max-memory` takes it; the compiler parses it.
     limit: str | None
     max_slowdown: float
+    #: The bytes that "auto" leaves free.
+    reserve: int = 0
 
     @staticmethod
     def of(max_memory: MemoryLimit, max_slowdown: float = 2) -> "Budget":

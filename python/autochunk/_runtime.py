@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -73,6 +73,8 @@ def _library() -> ctypes.CDLL:
         "model_num_tensors": (c_size_t, c_void_p, c_int),
         "model_tensor_info": (c_int, c_void_p, c_int, c_size_t, POINTER(_TensorInfo)),
         "model_run": (c_int, c_void_p, POINTER(_Call)),
+        "model_forward": (c_int, c_void_p, POINTER(_Call)),
+        "model_backward": (c_int, c_void_p, POINTER(_Call)),
     }
     for name, (result, *arguments) in prototypes.items():
         function = getattr(library, f"autochunk_{name}")
@@ -132,7 +134,7 @@ class Program:
         self.device = torch.device("cuda", device_index) if self._on_cuda else torch.device("cpu")
         weakref.finalize(self, _close, self._handle, self.device).atexit = False
         self.inputs, self.outputs, self.weights = map(self._specs, (_INPUT, _OUTPUT, _WEIGHT))
-        self._arena_bytes: int = library.autochunk_model_arena_bytes(self._handle)
+        self.arena_bytes: int = library.autochunk_model_arena_bytes(self._handle)
 
     def _specs(self, role: int) -> list[TensorSpec]:
         specs = []
@@ -154,23 +156,48 @@ class Program:
         result = torch.empty(0, dtype=dtype, device=self.device)
         return result.set_(raw.untyped_storage(), skipped, shape, ())
 
-    def run(self, inputs: Sequence[Tensor], weights: Pointers) -> list[Tensor]:
-        """Runs on the current stream. `inputs` have the program's shapes and types."""
-        inputs = [
+    def new_arena(self) -> Tensor:
+        return self._allocate((self.arena_bytes,), torch.uint8)
+
+    def new_outputs(self, part: slice = slice(None)) -> list[Tensor]:
+        return [self._allocate(spec.shape, spec.dtype) for spec in self.outputs[part]]
+
+    def readable(self, tensors: Sequence[Tensor], specs: Sequence[TensorSpec]) -> list[Tensor]:
+        """The tensors, which have the shapes and types of the first `specs`, or copies of them."""
+        return [
             x
             if x.is_cuda == self._on_cuda and spec.is_laid_out(x)
             else spec.copy_of(x, self.device)
-            for x, spec in zip(inputs, self.inputs, strict=True)
+            for x, spec in zip(tensors, specs, strict=False)
         ]
+
+    def run(self, inputs: Sequence[Tensor], weights: Pointers) -> list[Tensor]:
+        inputs = self.readable(inputs, self.inputs)
         # Freed on return: the allocator gives it only to later work on this stream.
-        arena = self._allocate((self._arena_bytes,), torch.uint8)
-        outputs = [self._allocate(spec.shape, spec.dtype) for spec in self.outputs]
+        arena = self.new_arena()
+        outputs = self.new_outputs()
+        self.enqueue("run", inputs, outputs, weights, arena)
+        return outputs
+
+    def enqueue(
+        self,
+        part: Literal["run", "forward", "backward"],
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        weights: Pointers,
+        arena: Tensor,
+    ) -> None:
+        """Runs on the current stream.
+
+        Gradients come last. A forward pass is given none, and a backward pass no other outputs.
+        """
+        absent = len(self.outputs) - len(outputs) if part == "backward" else 0
         call = _Call(
-            *(pointers_to(inputs), len(inputs)),
-            *(pointers_to(outputs), len(outputs)),
+            *((c_void_p * len(self.inputs))(*map(Tensor.data_ptr, inputs)), len(self.inputs)),
+            (c_void_p * len(self.outputs))(*[0] * absent, *map(Tensor.data_ptr, outputs)),
+            len(self.outputs),
             *(weights, len(weights)),
-            *(arena.data_ptr(), self._arena_bytes),
+            *(arena.data_ptr(), self.arena_bytes),
             torch.cuda.current_stream(self.device).cuda_stream if self._on_cuda else None,
         )
-        _check(_library().autochunk_model_run(self._handle, byref(call)))
-        return outputs
+        _check(getattr(_library(), f"autochunk_model_{part}")(self._handle, byref(call)))

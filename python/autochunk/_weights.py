@@ -60,11 +60,15 @@ class ModelWatch:
         self._views = [holder.values() for holder in self._filled]
         self._members = self._member_ids()
         self._modes = list(map(_is_training, self._modules))
+        self.parameters = list(model.parameters())
         #: Equal for two watches if at most tensors were swapped for others like them.
         self.architecture = _architecture(model)
 
     def _member_ids(self) -> list[int]:
         return list(map(id, itertools.chain.from_iterable(self._views)))
+
+    def is_training(self) -> bool:
+        return any(self._modes)
 
     def sees_change(self) -> bool:
         return (

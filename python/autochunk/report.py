@@ -62,6 +62,8 @@ class Report:
     #: The most bytes alive at once, which no packing can beat.
     live_bytes: int
     weight_bytes: int
+    #: The gradients of the weights, which like them lie outside the limit.
+    gradient_bytes: int
     flops: float
     seconds: float
     unchunked_seconds: float
@@ -71,10 +73,13 @@ class Report:
 
     def __str__(self) -> str:
         limit = "none" if self.limit_bytes is None else _mebibytes(self.limit_bytes)
+        gradients = f", and {_mebibytes(self.gradient_bytes)} of weight gradients"
         return "\n".join(
             [
                 f"peak {_mebibytes(self.peak_bytes)} "
-                f"(unchunked {_mebibytes(self.unchunked_bytes)}, limit {limit})",
+                f"(unchunked {_mebibytes(self.unchunked_bytes)}, limit {limit})"
+                + gradients
+                * bool(self.gradient_bytes),
                 f"estimated {self.seconds * 1e3:.3g} ms "
                 f"(unchunked {self.unchunked_seconds * 1e3:.3g} ms)",
                 *(f"  {region}" for region in self.regions),

@@ -14,12 +14,13 @@ from benchmarks import workloads
 from benchmarks.architectures import DECODER, ENCODER, tokens, transformers_model
 
 
-def unet():
+def unet(**options):
     model = diffusers.UNet2DModel(
         block_out_channels=(32, 64),
         down_block_types=("DownBlock2D", "AttnDownBlock2D"),
         up_block_types=("AttnUpBlock2D", "UpBlock2D"),
         layers_per_block=1,
+        **options,
     )
     return model, {"sample": randn(1, 3, 48, 48), "timestep": 50}
 

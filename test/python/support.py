@@ -1,5 +1,7 @@
 """Small models and comparisons that several test files use."""
 
+import copy
+
 import torch
 from torch import nn
 
@@ -49,12 +51,12 @@ def assert_matches(result, expected, tolerance=1e-4):
     assert relative_error(ours, theirs) < tolerance
 
 
-def compile_tightly(model, args, kwargs=None, limit="50%"):
+def compile_tightly(model, args, kwargs=None, limit="50%", **options):
     """Compiles at `limit`, or if that cannot be met at the minimum that the refusal names."""
     try:
-        return autochunk.compile(model, args, kwargs, max_memory=limit)
+        return autochunk.compile(model, args, kwargs, max_memory=limit, **options)
     except autochunk.MemoryLimitError as error:
-        return autochunk.compile(model, args, kwargs, max_memory=error.minimum_bytes)
+        return autochunk.compile(model, args, kwargs, max_memory=error.minimum_bytes, **options)
 
 
 def assert_within_limit(fast, args, device):
@@ -63,3 +65,29 @@ def assert_within_limit(fast, args, device):
     alignment = 256 * allocations if device == "cpu" else 0
     measured = peak_bytes(lambda: fast(*args), device) - alignment
     assert 0 < measured <= fast.report.peak_bytes <= fast.report.limit_bytes
+
+
+def take_step(model, args, kwargs=None):
+    """The results, the gradients of a fixed random loss, and the buffers after it."""
+    results = tensors_of(model(*args, **(kwargs or {})))
+    generator = torch.Generator().manual_seed(1)
+    loss = sum(
+        (x * torch.randn(x.shape, generator=generator).to(x)).sum()
+        for x in results
+        if x.requires_grad
+    )
+    sources = [x for x in (*tensors_of((args, kwargs)), *model.parameters()) if x.requires_grad]
+    gradients = torch.autograd.grad(loss, sources, allow_unused=True)
+    return [x.detach() for x in results], gradients, list(model.buffers())
+
+
+def assert_same_step(fast, model, args, kwargs=None, tolerance=1e-8):
+    """A gradient that cancels to nothing, as a bias's before a norm, is held against the largest."""
+    expected = take_step(copy.deepcopy(model), args, kwargs)
+    for ours, theirs in zip(take_step(fast, args, kwargs), expected, strict=True):
+        assert [x is None for x in ours] == [x is None for x in theirs]
+        pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if b is not None]
+        floor = 1e-4 * max((b.double().norm() for _, b in pairs), default=0)
+        for a, b in pairs:
+            assert (a.shape, a.dtype) == (b.shape, b.dtype)
+            assert (a.double() - b.double()).norm() <= tolerance * max(b.double().norm(), floor)

@@ -41,7 +41,10 @@ toSlots(const std::vector<TensorSignature> &tensors) {
   std::vector<rt::TensorSlot> slots;
   slots.reserve(tensors.size());
   for (const TensorSignature &tensor : tensors)
-    slots.push_back({tensor.name, {tensor.type, tensor.shape}, tensor.order});
+    slots.push_back({tensor.name,
+                     {tensor.type, tensor.shape},
+                     tensor.order,
+                     tensor.isGradient});
   return slots;
 }
 

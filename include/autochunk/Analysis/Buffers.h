@@ -71,6 +71,9 @@ public:
   /// Positions ascend through the text, and into loops.
   int getPosition(mlir::Operation *op) const { return positions.at(op); }
   int getEndPosition() const { return static_cast<int>(positions.size()); }
+  /// The position of a training step's `graph.backward`.
+  std::optional<int> getTurn() const { return turn; }
+  mlir::Block &getBody() const { return *body; }
 
   /// Whether loops fill the buffer `result` while the buffer `input` dies.
   bool canSlide(unsigned result, unsigned input) const;
@@ -81,6 +84,8 @@ public:
 private:
   friend class BufferFinder;
 
+  mlir::Block *body = nullptr;
+  std::optional<int> turn;
   std::vector<Buffer> buffers;
   llvm::DenseMap<mlir::Value, View> views;
   llvm::DenseMap<mlir::Operation *, int> positions;

@@ -1,7 +1,8 @@
 //===- Memory.h - What a fused program keeps alive, and where -------------===//
 //
 // Memory here is what the limit covers: activations, workspaces and outputs,
-// but neither inputs nor weights.
+// but neither inputs nor weights. In a training step it also holds the
+// gradients of outputs and inputs, but not those of weights.
 //
 //===----------------------------------------------------------------------===//
 
@@ -22,6 +23,7 @@ public:
   int64_t getLiveBytes(mlir::Operation *step) const;
   int64_t getPeakBytes() const { return peakBytes; }
   int64_t getOutputBytes() const;
+  int64_t getWeightGradientBytes() const { return weightGradientBytes; }
 
   /// Lists each step with its live bytes, and then the peak regions.
   void printTimeline(llvm::raw_ostream &os) const;
@@ -31,6 +33,7 @@ public:
 private:
   friend class Allocation;
 
+  void addGradients();
   void findSlides();
 
   const Buffers &buffers;
@@ -43,7 +46,7 @@ private:
   llvm::DenseMap<unsigned, unsigned> outputOfBuffer;
   std::vector<Slide> slides;
   std::vector<int64_t> liveBytes;
-  int64_t peakBytes = 0;
+  int64_t peakBytes = 0, weightGradientBytes = 0;
 };
 
 /// A place for each buffer and workspace.
@@ -78,7 +81,8 @@ WorkspacePlace getWorkspace(mlir::Operation *step);
 /// Checks the places in `module`, trusting nothing of how they were chosen:
 /// each is aligned and in bounds, and no two blocks overlap while both are
 /// alive, unless a step overwrites its operand element for element, or loops
-/// write behind what they read.
+/// write behind what they read. Each pass of a training step touches only the
+/// arguments and outputs that it is given.
 mlir::LogicalResult verifyAllocation(mlir::ModuleOp module,
                                      const Buffers &buffers);
 

@@ -13,8 +13,9 @@ namespace autochunk {
 rt::DType getDType(mlir::Type element);
 
 using Problem =
-    std::variant<rt::ConvProblem, rt::MatmulProblem, rt::AttentionProblem,
-                 rt::ScanProblem, rt::ArgsortProblem, rt::ScatterProblem>;
+    std::variant<rt::ConvProblem, rt::FilterGradientProblem, rt::MatmulProblem,
+                 rt::AttentionProblem, rt::ScanProblem, rt::ArgsortProblem,
+                 rt::ScatterProblem>;
 
 /// Describes the tile `loops` of a step that is not a kernel, without strides.
 Problem getProblem(mlir::Operation *step, const Rule &rule,

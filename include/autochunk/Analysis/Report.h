@@ -45,6 +45,8 @@ struct Report {
   /// The most bytes alive at once, which no packing can beat.
   int64_t liveBytes = 0;
   int64_t weightBytes = 0;
+  /// The gradients of the weights, which like them lie outside the limit.
+  int64_t gradientBytes = 0;
   double flops = 0;
   double seconds = 0;
   double unchunkedSeconds = 0;

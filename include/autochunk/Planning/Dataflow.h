@@ -41,6 +41,8 @@ struct Producer {
   int64_t width = 0, partialWidth = 0;
   /// Whether it depends on no input.
   bool isConstant = false;
+  /// Whether it makes or brings a gradient, whose memory is the caller's.
+  bool isGradient = false;
   /// Whether it can write its result into a slice that is not contiguous.
   bool writesStrided = false;
 
@@ -63,11 +65,15 @@ struct Node {
   bool isResult = false;
   /// Whether it is there before the first step runs.
   bool isGiven = false;
+  /// Whether it runs in a training step's backward pass.
+  bool isBackward = false;
 
   const Producer *operator->() const { return producer; }
   /// What it counts for against the limit.
   int64_t getCountedBytes() const {
-    return producer->kind == Producer::Kind::Step ? producer->getBytes() : 0;
+    return producer->kind == Producer::Kind::Step && !producer->isGradient
+               ? producer->getBytes()
+               : 0;
   }
 };
 
@@ -77,10 +83,14 @@ struct Dataflow {
   /// The node of each of the program's results.
   std::vector<NodeId> results;
   std::function<double(int64_t bytes)> getCopySeconds;
+  /// What counts from start to end, beside the nodes.
+  int64_t heldBytes = 0;
 
   const Node &operator[](NodeId id) const { return nodes[id]; }
   NodeId size() const { return nodes.size(); }
   NodeId getFirstStep() const;
+  /// The first node of the backward pass, or size() if there is none.
+  NodeId getTurn() const;
 
   /// The last reader of each node: itself if it has none, and size() for a
   /// result.

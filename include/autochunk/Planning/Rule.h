@@ -81,6 +81,10 @@ struct Access {
   }
 
   Interval apply(llvm::ArrayRef<Interval> loops) const;
+  /// For an access through one window: how far `loops` reach past either end.
+  Interval getPadding(llvm::ArrayRef<Interval> loops) const {
+    return maps.front().padding(loops[loop]);
+  }
   bool operator==(const Access &) const = default;
 };
 

@@ -3,7 +3,8 @@
 // A plan cuts the sequence of steps into segments, and stores what is alive at
 // each cut. That does not depend on how any segment runs, so the best cuts
 // follow by dynamic programming. It is repeated for a few variants of the
-// dataflow, each of which computes one more long-lived tensor twice.
+// dataflow, each of which computes one more long-lived tensor twice. The
+// variants of a training step are its schedules of checkpoints.
 //
 // The plans considered are the same for every budget, and the search finds the
 // best of them. So a larger budget never gives a slower plan.
@@ -27,6 +28,8 @@ struct Plan {
   SweepCost cost;
 };
 
+class Checkpoints;
+
 class Search {
 public:
   explicit Search(const Dataflow &dataflow);
@@ -41,7 +44,13 @@ private:
   class Variant;
   struct SegmentCache;
 
+  std::optional<Plan> solveInference(Budget budget);
+  std::optional<Plan> solveTraining(Budget budget);
+
   std::unique_ptr<SegmentCache> cache;
+  /// Null for inference.
+  std::unique_ptr<Checkpoints> checkpoints;
+  /// The first computes nothing twice. A later one is null until it is needed.
   std::vector<std::unique_ptr<Variant>> variants;
   bool hasAllVariants = false;
 };

@@ -73,6 +73,25 @@ struct ConvOperands {
   void *output;
 };
 
+/// output = accumulator + the gradient of a convolution's filter, given its
+/// input and the gradient of its output.
+///
+/// The output and the accumulator are packed
+/// [outChannels, window..., inChannels / groups] of `outputType`, and may be
+/// one buffer.
+struct FilterGradientProblem {
+  /// It has no epilogue, and its filter's strides mean nothing.
+  ConvProblem conv;
+  /// The convolution's type, or F32 for a half type.
+  DType outputType;
+  bool hasAccumulator;
+};
+
+struct FilterGradientOperands {
+  const void *input, *gradient, *accumulator;
+  void *output;
+};
+
 /// output = activation(lhs * rhs + bias + residual), on floats, for each index
 /// of up to four batch dimensions.
 ///

@@ -13,6 +13,9 @@
 
 namespace autochunk::rt {
 
+/// The part of a training step that a call runs. Any other program runs whole.
+enum class Phase : int32_t { Whole, Forward, Backward };
+
 /// The memory of one call. Every tensor is packed, and every pointer is aligned
 /// to 16 bytes at least; the arena and the outputs to 256.
 struct Arguments {
@@ -23,6 +26,7 @@ struct Arguments {
   /// One word that the device can write, and that is zero before the call. A
   /// kernel that meets an index out of range sets it and reads a valid element.
   int32_t *indexFault;
+  Phase phase = Phase::Whole;
 };
 
 /// Runs or enqueues the steps of one call, in order. A step that fails throws.
@@ -54,13 +58,17 @@ public:
                        Workspace) = 0;
   virtual void scatter(const ScatterProblem &, const ScatterOperands &,
                        Workspace) = 0;
+  virtual void filterGradient(const FilterGradientProblem &,
+                              const FilterGradientOperands &, Workspace) = 0;
 
 protected:
   ~Context() = default;
 };
 
 /// The type of `autochunk_program`. It writes only the arena and the outputs,
-/// and assumes nothing of what they hold, so it can be run again at will.
+/// and assumes nothing of what they hold, so it can be run again at will. Only
+/// a backward pass differs: it consumes what the forward pass left in the
+/// arena.
 using Program = void(Context &, const Arguments &);
 
 } // namespace autochunk::rt

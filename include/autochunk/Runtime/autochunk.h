@@ -1,5 +1,4 @@
-/*===- autochunk.h - Run a compiled model ---------------------------*- C
--*-===*\
+/*===- autochunk.h - Run a compiled model -------------------------*- C -*-===*\
 |*                                                                            *|
 |* The caller supplies the stream and all the memory of a call. Any number of *|
 |* threads may run one model at once, each with its own arena and outputs.    *|
@@ -151,6 +150,19 @@ autochunk_model_tensor_info(const autochunk_model *model, autochunk_role role,
  *  running. */
 AUTOCHUNK_API autochunk_status autochunk_model_run(autochunk_model *model,
                                                    const autochunk_call *call);
+
+/** These run the two passes of a model that was compiled for training, which
+ *  autochunk_model_run runs as one. The forward pass ignores the pointers to
+ *  gradients, and the backward pass those to the other outputs. It needs the
+ * same inputs and weights, and the arena as the forward pass left it, and uses
+ * that up.
+ *
+ *  On CUDA only autochunk_model_run times the libraries' plans, so call it once
+ * first. */
+AUTOCHUNK_API autochunk_status
+autochunk_model_forward(autochunk_model *model, const autochunk_call *call);
+AUTOCHUNK_API autochunk_status
+autochunk_model_backward(autochunk_model *model, const autochunk_call *call);
 
 /** Reports, once, an index out of range in work that the GPU has finished. It
  *  does not wait: synchronise the stream first. */

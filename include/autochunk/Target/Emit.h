@@ -19,6 +19,7 @@ struct TensorSignature {
   /// The dimensions of `shape` from outermost to innermost in memory. Only a
   /// weight's can differ from 0, 1, 2, ...
   std::vector<int64_t> order;
+  bool isGradient = false;
 };
 
 /// What a caller must supply, in the order of rt::Arguments.

@@ -47,6 +47,10 @@ def ChunkPass : ModelPass<"graph-chunk"> {
     Searches for the fastest plan whose arena and outputs fit the limit, and
     turns it into `scf.for` loops over slices. With no limit it only reorders
     the steps.
+
+    For a training step it also applies a schedule of checkpoints: it copies the
+    forward steps that are to run again, and puts a `graph.backward` between the
+    two passes.
   }];
   let options = [
     Option<"maxMemory", "max-memory", "std::string", "",

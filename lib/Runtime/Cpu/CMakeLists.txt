@@ -12,6 +12,7 @@ autochunk_add_backend(
   CpuBackend.cpp
   DepthwiseConv.cpp
   DirectConv.cpp
+  FilterGradient.cpp
   Lines.cpp
   Matmul.cpp
   Parallel.cpp

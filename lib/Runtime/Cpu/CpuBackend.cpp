@@ -85,6 +85,11 @@ public:
     else
       convByPatches(problem, operands);
   }
+  void filterGradient(const FilterGradientProblem &problem,
+                      const FilterGradientOperands &operands,
+                      Workspace) override {
+    cpu::filterGradient(problem, operands);
+  }
   void matmul(const MatmulProblem &problem, const MatmulOperands &operands,
               Workspace) override {
     cpu::matmul(problem, operands);

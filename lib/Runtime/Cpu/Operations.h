@@ -29,6 +29,8 @@ void convByPatches(const ConvProblem &problem, const ConvOperands &operands);
 /// A convolution with as many groups as input and output channels.
 void convDepthwise(const ConvProblem &problem, const ConvOperands &operands);
 
+void filterGradient(const FilterGradientProblem &problem,
+                    const FilterGradientOperands &operands);
 void matmul(const MatmulProblem &problem, const MatmulOperands &operands);
 void attention(const AttentionProblem &problem,
                const AttentionOperands &operands);

@@ -31,6 +31,11 @@ public:
       : type(outputType), bias(problem.hasBias ? operands.bias : nullptr),
         residual(problem.hasResidual ? operands.residual : nullptr),
         output(operands.output), activation(problem.activation) {}
+  Epilogue(const FilterGradientProblem &problem,
+           const FilterGradientOperands &operands)
+      : type(problem.outputType), bias(nullptr),
+        residual(problem.hasAccumulator ? operands.accumulator : nullptr),
+        output(operands.output), activation(Activation::None) {}
 
   /// Finishes and stores `count` results. They belong at element `offset` of
   /// the output, and at element `column` of the bias.

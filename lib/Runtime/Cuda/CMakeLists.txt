@@ -35,12 +35,15 @@ autochunk_add_backend(
   CudaBackend.cpp
   CudnnGraph.cpp
   Executor.cpp
+  FilterGradient.cpp
   Gemm.cpp
   Graphs.cpp
   Matmul.cpp
   Solver.cpp
+  Windows.cpp
   Kernels/Delay.cu
   Kernels/Epilogue.cu
+  Kernels/FilterGradient.cu
   Kernels/ImplicitGemm.cu
   Kernels/Lines.cu
   Kernels/OnlineSoftmax.cu

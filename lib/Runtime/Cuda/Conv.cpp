@@ -1,64 +1,11 @@
 //===- Conv.cpp - Convolutions, through cuDNN -----------------------------===//
 
-#include "CudnnGraph.h"
 #include "Gemm.h"
 #include "Kernels/Kernels.h"
-
-#include <numeric>
+#include "Windows.h"
 
 namespace autochunk::rt::cuda {
 namespace {
-
-/// Many engines address a tensor with 32 bits.
-constexpr int64_t kMaxTensorBytes = (int64_t{1} << 31) - 1;
-
-constexpr size_t kEnginesToTime = 8;
-/// With fewer plans than this, a dearer search is worth its time.
-constexpr size_t kEnoughPlans = 4;
-
-int64_t product(const int64_t *sizes, int count) {
-  return std::accumulate(sizes, sizes + count, int64_t{1}, std::multiplies());
-}
-
-/// The input elements that one output element spans along dimension `i`.
-int64_t reach(const ConvProblem &p, int i) {
-  return (p.window[i] - 1) * p.dilations[i] + 1;
-}
-
-/// Restates a problem in the form that most engines take.
-ConvProblem simplify(ConvProblem p) {
-  for (int i = 0; i < p.rank; ++i) {
-    // With a stride, different padding at the end can give the same windows.
-    int64_t room = p.input[i] + 2 * p.padLow[i] - reach(p, i);
-    if (room >= 0 && room / p.strides[i] + 1 == p.output[i])
-      p.padHigh[i] = p.padLow[i];
-  }
-  // Windows that tile the last dimension are single pixels with more channels.
-  int last = p.rank - 1;
-  if (p.groups == 1 && p.window[last] == p.strides[last] &&
-      p.dilations[last] == 1 && p.padLow[last] == 0 &&
-      p.input[last] == p.output[last] * p.window[last]) {
-    p.inChannels *= p.window[last];
-    p.input[last] = p.output[last];
-    p.window[last] = p.strides[last] = 1;
-    p.padHigh[last] = 0;
-  }
-  return p;
-}
-
-/// Whether each output pixel is one input pixel times a matrix.
-bool isProduct(const ConvProblem &p) {
-  return p.groups == 1 && product(p.window, p.rank) == 1 &&
-         product(p.strides, p.rank) == 1;
-}
-
-/// Whether tensor cores can read a problem's tensors as they lie.
-bool suitsTensorCores(const ConvProblem &p, const ConvOperands &o) {
-  int64_t rows = (p.inChannels | p.outChannels) * byteWidth(p.type);
-  return (p.type == DType::F32 ? p.allowTF32 : p.type != DType::F64) &&
-         p.groups == 1 &&
-         commonAlignment(o.input, o.filter, o.output, rows) == kVectorBytes;
-}
 
 /// Builds the cuDNN graphs of one problem.
 class ConvGraph {
@@ -71,8 +18,7 @@ public:
         filter(declare(o.filter, p.outChannels, p.inChannels / p.groups,
                        p.window)),
         output(declare(o.output, p.batch, p.outChannels, p.output)),
-        window{spatial(p.strides, 1), spatial(p.dilations, 1),
-               spatial(p.padLow, 0), spatial(p.padHigh, 0)} {}
+        window(getWindow(p)) {}
 
   /// Plans with the whole epilogue inside. cuDNN's precompiled engines always
   /// have a residual; a factor of zero keeps them from reading it.
@@ -124,24 +70,9 @@ public:
   }
 
 private:
-  /// cuDNN wants two dimensions at least; `filler` describes an added one.
-  Sizes spatial(const int64_t *values, int64_t filler) const {
-    Sizes sizes(values, values + p.rank);
-    if (p.rank == 1)
-      sizes.insert(sizes.begin(), filler);
-    return sizes;
-  }
-
-  /// Declares a packed channels-last tensor, in cuDNN's order of dimensions.
   CudnnGraph::Tensor declare(const void *address, int64_t count,
                              int64_t channels, const int64_t *extents) {
-    Sizes sizes = spatial(extents, 1);
-    sizes.insert(sizes.begin(), {count, channels});
-    Sizes strides(sizes.size(), 1);
-    strides[0] = channels;
-    for (size_t i = sizes.size() - 1; i >= 2; strides[0] *= sizes[i--])
-      strides[i] = strides[0];
-    return graph.operand(p.type, sizes, strides, commonAlignment(address));
+    return declareImages(graph, p, address, count, channels, extents);
   }
 
   Solver &solver;
@@ -154,13 +85,7 @@ private:
 };
 
 Key getKey(const ConvProblem &p, const ConvOperands &o) {
-  Key key("conv");
-  key.add("type", p.type, p.allowTF32)
-      .add("size", p.batch, p.inChannels, p.outChannels, p.groups);
-  for (int i = 0; i < p.rank; ++i)
-    key.add("axis", p.input[i], p.window[i], p.strides[i], p.dilations[i],
-            p.padLow[i], p.padHigh[i]);
-  return key
+  return describeWindows("conv", p)
       .add("epilogue", p.hasBias, p.hasResidual, o.residual == o.output,
            p.activation)
       .add("aligned", commonAlignment(o.input), commonAlignment(o.filter),
@@ -207,7 +132,7 @@ void enterEngines(Contest<ConvOperands> &contest, Solver &solver,
     });
   };
 
-  if (suitsTensorCores(p, o)) {
+  if (suitsTensorCores(p, commonAlignment(o.input, o.filter, o.output))) {
     // For some shapes, all that the quick search finds either copies whole
     // tensors to the workspace or, without tensor cores, is 20 times too slow.
     limits.requireTensorCores = true;
@@ -238,49 +163,18 @@ void convolveWhole(Solver &solver, const ConvProblem &p, const ConvOperands &o,
   });
 }
 
-/// Halves a problem, by batch and then by rows, until engines can address it.
-void convolveInParts(Solver &solver, const ConvProblem &p,
-                     const ConvOperands &o, Workspace workspace) {
-  int64_t inRow = product(p.input + 1, p.rank - 1) * p.inChannels;
-  int64_t outRow = product(p.output + 1, p.rank - 1) * p.outChannels;
-  int64_t inImage = p.input[0] * inRow, outImage = p.output[0] * outRow;
-  int64_t count = p.batch > 1 ? p.batch : p.output[0];
-  int64_t bytes = p.batch * std::max(inImage, outImage) * byteWidth(p.type);
-  if (bytes <= kMaxTensorBytes || count == 1)
-    return convolveWhole(solver, simplify(p), o, workspace);
-
-  for (auto [begin, end] :
-       {std::pair(int64_t{0}, count / 2), std::pair(count / 2, count)}) {
-    ConvProblem part = p;
-    int64_t inOffset = begin * inImage, outOffset = begin * outImage;
-    if (p.batch > 1) {
-      part.batch = end - begin;
-    } else {
-      int64_t low = begin * p.strides[0] - p.padLow[0];
-      int64_t high = (end - 1) * p.strides[0] - p.padLow[0] + reach(p, 0);
-      part.padLow[0] = std::max<int64_t>(-low, 0);
-      part.padHigh[0] = std::max<int64_t>(high - p.input[0], 0);
-      part.input[0] = high - low - part.padLow[0] - part.padHigh[0];
-      part.output[0] = end - begin;
-      inOffset = (low + part.padLow[0]) * inRow;
-      outOffset = begin * outRow;
-    }
-    convolveInParts(solver, part,
-                    {advance(o.input, inOffset, p.type), o.filter, o.bias,
-                     advance(o.residual, outOffset, p.type),
-                     advance(o.output, outOffset, p.type)},
-                    workspace);
-  }
-}
-
 } // namespace
 
 void conv(Solver &solver, const ConvProblem &p, const ConvOperands &o,
           Workspace workspace) {
-  convolveInParts(solver, p,
-                  {o.input, o.filter, p.hasBias ? o.bias : nullptr,
-                   p.hasResidual ? o.residual : nullptr, o.output},
+  forEachPart(p, [&](const ConvProblem &part, int64_t in, int64_t out) {
+    convolveWhole(solver, part,
+                  {advance(o.input, in, p.type), o.filter,
+                   p.hasBias ? o.bias : nullptr,
+                   advance(p.hasResidual ? o.residual : nullptr, out, p.type),
+                   advance(o.output, out, p.type)},
                   workspace);
+  });
 }
 
 } // namespace autochunk::rt::cuda

@@ -166,12 +166,12 @@ struct CudnnGraph::State {
     return descriptors.emplace_back(type);
   }
 
-  /// Runs `describe`, which returns a descriptor, and finalizes that.
-  template <typename Describe>
-  Raw finalize(Describe describe) {
+  /// Runs `make`, which returns a descriptor, and finalizes that.
+  template <typename Make>
+  Raw finalize(Make make) {
     if (!supported)
       return nullptr;
-    Descriptor &descriptor = describe();
+    Descriptor &descriptor = make();
     supported = descriptor.finalize();
     return descriptor.get();
   }
@@ -204,6 +204,8 @@ struct CudnnGraph::State {
     return {tensor, std::move(sizes), std::move(strides)};
   }
 
+  Raw describe(const Window &window);
+
   /// These return configurations: engines with a value for each knob.
   std::vector<Raw> askHeuristics(Raw graph,
                                  std::initializer_list<cudnnBackendHeurMode_t>);
@@ -235,12 +237,10 @@ Tensor CudnnGraph::temporary(Sizes sizes, Sizes strides,
                           std::move(strides));
 }
 
-Tensor CudnnGraph::convolve(const Tensor &input, const Tensor &filter,
-                            const Window &window, bool accumulate,
-                            const Tensor &result) {
-  Raw settings = state->finalize([&]() -> Descriptor & {
-    return state->create(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)
-        .set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, state->computeType)
+Raw CudnnGraph::State::describe(const Window &window) {
+  return finalize([&]() -> Descriptor & {
+    return create(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)
+        .set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, computeType)
         .set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_CROSS_CORRELATION)
         .set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS,
              static_cast<int64_t>(window.strides.size()))
@@ -249,6 +249,12 @@ Tensor CudnnGraph::convolve(const Tensor &input, const Tensor &filter,
         .set(CUDNN_ATTR_CONVOLUTION_DILATIONS, window.dilations)
         .set(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, window.strides);
   });
+}
+
+Tensor CudnnGraph::convolve(const Tensor &input, const Tensor &filter,
+                            const Window &window, bool accumulate,
+                            const Tensor &result) {
+  Raw settings = state->describe(window);
   state->operations.push_back(state->finalize([&]() -> Descriptor & {
     Descriptor &op =
         state->create(CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR)
@@ -259,6 +265,29 @@ Tensor CudnnGraph::convolve(const Tensor &input, const Tensor &filter,
     state->setFactor(op, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA, 1);
     return state->setFactor(op, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA,
                             accumulate ? 1 : 0);
+  }));
+  return result;
+}
+
+Tensor CudnnGraph::correlate(const Tensor &input, const Tensor &gradient,
+                             const Window &window, const Tensor &result) {
+  Raw settings = state->describe(window);
+  state->operations.push_back(state->finalize([&]() -> Descriptor & {
+    Descriptor &op =
+        state
+            ->create(
+                CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR)
+            .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X,
+                 input.descriptor)
+            .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY,
+                 gradient.descriptor)
+            .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW,
+                 result.descriptor)
+            .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC,
+                 settings);
+    state->setFactor(op, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA, 1);
+    return state->setFactor(
+        op, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA, 0);
   }));
   return result;
 }

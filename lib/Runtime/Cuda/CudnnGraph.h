@@ -75,6 +75,9 @@ public:
   /// These return their `result`.
   Tensor convolve(const Tensor &input, const Tensor &filter, const Window &,
                   bool accumulate, const Tensor &result);
+  /// The gradient of a convolution's filter.
+  Tensor correlate(const Tensor &input, const Tensor &gradient, const Window &,
+                   const Tensor &result);
   Tensor multiply(const Tensor &lhs, const Tensor &rhs, const Tensor &result);
   Tensor reduce(cudnnReduceTensorOp_t, const Tensor &input,
                 const Tensor &result);

@@ -8,6 +8,7 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <atomic>
+#include <map>
 #include <mutex>
 
 namespace autochunk::rt::cuda {
@@ -62,6 +63,11 @@ public:
   void conv(const ConvProblem &p, const ConvOperands &operands,
             Workspace workspace) override {
     cuda::conv(solver, p, operands, workspace);
+  }
+  void filterGradient(const FilterGradientProblem &p,
+                      const FilterGradientOperands &operands,
+                      Workspace workspace) override {
+    cuda::filterGradient(solver, p, operands, workspace);
   }
   void matmul(const MatmulProblem &p, const MatmulOperands &operands,
               Workspace workspace) override {
@@ -130,7 +136,8 @@ public:
     if (capturing && profile)
       throw Error(AUTOCHUNK_INVALID_ARGUMENT,
                   "cannot profile a call on a stream that is capturing");
-    if (!capturing && !isTuned) {
+    // Tuning spoils the arena, which one pass alone could not fill again.
+    if (!capturing && !isTuned && arguments.phase == Phase::Whole) {
       arguments.indexFault = &faults->whileTuning;
       enqueue(arguments, stream, /*tune=*/true);
       isTuned = true;
@@ -141,8 +148,9 @@ public:
       return runProfiled(arguments, stream, *profile);
     if (capturing || !usesGraphs)
       return enqueue(arguments, stream);
-    launch(graphs.get(getAddresses(arguments), stream,
-                      [&](cudaStream_t to) { enqueue(arguments, to); }),
+    launch(graphs[arguments.phase].get(
+               getAddresses(arguments), stream,
+               [&](cudaStream_t to) { enqueue(arguments, to); }),
            stream);
   }
 
@@ -178,7 +186,8 @@ private:
       enqueue(arguments, to, /*tune=*/false, &timeline);
     };
     if (usesGraphs)
-      launch(instantiate(graphs.capture(record)).get(), stream);
+      launch(instantiate(graphs[arguments.phase].capture(record)).get(),
+             stream);
     else
       record(stream);
     check(cudaStreamSynchronize(stream), "finish the call");
@@ -217,7 +226,7 @@ private:
   std::mutex mutex;
   bool isTuned = false;
   Solver solver;
-  GraphCache graphs;
+  std::map<Phase, GraphCache> graphs;
 };
 
 } // namespace

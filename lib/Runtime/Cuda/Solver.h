@@ -165,6 +165,8 @@ std::string describeLibraries();
 
 /// The library calls of rt::Context that need a plan.
 void conv(Solver &, const ConvProblem &, const ConvOperands &, Workspace);
+void filterGradient(Solver &, const FilterGradientProblem &,
+                    const FilterGradientOperands &, Workspace);
 void matmul(Solver &, const MatmulProblem &, const MatmulOperands &, Workspace);
 void attention(Solver &, const AttentionProblem &, const AttentionOperands &,
                Workspace);

@@ -54,6 +54,7 @@ private:
   Operation *cloneWith(Operation *op, ValueRange operands);
   Operation *cloneWhole(Operation *op, ArrayRef<NodeId> sources);
 
+  void buildPass(ArrayRef<Sweep> sweeps);
   void buildSweep(Sweep planned);
   Location nameSweep();
   SmallVector<Value> buildRuns(ArrayRef<Run> runs, SmallVector<Value> carried);
@@ -359,7 +360,7 @@ void LoopBuilder::buildSweep(Sweep planned) {
   }
 }
 
-void LoopBuilder::build(ArrayRef<Sweep> sweeps) {
+void LoopBuilder::buildPass(ArrayRef<Sweep> sweeps) {
   for (const Sweep &planned : sweeps) {
     if (!planned.trips.empty()) {
       buildSweep(planned);
@@ -369,6 +370,16 @@ void LoopBuilder::build(ArrayRef<Sweep> sweeps) {
       stored[member] =
           cloneWhole(getStep(member), dataflow[member].operands)->getResult(0);
   }
+}
+
+void LoopBuilder::build(ArrayRef<Sweep> sweeps) {
+  ArrayRef<Sweep> forward = sweeps.take_until([&](const Sweep &planned) {
+    return dataflow[planned.members.front()].isBackward;
+  });
+  buildPass(forward);
+  if (isTrainingStep(program.getBody()))
+    BackwardOp::create(builder, body.getParentOp()->getLoc());
+  buildPass(sweeps.drop_front(forward.size()));
   cloneWhole(program.getBody().getTerminator(), dataflow.results);
 }
 

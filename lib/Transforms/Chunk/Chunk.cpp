@@ -5,6 +5,7 @@
 #include "../Allocate.h"
 #include "Ladder.h"
 
+#include "Graph/Builder.h"
 #include "autochunk/Planning/Limit.h"
 #include "autochunk/Transforms/Passes.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -37,7 +38,7 @@ static llvm::Error refuse(const Limit &limit, int64_t bytes, int64_t minimum,
 
 /// The limit in bytes, if it is a number.
 static llvm::Expected<std::optional<int64_t>>
-resolve(const Limit &limit, int64_t unchunkedBytes,
+resolve(const Limit &limit, Block &body, int64_t unchunkedBytes,
         const PipelineOptions &options) {
   switch (limit.kind) {
   case Limit::Kind::None:
@@ -56,10 +57,15 @@ resolve(const Limit &limit, int64_t unchunkedBytes,
   llvm::Expected<int64_t> free = options.freeBytes();
   if (!free)
     return free.takeError();
-  return *free - *free / 20;
+  int64_t bytes = *free - *free / 20;
+  for (auto [number, result] :
+       llvm::enumerate(body.getTerminator()->getOperands()))
+    if (getGradient(body, number) == Gradient::OfWeight)
+      bytes -= bytesOf(result);
+  return std::max<int64_t>(bytes, 0);
 }
 
-/// A program that has loops already is only held against the limit.
+/// A program that is planned already is only held against the limit.
 static llvm::Expected<Report> checkChunked(Block &body, const Target &target,
                                            const Limit &limit,
                                            const PipelineOptions &options) {
@@ -73,11 +79,38 @@ static llvm::Expected<Report> checkChunked(Block &body, const Target &target,
         "the model's loops cannot be laid out in memory");
   report.unchunkedBytes = report.peakBytes;
   if (llvm::Error error =
-          resolve(limit, 0, options).moveInto(report.limitBytes))
+          resolve(limit, body, 0, options).moveInto(report.limitBytes))
     return error;
   if (report.limitBytes && report.peakBytes > *report.limitBytes)
     return refuse(limit, *report.limitBytes, report.peakBytes, *peak);
   return report;
+}
+
+/// The caller may change or free a forward pass's results before the backward
+/// pass, so nothing may read them. Fails if one depends on a gradient.
+static LogicalResult separateForwardResults(Block &body) {
+  DenseSet<Value> late;
+  auto isLate = [&](Value value) {
+    return isGradientArgument(value) || late.contains(value);
+  };
+  for (Operation &op : body)
+    if (llvm::any_of(op.getOperands(), isLate))
+      late.insert_range(op.getResults());
+
+  for (OpOperand &use : body.getTerminator()->getOpOperands()) {
+    if (getGradient(body, use.getOperandNumber()) != Gradient::None)
+      continue;
+    if (isLate(use.get()))
+      return failure();
+    if (Program::getStored(use.get()).hasOneUse() &&
+        llvm::all_of(Program::getViews(use.get()),
+                     [](Operation *view) { return view->hasOneUse(); }))
+      continue;
+    OpBuilder builder(use.get().getContext());
+    builder.setInsertionPointAfterValue(use.get());
+    use.set(GraphBuilder(builder, use.get().getLoc()).copy(use.get()));
+  }
+  return success();
 }
 
 static llvm::Expected<Report> searchAndBuild(Block &body, const Target &target,
@@ -85,10 +118,13 @@ static llvm::Expected<Report> searchAndBuild(Block &body, const Target &target,
                                              const PipelineOptions &options) {
   if (failed(insertCopies(body, target)))
     return llvm::createStringError("chunking needs a fused graph");
+  if (isTrainingStep(body) && failed(separateForwardResults(body)))
+    return llvm::createStringError(
+        "a result of the forward pass depends on a gradient");
   Ladder ladder(body, target);
   std::optional<int64_t> bytes;
   if (llvm::Error error =
-          resolve(limit, ladder.getNeed({}), options).moveInto(bytes))
+          resolve(limit, body, ladder.getNeed({}), options).moveInto(bytes))
     return error;
 
   Ladder::Rung rung;
@@ -118,11 +154,10 @@ llvm::Expected<Report> autochunk::chunk(ModuleOp module,
   Block *body = getMainBody(module);
   if (!body)
     return llvm::createStringError("the module is not a model");
-  bool hasLoops = llvm::any_of(*body, [](Operation &op) {
-    return !isa<GraphDialect>(op.getDialect()) &&
-           !op.hasTrait<OpTrait::IsTerminator>();
+  bool isPlanned = llvm::any_of(body->without_terminator(), [](Operation &op) {
+    return !isa<GraphDialect>(op.getDialect()) || isa<BackwardOp>(op);
   });
-  llvm::Expected<Report> report = (hasLoops ? checkChunked : searchAndBuild)(
+  llvm::Expected<Report> report = (isPlanned ? checkChunked : searchAndBuild)(
       *body, Target::of(module), *limit, options);
   if (!report)
     return report;

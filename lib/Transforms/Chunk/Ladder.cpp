@@ -22,6 +22,7 @@ FailureOr<std::string> autochunk::measure(Block &body, const Target &target,
   report.peakBytes = allocation.getChargedBytes();
   report.arenaBytes = allocation.getArenaBytes();
   report.outputBytes = estimate.getOutputBytes();
+  report.gradientBytes = estimate.getWeightGradientBytes();
   report.liveBytes = allocation.getLiveBytes();
   std::string peak;
   llvm::raw_string_ostream os(peak);

@@ -16,21 +16,22 @@ Program::Views Program::getViews(Value use) {
   return views;
 }
 
-NodeId Program::getSource(Value use) const {
+Value Program::getStored(Value use) {
   Views views = getViews(use);
-  return nodes.at(views.empty() ? use : views.back()->getOperand(0));
+  return views.empty() ? use : views.back()->getOperand(0);
 }
 
 static bool isAlike(const Producer &a, const Producer &b) {
   auto traits = [](const Producer &p) {
-    return std::tie(p.kind, p.partialWidth, p.isConstant, p.writesStrided,
-                    p.rule, p.operands, p.wholeCost);
+    return std::tie(p.kind, p.partialWidth, p.isConstant, p.isGradient,
+                    p.writesStrided, p.rule, p.operands, p.wholeCost);
   };
   return traits(a) == traits(b);
 }
 
 void Program::add(Value value, Producer producer, ArrayRef<NodeId> operands) {
   Type element = elementOf(value);
+  producer.isGradient = isGradientArgument(value) || gradients.contains(value);
   producer.shape = Shape(shapeOf(value));
   producer.elementId = static_cast<unsigned>(getDType(element));
   producer.width = byteWidth(element);
@@ -55,7 +56,7 @@ void Program::add(Value value, Producer producer, ArrayRef<NodeId> operands) {
 /// slice may.
 bool Program::needsPacked(OpOperand &use) const {
   Views views = getViews(use.get());
-  Shape loose(shapeOf(views.empty() ? use.get() : views.back()->getOperand(0)));
+  Shape loose(shapeOf(getStored(use.get())));
   for (int64_t &size : loose)
     size += size > 1;
   std::optional<Layout> layout = Layout::packed(loose);
@@ -103,7 +104,17 @@ Program::Program(Block &body, const Target &target)
   dataflow.getCopySeconds = [target](int64_t bytes) {
     return CostModel::getCopySeconds(bytes, target);
   };
+  for (auto [number, result] :
+       llvm::enumerate(body.getTerminator()->getOperands())) {
+    Gradient gradient = getGradient(body, number);
+    if (gradient != Gradient::None)
+      gradients.insert(getStored(result));
+    if (gradient == Gradient::OfInput)
+      dataflow.heldBytes += bytesOf(result);
+  }
   for (Value input : body.getArguments()) {
+    if (isGradientArgument(input))
+      dataflow.heldBytes += bytesOf(input);
     Producer producer;
     producer.kind = Producer::Kind::Input;
     add(input, producer, {});

@@ -30,9 +30,11 @@ public:
   const Rule &getRule(mlir::Operation *op) const { return rules.at(op); }
 
   static Views getViews(mlir::Value use);
+  /// The value behind those views.
+  static mlir::Value getStored(mlir::Value use);
 
 private:
-  NodeId getSource(mlir::Value use) const;
+  NodeId getSource(mlir::Value use) const { return nodes.at(getStored(use)); }
   void add(mlir::Value value, Producer producer,
            llvm::ArrayRef<NodeId> operands);
   void addStep(graph::StepOpInterface step);
@@ -45,6 +47,8 @@ private:
   llvm::DenseMap<const Producer *, mlir::Value> values;
   llvm::DenseMap<mlir::Value, NodeId> nodes;
   llvm::DenseMap<mlir::Operation *, Rule> rules;
+  /// The stored values that are returned as gradients.
+  llvm::DenseSet<mlir::Value> gradients;
   /// One producer of each class, by the type of its tensor.
   llvm::DenseMap<mlir::Type, llvm::SmallVector<const Producer *>> classes;
 };

@@ -69,6 +69,11 @@ bool Epilogue<OpT>::addTerm(Value term, Function sign, GraphBuilder &b) {
   if (residual || sign != Function::Add || sizeOf(term) != sizeOf(call) ||
       elementOf(term) != elementOf(call))
     return false;
+  // Waiting for a later call would keep this one's larger operand alive.
+  auto later = term.getDefiningOp<StepOpInterface>();
+  if (later && call->isBeforeInBlock(later) &&
+      sizeOf(call->getOperand(0)) > sizeOf(call))
+    return false;
   residual = b.reshape(term, shapeOf(call));
   return true;
 }

@@ -36,12 +36,10 @@ static bool canPermute(Operation *op, ArrayRef<int64_t> permutation) {
     return permutation.back() == std::ssize(permutation) - 1 &&
            llvm::product_of(shapeOf(matmul.getRhs()).drop_back(2)) == 1 &&
            !matmul.getResidual();
-  if (auto reduce = dyn_cast<ReduceOp>(op))
-    return getNumStatistics(reduce.getReducer()) == 0;
   if (auto pool = dyn_cast<PoolOp>(op))
     return pool.getReducer() != Reducer::ArgMax;
-  return isa<MapOp, CastOp, SliceOp, ConcatOp, PadOp, ResizeOp, NormOp,
-             SoftmaxOp>(op);
+  return isa<MapOp, CastOp, SliceOp, ConcatOp, PadOp, ResizeOp, ReduceOp,
+             NormOp, SoftmaxOp>(op);
 }
 
 /// Restates the attributes of `op` for the source of a transpose.
@@ -93,9 +91,13 @@ static Value sinkThrough(Operation *op, ArrayRef<int64_t> permutation,
   permuted->setOperands(operands);
   permuteAttributes(permuted, permutation);
   Value result = permuted->getResult(0);
-  result.setType(
-      typeOf(result).clone(applyPermutation(shapeOf(result), inverse)));
-  return b.transpose(result, permutation);
+  // Statistics are stacked along a further dimension, which stays the first.
+  SmallVector<int64_t> order(rankOf(result) - permutation.size(), 0);
+  for (int64_t dim : permutation)
+    order.push_back(dim + rankOf(result) - std::ssize(permutation));
+  result.setType(typeOf(result).clone(
+      applyPermutation(shapeOf(result), invertPermutationVector(order))));
+  return b.transpose(result, order);
 }
 
 /// Reshapes the groups of dimensions in the order in which their outermost

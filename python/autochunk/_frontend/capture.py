@@ -6,9 +6,9 @@ import contextlib
 import functools
 import gc
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, fx, nn
@@ -21,6 +21,7 @@ from autochunk._frontend.mutation import replace_local_mutations
 from autochunk._frontend.printer import Function
 from autochunk._frontend.trace import (
     PREFIX,
+    Observations,
     functionalize,
     survives_channels_last,
     trace,
@@ -32,7 +33,24 @@ from autochunk._structure import Call, Structure
 from autochunk.errors import AutoChunkError, UnsupportedOpError
 
 #: The most elements that a tensor made inside `forward` may have to be written in the text.
-_TABLE_LIMIT = 256
+TABLE_LIMIT = 256
+
+#: An input's position, or a weight's key.
+Source: TypeAlias = int | str
+
+
+class Differentiation(NamedTuple):
+    """What a graph that was captured for training has beyond the model's own inputs and results."""
+
+    #: Whether a seed for random numbers follows the inputs.
+    takes_seed: bool
+    #: The results whose gradients are the last inputs.
+    tracked: list[int]
+    #: The tensors whose gradients are the last outputs. A filter's is channels-last.
+    sources: list[Source]
+    filters: list[str]
+    #: The updated tensors whose old values the gradients depend on.
+    remembered: list[Source]
 
 
 @dataclass
@@ -44,26 +62,24 @@ class Capture:
     #: The tensors of `result`, and then the new value of each tensor in `updates`.
     outputs: dict[str, Value]
     result: Structure
-    #: What the model changes in place: an input's position, or a weight's key.
-    updates: list[int | str]
+    #: What the model changes in place.
+    updates: list[Source]
     #: The weights that the model holds, by attribute path.
     weights: dict[str, Tensor]
     #: The weights that it makes on the fly, or reaches in some other way.
     constants: dict[str, Tensor]
     #: The convolution filters among `weights`.
     filters: list[str]
-    #: The ops as the model calls them.
-    traced: ExportedProgram
+    #: Whether the model would still run with the given filters restrided.
+    survives_channels_last: Callable[[list[str]], bool]
+    differentiation: Differentiation | None = None
 
     def text(self, weights_file: str | None = None) -> str:
         return self.function.print(self.inputs, self.outputs, weights_file)
 
-    def survives_channels_last(self) -> bool:
-        return survives_channels_last(self.traced, set(self.filters))
-
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """Tracing makes many objects that all stay alive; scanning them costs a third of its time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -94,7 +110,7 @@ def example_call(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) 
     return Call.of(parameter_names(model), args, kwargs or {})
 
 
-def _held_tensor(model: nn.Module, path: str) -> Tensor | None:
+def held_tensor(model: nn.Module, path: str) -> Tensor | None:
     owner, _, name = path.rpartition(".")
     try:
         held = getattr(model.get_submodule(owner), name)
@@ -115,21 +131,21 @@ def _check_outputs(outputs: Sequence[Value], result: Structure) -> None:
         raise AutoChunkError("the model returns no tensor")
 
 
-def _named(names: Iterable[str], values: Iterable[Value]) -> dict[str, Value]:
-    named: dict[str, Value] = {}
+def named(names: Iterable[str], values: Iterable[Value]) -> dict[str, Value]:
+    result: dict[str, Value] = {}
     for name, value in zip(names, values, strict=True):
-        while name in named:  # The keys 1 and "1" give the same name.
+        while name in result:  # The keys 1 and "1" give the same name.
             name += "_"
-        named[name] = value
-    return named
+        result[name] = value
+    return result
 
 
-def _inputs(model: nn.Module, call: Call) -> dict[str, Value]:
+def declare_inputs(model: nn.Module, call: Call) -> dict[str, Value]:
     names = call.names(parameter_names(model))
     for name, x in zip(names, call.tensors, strict=True):
         if x.dtype not in g.ELEMENT_TYPES or x.layout != torch.strided:
             raise AutoChunkError(f"input {name} is unsupported: it is {x.dtype} and {x.layout}")
-    return _named(names, (g.argument(x.shape, x.dtype) for x in call.tensors))
+    return named(names, (g.argument(x.shape, x.dtype) for x in call.tensors))
 
 
 def _placeholders(
@@ -144,13 +160,13 @@ def _placeholders(
             values.append(next(inputs))
             continue
         key = weight_key(spec.target)
-        held = _held_tensor(model, key)
+        held = held_tensor(model, key)
         tensor = program.constants.get(str(spec.target)) if held is None else held
         # Only a literal such as `torch.tensor([1, 2])` is sure never to change.
         is_literal = any("lift_fresh" in str(user.target) for user in node.users)
         if not isinstance(tensor, Tensor):
             values.append(None)
-        elif is_literal and tensor.numel() <= _TABLE_LIMIT and tensor.dtype in g.ELEMENT_TYPES:
+        elif is_literal and tensor.numel() <= TABLE_LIMIT and tensor.dtype in g.ELEMENT_TYPES:
             values.append(g.table(tensor))
         else:
             values.append(value := g.weight(key, tensor.shape, tensor.dtype))
@@ -160,10 +176,10 @@ def _placeholders(
 
 def _split_outputs(
     program: ExportedProgram, produced: Sequence[Value]
-) -> tuple[list[Value], dict[int | str, Value]]:
+) -> tuple[list[Value], dict[Source, Value]]:
     """The results, and the new value of each input or weight that is changed in place."""
     returned = []
-    updates: dict[int | str, Value] = {}
+    updates: dict[Source, Value] = {}
     signature = program.graph_signature
     for spec, value in zip(signature.output_specs, produced, strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
@@ -175,9 +191,9 @@ def _split_outputs(
     return returned, updates
 
 
-@_without_collection()
+@without_collection()
 def capture(model: nn.Module, call: Call) -> Capture:
-    inputs = _inputs(model, call)
+    inputs = declare_inputs(model, call)
     traced, seen = trace(model, call)
     program = traced if replace_local_mutations(traced.graph_module) else functionalize(traced)
     placeholders, sources = _placeholders(model, program, iter(inputs.values()))
@@ -186,19 +202,38 @@ def capture(model: nn.Module, call: Call) -> Capture:
     returned, updates = _split_outputs(
         program, translator.translate(program.graph_module, placeholders)
     )
+    survives = functools.partial(survives_channels_last, traced)
+    return assemble(model, translator, seen, inputs, sources, returned, updates, survives)
 
+
+def assemble(
+    model: nn.Module,
+    translator: Translator,
+    seen: Observations,
+    inputs: dict[str, Value],
+    sources: Mapping[Value, tuple[str, Tensor]],
+    returned: Sequence[Value],
+    updates: Mapping[Source, Value],
+    survives: Callable[[list[str]], bool],
+    gradients: Sequence[Value] = (),
+) -> Capture:
+    """Checks a translated graph, and finds the weights among `sources` that it needs.
+
+    That includes those for `gradients`, which the caller adds to the outputs.
+    """
     paths = seen.result.paths("output" if seen.result.kind == "sequence" else "")
     names = [path or "output" for path in paths]
     names += [f"new.{list(inputs)[key] if isinstance(key, int) else key}" for key in updates]
-    outputs = _named(names, [*returned, *updates.values()])
+    outputs = named(names, [*returned, *updates.values()])
     function = translator.function
-    for value in outputs.values():
-        function.append(value, Location(root))
-    if unsupported := translator.unsupported(outputs.values()):
+    results = [*outputs.values(), *gradients]
+    for value in results:
+        function.append(value, Location(type(model).__name__))
+    if unsupported := translator.unsupported(results):
         raise UnsupportedOpError(list(dict.fromkeys(unsupported)))
     _check_outputs(list(outputs.values()), seen.result)
 
-    needed = function.needed_for(outputs.values())
+    needed = function.needed_for(results)
     used = dict(sources[value] for value in needed if value in sources)
     if state := sorted(seen.hidden_state & used.keys()):
         raise AutoChunkError(
@@ -206,13 +241,13 @@ def capture(model: nn.Module, call: Call) -> Capture:
             "register it as a buffer and change it in place, as with copy_()"
         )
     used |= {key: tensor for key, tensor in sources.values() if key in updates}
-    weights = {key: x for key, x in used.items() if _held_tensor(model, key) is x}
+    weights = {key: x for key, x in used.items() if held_tensor(model, key) is x}
     constants = {key: x for key, x in used.items() if key not in weights}
     kernels = (op.operands[1] for op in needed if op.assembly.startswith("graph.conv"))
     convolved = {sources[x][0] for kernel in kernels for x in kernel.operands if x in sources}
     filters = [key for key in weights if key in convolved]
     return Capture(
-        function, inputs, outputs, seen.result, list(updates), weights, constants, filters, traced
+        function, inputs, outputs, seen.result, list(updates), weights, constants, filters, survives
     )
 
 

@@ -3,8 +3,9 @@
 import functools
 import re
 import sys
-import traceback
+from collections.abc import Iterable
 from pathlib import Path
+from types import FrameType
 
 from torch import fx, nn
 
@@ -31,14 +32,21 @@ def locate(node: fx.Node, prefix: str, root: str) -> Location:
     return _innermost(module or root, frames)
 
 
-def locate_failure(error: Exception, model: nn.Module) -> Location:
-    """Where in `model` tracing stopped."""
-    paths = {id(module): path for path, module in model.named_modules()}
-    module, frames = "", []
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        module = paths.get(id(frame.f_locals.get("self")), module)
-        frames.append((frame.f_code.co_filename, line))
-    return _innermost(module or type(model).__name__, frames)
+class FrameLocator:
+    """Finds a place in a model from Python's stack."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._root = type(model).__name__
+        self._paths = {id(module): path for path, module in model.named_modules()}
+
+    def locate(self, stack: Iterable[tuple[FrameType, int]]) -> Location:
+        """`stack` has the outermost frame first."""
+        module, frames = None, []
+        for frame, line in stack:
+            module = self._paths.get(id(frame.f_locals.get("self")), module)
+            if module is not None:
+                frames.append((frame.f_code.co_filename, line))
+        return _innermost(module or self._root, frames)
 
 
 def _innermost(module: str, frames: list[tuple[str, int]]) -> Location:

@@ -17,11 +17,21 @@ def _location(location: Location) -> str:
     return f"loc({quote(location.module)}{source})"
 
 
+def _attributes(name: str, gradient: bool | str) -> str:
+    attributes = [f"graph.name = {quote(name)}"]
+    if gradient:
+        attributes.append("graph.gradient" + ("" if gradient is True else f' = "{gradient}"'))
+    return f"{{{', '.join(attributes)}}}"
+
+
 class Function:
     """The body of `@main`."""
 
     def __init__(self) -> None:
         self._ops: dict[Value, Location] = {}
+        #: The arguments that are gradients, and by name the results, with what each is that of.
+        self.gradient_arguments: set[Value] = set()
+        self.gradient_results: dict[str, str] = {}
 
     def append(self, value: Value, location: Location) -> None:
         """Adds `value`'s op, after those of its operands that are still missing."""
@@ -32,6 +42,9 @@ class Function:
                 pending.extend(reversed(missing))
             else:
                 self._ops.setdefault(pending.pop(), location)
+
+    def locate(self, value: Value) -> Location:
+        return self._ops[value]
 
     def needed_for(self, results: Iterable[Value]) -> list[Value]:
         """The values on which `results` depend, in order."""
@@ -46,11 +59,12 @@ class Function:
     ) -> str:
         names = {value: f"%arg{i}" for i, value in enumerate(arguments.values())}
         parameters = ", ".join(
-            f"{names[x]}: {_type(x)} {{graph.name = {quote(name)}}}"
+            f"{names[x]}: {_type(x)} {_attributes(name, x in self.gradient_arguments)}"
             for name, x in arguments.items()
         )
         result_types = ", ".join(
-            f"{_type(x)} {{graph.name = {quote(name)}}}" for name, x in results.items()
+            f"{_type(x)} {_attributes(name, self.gradient_results.get(name, False))}"
+            for name, x in results.items()
         )
         attributes = f"graph.version = {FORMAT_VERSION}"
         if weights_file:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import operator
+import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from autochunk._frontend.locations import locate_failure
+from autochunk._frontend.locations import FrameLocator
 from autochunk._structure import TENSOR, Call, Structure, flatten
 from autochunk.errors import AutoChunkError, UnsupportedOp, UnsupportedOpError
 
@@ -42,7 +43,7 @@ def weight_key(target: str | None) -> str:
     return str(target).removeprefix(f"{PREFIX}.")
 
 
-def _tensor_attributes(model: nn.Module) -> dict[str, Tensor]:
+def tensor_attributes(model: nn.Module) -> dict[str, Tensor]:
     return {
         f"{path}.{name}".lstrip("."): x
         for path, module in model.named_modules()
@@ -58,7 +59,7 @@ def _has_new_values(old: Tensor, new: Tensor | None) -> bool:
     return StorageWeakRef(new.untyped_storage()) != StorageWeakRef(old.untyped_storage())
 
 
-class _TensorsOnly(nn.Module):
+class TensorsOnly(nn.Module):
     """Presents a model to torch.export as a function from tensors to tensors."""
 
     def __init__(self, model: nn.Module, arguments: Structure, seen: Observations) -> None:
@@ -70,10 +71,10 @@ class _TensorsOnly(nn.Module):
     def forward(self, *tensors: Tensor) -> list[Tensor]:
         arguments, seen = self.context()
         args, kwargs = arguments.fill(iter(tensors))
-        before = _tensor_attributes(self.model)
+        before = tensor_attributes(self.model)
         outputs: list[Tensor] = []
         seen.result = flatten(self.model(*args, **kwargs), outputs)
-        after = _tensor_attributes(self.model)
+        after = tensor_attributes(self.model)
         with torch._C.DisableTorchFunction():
             seen.hidden_state = {k for k, x in before.items() if _has_new_values(x, after.get(k))}
 
@@ -101,23 +102,30 @@ def _mended_lstms(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def tracing(model: nn.Module) -> Iterator[None]:
+    """Goes around any tracing of `model`, to say where it stopped at a tensor's values."""
+    try:
+        with _mended_lstms(model):
+            yield
+    except _DATA_DEPENDENT as error:
+        where = FrameLocator(model).locate(traceback.walk_tb(error.__traceback__))
+        name = str(getattr(error, "func", "control flow"))
+        reason = "it depends on a tensor's values, and tracing cannot go on past it"
+        op = UnsupportedOp(name, where.module, where.file, where.line, reason)
+        raise UnsupportedOpError([op]) from error
+
+
 def trace(model: nn.Module, call: Call) -> tuple[ExportedProgram, Observations]:
     seen = Observations()
     # Fresh objects, or torch.export would take a tensor that is passed twice for one input.
     inputs = tuple(x.detach() for x in call.tensors)
     # It has no stand-in for a plain attribute, and so really changes one that is changed in place.
-    attributes = _tensor_attributes(model)
+    attributes = tensor_attributes(model)
     versions = {key: x._version for key, x in attributes.items() if not x.is_inference()}
-    try:
-        with torch.no_grad(), warnings.catch_warnings(), _mended_lstms(model):
-            warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
-            program = torch.export.export(_TensorsOnly(model, call.structure, seen), inputs)
-    except _DATA_DEPENDENT as error:
-        where = locate_failure(error, model)
-        name = str(getattr(error, "func", "control flow"))
-        reason = "it depends on a tensor's values, and tracing cannot go on past it"
-        op = UnsupportedOp(name, where.module, where.file, where.line, reason)
-        raise UnsupportedOpError([op]) from error
+    with torch.no_grad(), warnings.catch_warnings(), tracing(model):
+        warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
+        program = torch.export.export(TensorsOnly(model, call.structure, seen), inputs)
     seen.hidden_state |= {key for key, n in versions.items() if attributes[key]._version != n}
     return program, seen
 
@@ -144,7 +152,7 @@ def survives_channels_last(program: ExportedProgram, filters: Collection[str]) -
             if weight_key(spec.target) in filters:
                 examples[i] = examples[i].movedim(1, -1).contiguous().movedim(-1, 1)
         try:
-            with _silenced("torch._subclasses.fake_tensor"):
+            with silenced("torch._subclasses.fake_tensor"):
                 program.graph_module(*examples)
         except (RuntimeError, ValueError):
             return False
@@ -152,7 +160,7 @@ def survives_channels_last(program: ExportedProgram, filters: Collection[str]) -
 
 
 @contextlib.contextmanager
-def _silenced(logger_name: str) -> Iterator[None]:
+def silenced(logger_name: str) -> Iterator[None]:
     logger = logging.getLogger(logger_name)
     was_disabled, logger.disabled = logger.disabled, True
     try:

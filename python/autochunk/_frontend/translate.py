@@ -18,6 +18,7 @@ from autochunk._frontend.decompose import Decomposer
 from autochunk._frontend.printer import Function
 from autochunk._graph import Location, Value
 from autochunk._lowerings import Result, UnsupportedError, find_lowering
+from autochunk._lowerings.randomness import Randomness
 from autochunk.errors import AutoChunkError, UnsupportedOp
 
 #: PyTorch refuses mixed types for these, outside autocast, but only once they run.
@@ -27,10 +28,13 @@ _OF_ONE_TYPE = re.compile(r"linear|matmul|b?mm|addmm|baddbmm|einsum|conv\dd|conv
 class Translator:
     """Goes on past an unsupported op, so that all of them can be reported at once."""
 
-    def __init__(self, locate: Callable[[fx.Node], Location]) -> None:
+    def __init__(
+        self, locate: Callable[[fx.Node], Location], randomness: Randomness | None = None
+    ) -> None:
         self.function = Function()
         self.refused: list[fx.Node] = []
         self._locate = locate
+        self._randomness = randomness
         self._decomposer = Decomposer()
         self._expanding: list[OpOverload] = []
         #: Stand-ins for what could not be translated. None marks the mere consequence of another.
@@ -68,7 +72,9 @@ class Translator:
             operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Value)]
             stand_in = functools.partial(self._stand_in, node, str(error), operands)
             results = pytree.tree_map(stand_in, node.meta.get("val"))
-        for result in pytree.tree_leaves(results):
+        # A backward operator gives the input's gradient first. The others can free memory before.
+        order = reversed if str(node.target).endswith("_backward.default") else iter
+        for result in order(pytree.tree_leaves(results)):
             if isinstance(result, Value):
                 self.function.append(result, location)
         return results
@@ -136,7 +142,8 @@ class Translator:
                     f"{op} in {self._locate(node).module} is given {' and '.join(sorted(types))}, "
                     "but its operands must have one type"
                 )
-        if lowering := find_lowering(op):
+        lowering = self._randomness.find_lowering(op) if self._randomness else None
+        if lowering := lowering or find_lowering(op):
             out = Result(tuple(first.shape), first.dtype)
             if node.meta.get("was_in_place") and torch.Tag.pointwise in op.tags:
                 out = out._replace(dtype=_out_of_place_type(op, examples))

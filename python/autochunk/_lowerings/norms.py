@@ -7,8 +7,7 @@ from typing import Any
 
 from autochunk import _graph as g
 from autochunk._graph import Value
-from autochunk._lowerings.reductions import var_mean
-from autochunk._lowerings.registry import Result, UnsupportedError, lowers
+from autochunk._lowerings.registry import TRAINING_ADVICE, Result, UnsupportedError, lowers
 
 
 def _softmax(out: Result, x: Value, dim: int, *_: object, log: bool, **__: object) -> Value:
@@ -35,7 +34,7 @@ def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
 
 def _statistics(x: Value, dims: Sequence[int], epsilon: float) -> tuple[Value, Value]:
     """The mean and the reciprocal standard deviation."""
-    variance, mean = var_mean(None, x, dims, correction=0)
+    mean, variance = g.moments(x, dims)
     return mean, g.apply("rsqrt", variance + epsilon)
 
 
@@ -85,8 +84,12 @@ def native_group_norm(
     out: Result, x: Value, weight: Value | None, bias: Value | None, *sizes_and_epsilon: float
 ) -> tuple[Value, Value, Value]:
     groups, epsilon = int(sizes_and_epsilon[-2]), sizes_and_epsilon[-1]
-    runs = g.reshape(x, (x.shape[0], groups, math.prod(x.shape[1:]) // groups))
-    return group_norm(out, x, groups, weight, bias, epsilon), *_statistics(runs, [2], epsilon)
+    # By way of each channel's moments, which the norm itself takes too.
+    grouped = (x.shape[0], groups, x.shape[1] // groups)
+    means, variances = (g.reshape(v, grouped) for v in g.moments(x, range(2, x.rank)))
+    mean, between = g.moments(means, [2])
+    scale = g.apply("rsqrt", g.reduce("mean", variances, [2]) + between + epsilon)
+    return group_norm(out, x, groups, weight, bias, epsilon), mean, scale
 
 
 def _channel_norm(
@@ -107,7 +110,7 @@ def _channel_norm(
     if mean is None or variance is None:
         return _affine(g.norm(x, [*first_dims, *range(2, x.rank)], epsilon), weight, bias)
     if own_statistics:
-        raise UnsupportedError("it updates its running statistics; call model.eval() first")
+        raise UnsupportedError(f"it updates its running statistics; {TRAINING_ADVICE}")
     scale = g.apply("rsqrt", g.widen(variance) + epsilon)
     scale = scale * g.widen(weight) if weight else scale
     shift = g.widen(mean) * scale
@@ -115,9 +118,50 @@ def _channel_norm(
 
 
 @lowers("_native_batch_norm_legit_no_training")
-def stored_batch_norm(out: Result, *arguments: Any) -> Value:
+def stored_batch_norm(out: Result, *arguments: Any) -> Sequence[Value]:
     *tensors, momentum, epsilon = arguments
-    return _batch_norm(out, *tensors, False, momentum, epsilon)
+    mean, variance = tensors[-2:]
+    result = _batch_norm(out, *tensors, False, momentum, epsilon)
+    return result, mean, g.apply("rsqrt", g.widen(variance) + epsilon)
+
+
+@lowers("_native_batch_norm_legit_functional")
+def running_batch_norm(
+    _: Result,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value | None,
+    running_variance: Value | None,
+    training: bool,
+    momentum: float,
+    epsilon: float,
+) -> Sequence[Value]:
+    """Returns the result, its statistics, and any new running statistics."""
+    if not training:
+        raise UnsupportedError
+    mean, variance = g.moments(x, [0, *range(2, x.rank)])
+    scale = g.apply("rsqrt", variance + epsilon)
+    factor = per_channel(weight, x.rank)
+    factor = scale * g.widen(factor) if factor else scale
+    result = _affine(
+        (g.widen(x) - mean) * factor, None, per_channel(bias and g.widen(bias), x.rank)
+    )
+
+    count = math.prod(x.shape) // x.shape[1]
+    unbiased = variance * count / (count - 1)
+    updates = (
+        g.widen(old) * (1 - momentum) + g.reshape(new, old.shape) * momentum
+        for old, new in ((running_mean, mean), (running_variance, unbiased))
+        if old
+    )
+    return result, mean, scale, *updates
+
+
+@lowers("_native_batch_norm_legit.no_stats")
+def own_batch_norm(out: Result, *arguments: Any) -> Sequence[Value]:
+    x, weight, bias, *rest = arguments
+    return running_batch_norm(out, x, weight, bias, None, None, *rest)
 
 
 _batch_norm = partial(_channel_norm, [0])

@@ -8,7 +8,7 @@ import torch
 
 from autochunk import _graph as g
 from autochunk._graph import Operand, Scalar, Value
-from autochunk._lowerings.registry import Result, UnsupportedError, lowers
+from autochunk._lowerings.registry import TRAINING_ADVICE, Result, UnsupportedError, lowers
 
 _SAME_NAME = (
     "neg abs sign relu exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh "
@@ -212,7 +212,7 @@ def masked_fill(out: Result, x: Value, mask: Value, fill: Operand) -> Value:
 
 def refuse_dropout(probability: float) -> None:
     if probability:
-        raise UnsupportedError("dropout is random; call model.eval() first")
+        raise UnsupportedError(f"dropout is random; {TRAINING_ADVICE}")
 
 
 @lowers("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")

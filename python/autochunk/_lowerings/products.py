@@ -80,7 +80,7 @@ def einsum(out: Result, equation: str, operands: Sequence[Value], **_: object) -
     return _arrange(product, order, [[a] for a in result])
 
 
-@lowers("scaled_dot_product_attention")
+@lowers("scaled_dot_product_attention", "autochunk::attention")
 def scaled_dot_product_attention(
     out: Result,
     query: Value,

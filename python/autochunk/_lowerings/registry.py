@@ -24,6 +24,8 @@ class UnsupportedError(Exception):
     """These arguments of an operator have no form in the graph dialect."""
 
 
+TRAINING_ADVICE = "call model.eval() first, or pass training=True"
+
 #: Takes the `Result` and then the operator's own arguments, with a `Value` for each tensor.
 #: Its results are then reshaped and cast to the types that PyTorch gives them.
 Lowering: TypeAlias = Callable[..., Value | Sequence[Value]]

@@ -100,23 +100,33 @@ def _avg_pool(
 ) -> Value:
     window, strides, padding = (per_dim(s, rank) for s in (window, strides or window, padding))
     total = g.pool("sum", x, out.shape, window, strides, [1] * rank, padding)
-    if divisor:
-        return total / divisor
+    return total / (divisor or count_taps(x, out.shape, window, strides, padding, count_padding))
+
+
+def count_taps(
+    x: Value,
+    pooled: g.Shape,
+    window: Sequence[int],
+    strides: Sequence[int],
+    padding: Sequence[int],
+    count_padding: bool,
+) -> g.Operand:
+    """What an average pool divides each window by."""
     whole_windows = 1
     counts = []
     for dim, size, stride, low in zip(
-        range(x.rank - rank, x.rank), window, strides, padding, strict=True
+        range(x.rank - len(window), x.rank), window, strides, padding, strict=True
     ):
         first, end = (-low, x.shape[dim] + low) if count_padding else (0, x.shape[dim])
-        if first == -low and (out.shape[dim] - 1) * stride - low + size <= end:
+        if first == -low and (pooled[dim] - 1) * stride - low + size <= end:
             whole_windows *= size
         else:
-            starts = g.iota(out.shape[dim], dim, x.rank) * stride - low
+            starts = g.iota(pooled[dim], dim, x.rank) * stride - low
             counts.append(g.apply("min", starts + size, end) - g.apply("max", starts, first))
     count: g.Operand = whole_windows
     for factor in counts:
         count = g.cast(factor, g.compute_type(x.dtype)) * count
-    return total / count
+    return count
 
 
 def _adaptive_taps(size: int, count: int) -> tuple[Value, Value]:

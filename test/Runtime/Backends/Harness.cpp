@@ -12,7 +12,15 @@ using namespace autochunk::rt;
 
 namespace {
 
-enum class Kind : int32_t { Conv, Matmul, Attention, Scan, Argsort, Scatter };
+enum class Kind : int32_t {
+  Conv,
+  Matmul,
+  Attention,
+  Scan,
+  Argsort,
+  Scatter,
+  FilterGradient
+};
 
 struct Call {
   Kind kind;
@@ -35,6 +43,8 @@ auto visitProblem(const Call &call, Visit visit) {
     return visit(*static_cast<const ScanProblem *>(call.problem));
   case Kind::Argsort:
     return visit(*static_cast<const ArgsortProblem *>(call.problem));
+  case Kind::FilterGradient:
+    return visit(*static_cast<const FilterGradientProblem *>(call.problem));
   default:
     return visit(*static_cast<const ScatterProblem *>(call.problem));
   }
@@ -49,6 +59,9 @@ struct Caller {
 
   void operator()(const ConvProblem &p) const {
     context.conv(p, {in[0], in[1], in[2], in[3], out}, scratch);
+  }
+  void operator()(const FilterGradientProblem &p) const {
+    context.filterGradient(p, {in[0], in[1], in[2], out}, scratch);
   }
   void operator()(const MatmulProblem &p) const {
     context.matmul(p, {in[0], in[1], in[2], in[3], out}, scratch);

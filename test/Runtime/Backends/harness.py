@@ -76,6 +76,8 @@ Attention = struct(
 Scan = struct(3, (i32, "type"), (i64, "outer length inner"), (i32, "combiner"))
 Argsort = struct(4, (i32, "type"), (i64, "outer length inner"), (flag, "descending"))
 Scatter = struct(5, (i32, "type"), (i64, "outer length updates inner"), (i32, "combiner"))
+FilterGradient = struct(6, (Conv, "conv"), (i32, "outputType"), (flag, "hasAccumulator"))
+FilterGradient.allowTF32 = property(lambda self: self.conv.allowTF32)
 Header = struct(None, (i32, "problemKind"), (ctypes.c_void_p, "problem"), (i64, "workspaceBytes"))
 
 
@@ -216,6 +218,24 @@ def conv(dtype, shape, channels, window, *, stride=1, dilation=1, pads=None, gro
         *map(tuple, spatial), weight.stride(), *flags, tf32,
     )  # fmt: skip
     return Call(problem, [random(shape, dtype, offset), weight, *terms], output, reference)
+
+
+def filter_gradient(dtype, *args, output_type=None, accumulator=None, **options):
+    """Takes the arguments of `conv`, and ignores those for its epilogue."""
+    forward = conv(dtype, *args, **options | {"bias": False, "residual": None, "activation": None})
+    x, weight, *_ = forward.inputs
+    (_, added), output, _, finish = make_epilogue(
+        weight.shape, output_type or dtype, False, accumulator, None, options.get("offset", 0)
+    )
+
+    def reference(x, gradient, added):
+        filters = weight.double().requires_grad_()
+        with torch.enable_grad():
+            return finish(torch.autograd.grad(forward.reference(x, filters), filters, gradient)[0], added)
+
+    problem = FilterGradient(forward.problem, DTYPES.index(output.dtype), added is not None)
+    gradient = forward.output.normal_(std=(forward.output[..., 0].numel()) ** -0.5)
+    return Call(problem, [x, gradient, added], output, reference)
 
 
 def matmul(dtype, lhs, rhs, *, transposed="", output_type=None, bias=False, residual=None,

@@ -15,6 +15,7 @@ from harness import (
     f16,
     f32,
     f64,
+    filter_gradient,
     matmul,
     only_on,
     random,
@@ -68,6 +69,21 @@ CONVS = {
 @each(CONVS)
 def test_conv(dtype, tf32, args, options):
     assert_matches(conv(dtype, *args, tf32=tf32, **options))
+
+
+@each_precision
+@each({name: x for name, x in CONVS.items() if "bias" not in name and "residual" not in name})
+@pytest.mark.parametrize("accumulator", [None, "in place"])
+def test_filter_gradient(dtype, tf32, args, options, accumulator):
+    assert_matches(filter_gradient(dtype, *args, tf32=tf32, accumulator=accumulator, **options))
+
+
+@pytest.mark.parametrize("name", ["plain", "pointwise", "depthwise"])
+def test_filter_gradient_of_halves_into_floats(name):
+    args, options = CONVS[name]
+    call = filter_gradient(f16, *args, output_type=f32, accumulator="apart", **options)
+    actual, expected = call.compare()
+    assert (actual - expected).norm() / expected.norm() < 1e-3
 
 
 @only_on("cuda")

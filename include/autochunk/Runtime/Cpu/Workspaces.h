@@ -39,6 +39,7 @@ inline int64_t workspaceBytes(const ConvProblem &problem) {
              : 0;
 }
 
+inline int64_t workspaceBytes(const FilterGradientProblem &) { return 0; }
 inline int64_t workspaceBytes(const MatmulProblem &) { return 0; }
 inline int64_t workspaceBytes(const AttentionProblem &) { return 0; }
 inline int64_t workspaceBytes(const ScanProblem &) { return 0; }

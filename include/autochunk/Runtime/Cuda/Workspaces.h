@@ -33,16 +33,27 @@ constexpr int64_t engineBytes(int64_t tensorBytes) {
                     4 * kMiB);
 }
 
+constexpr int64_t product(const int64_t *sizes, int count) {
+  return count == 0 ? 1 : sizes[0] * product(sizes + 1, count - 1);
+}
+
+/// The bytes of a convolution's input and output.
+constexpr int64_t activationBytes(const ConvProblem &p) {
+  return p.batch * byteWidth(p.type) *
+         (product(p.input, p.rank) * p.inChannels +
+          product(p.output, p.rank) * p.outChannels);
+}
+
+constexpr int64_t filterElements(const ConvProblem &p) {
+  return p.outChannels * product(p.window, p.rank) * (p.inChannels / p.groups);
+}
+
 constexpr int64_t workspaceBytes(const ConvProblem &p) {
-  int64_t inPixels = p.batch, outPixels = p.batch, taps = 1;
-  for (int i = 0; i < p.rank; ++i) {
-    inPixels *= p.input[i];
-    outPixels *= p.output[i];
-    taps *= p.window[i];
-  }
+  int64_t inPixels = p.batch * product(p.input, p.rank);
+  int64_t outPixels = p.batch * product(p.output, p.rank);
+  int64_t taps = product(p.window, p.rank), tensors = activationBytes(p);
   int64_t inRow = p.inChannels * byteWidth(p.type);
   int64_t outRow = p.outChannels * byteWidth(p.type);
-  int64_t tensors = inPixels * inRow + outPixels * outRow;
 
   // To use tensor cores on a few channels, cuDNN makes padded copies. They are
   // granted where they are small, as at the ends of an image model.
@@ -57,6 +68,19 @@ constexpr int64_t workspaceBytes(const ConvProblem &p) {
     copies = 0;
   return std::max(engineBytes(tensors),
                   roundUp(copies, 256) + kBookkeepingBytes);
+}
+
+/// The room for one sum of a filter's gradient, in f32 or wider.
+constexpr int64_t partialSumBytes(const ConvProblem &p) {
+  return roundUp(filterElements(p) * std::max<int64_t>(byteWidth(p.type), 4),
+                 256);
+}
+
+/// A filter is too small to keep a GPU busy, unless its sums are split.
+constexpr int64_t workspaceBytes(const FilterGradientProblem &p) {
+  return partialSumBytes(p.conv) +
+         std::clamp(roundUp(activationBytes(p.conv) / 8, 256),
+                    kBookkeepingBytes, 64 * kMiB);
 }
 
 /// Whether a product is large, and its output's rows too ragged for tensor

@@ -40,6 +40,17 @@ cudaError_t launchEpilogue(const Epilogue &, cudaStream_t);
 cudaError_t launchImplicitGemm(const ConvProblem &, const ConvOperands &,
                                cudaStream_t);
 
+/// Solves any problem, in a workspace of at least `partialSumBytes`. Here and
+/// below, the accumulator counts unless it is null.
+cudaError_t launchFilterGradient(const FilterGradientProblem &,
+                                 const FilterGradientOperands &, Workspace,
+                                 cudaStream_t);
+
+/// output = accumulator + term, a filter of the convolution's own type.
+cudaError_t launchAddFilters(const FilterGradientProblem &,
+                             const FilterGradientOperands &, const void *term,
+                             cudaStream_t);
+
 /// Solves a problem for which `canStream` holds.
 cudaError_t launchStreamingAttention(const AttentionProblem &,
                                      const AttentionOperands &, cudaStream_t);

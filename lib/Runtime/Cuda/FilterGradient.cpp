@@ -1,0 +1,117 @@
+//===- FilterGradient.cpp - The gradient of a convolution's filter --------===//
+
+#include "Gemm.h"
+#include "Kernels/Kernels.h"
+#include "Windows.h"
+
+namespace autochunk::rt::cuda {
+namespace {
+
+using Problem = FilterGradientProblem;
+using Operands = FilterGradientOperands;
+
+/// cuDNN neither widens its result nor adds to another, so for that it writes
+/// to the start of the workspace.
+auto listCudnnPlans(Solver &solver, const Problem &problem, const Operands &o,
+                    CudnnGraph::Limits limits) {
+  const ConvProblem &p = problem.conv;
+  bool isStaged = o.accumulator || problem.outputType != p.type;
+  int64_t stagedBytes = isStaged ? partialSumBytes(p) : 0;
+  limits.workspaceBytes -= stagedBytes;
+
+  CudnnGraph graph(solver, p.type == DType::F64 ? DType::F64 : DType::F32);
+  CudnnGraph::Tensor input =
+      declareImages(graph, p, o.input, p.batch, p.inChannels, p.input);
+  CudnnGraph::Tensor gradient =
+      declareImages(graph, p, o.gradient, p.batch, p.outChannels, p.output);
+  graph.correlate(input, gradient, getWindow(p),
+                  declareImages(graph, p, o.output, p.outChannels,
+                                p.inChannels / p.groups, p.window));
+  return graph.listPlans<Operands>(
+      limits, [=, &solver](const CudnnGraph::Launch &launch) {
+        return [=, &solver](const Operands &o, Workspace workspace) {
+          launch({o.input, o.gradient, isStaged ? workspace.data : o.output},
+                 {advance(workspace.data, stagedBytes, DType::U8),
+                  workspace.bytes - stagedBytes});
+          if (isStaged)
+            check(launchAddFilters(problem, o, workspace.data,
+                                   solver.getStream()),
+                  "add up a filter's gradient");
+        };
+      });
+}
+
+void sumAsProduct(Solver &solver, const Problem &problem, const Operands &o,
+                  Workspace workspace) {
+  const ConvProblem &p = problem.conv;
+  gemm(solver,
+       {p.type,
+        problem.outputType,
+        1,
+        p.outChannels,
+        p.inChannels,
+        p.batch * product(p.output, p.rank),
+        {p.outChannels, 0, /*columnMajor=*/true},
+        {p.inChannels},
+        {p.inChannels},
+        Activation::None,
+        p.allowTF32},
+       {o.gradient, o.input, nullptr, o.accumulator, o.output}, workspace);
+}
+
+void enterPlans(Contest<Operands> &contest, Solver &solver,
+                const Problem &problem, const Operands &o,
+                Workspace workspace) {
+  const ConvProblem &p = problem.conv;
+  CudnnGraph::Limits limits{workspace.bytes,
+                            p.type != DType::F32 || p.allowTF32,
+                            /*allowCompiling=*/false, /*allowReference=*/false};
+  auto enter = [&](const char *family, CudnnGraph::Search search) {
+    limits.search = search;
+    contest.enterFamily(family, kEnginesToTime, [&] {
+      return listCudnnPlans(solver, problem, o, limits);
+    });
+  };
+
+  if (isProduct(p))
+    contest.enter("product",
+                  std::bind_front(sumAsProduct, std::ref(solver), problem));
+  if (suitsTensorCores(p, commonAlignment(o.input, o.gradient, o.output))) {
+    limits.requireTensorCores = true;
+    enter("quick", CudnnGraph::Search::Quick);
+    if (contest.size() < kEnoughPlans)
+      enter("thorough", CudnnGraph::Search::Thorough);
+    if (!contest.empty())
+      return;
+    limits.requireTensorCores = false;
+  }
+  enter("any", CudnnGraph::Search::Quick);
+  contest.enter(
+      "direct", [&solver, problem](const Operands &o, Workspace workspace) {
+        check(launchFilterGradient(problem, o, workspace, solver.getStream()),
+              "sum a filter's gradient");
+      });
+}
+
+} // namespace
+
+void filterGradient(Solver &solver, const Problem &whole,
+                    const Operands &operands, Workspace workspace) {
+  const void *accumulator =
+      whole.hasAccumulator ? operands.accumulator : nullptr;
+  forEachPart(whole.conv, [&](const ConvProblem &p, int64_t in, int64_t out) {
+    Operands o{advance(operands.input, in, p.type),
+               advance(operands.gradient, out, p.type),
+               std::exchange(accumulator, operands.output), operands.output};
+    Problem part{p, whole.outputType, o.accumulator != nullptr};
+    Key key = describeWindows("filter-gradient", p)
+                  .add("sum", part.outputType, part.hasAccumulator)
+                  .add("aligned", commonAlignment(o.input),
+                       commonAlignment(o.gradient), commonAlignment(o.output));
+    solver.solve(key, o, workspace, [&](Contest<Operands> &contest) {
+      enterPlans(contest, solver, part, o, workspace);
+    });
+  });
+}
+
+} // namespace autochunk::rt::cuda

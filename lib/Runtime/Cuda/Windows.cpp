@@ -1,0 +1,115 @@
+//===- Windows.cpp - What a convolution and its gradient share ------------===//
+
+#include "Windows.h"
+#include "Kernels/Kernels.h"
+
+namespace autochunk::rt::cuda {
+
+/// Many engines address a tensor with 32 bits.
+constexpr int64_t kMaxTensorBytes = (int64_t{1} << 31) - 1;
+
+/// The input elements that one output element spans along dimension `i`.
+static int64_t reach(const ConvProblem &p, int i) {
+  return (p.window[i] - 1) * p.dilations[i] + 1;
+}
+
+/// Restates a problem in the form that most engines take.
+static ConvProblem simplify(ConvProblem p) {
+  for (int i = 0; i < p.rank; ++i) {
+    // With a stride, different padding at the end can give the same windows.
+    int64_t room = p.input[i] + 2 * p.padLow[i] - reach(p, i);
+    if (room >= 0 && room / p.strides[i] + 1 == p.output[i])
+      p.padHigh[i] = p.padLow[i];
+  }
+  // Windows that tile the last dimension are single pixels with more channels.
+  int last = p.rank - 1;
+  if (p.groups == 1 && p.window[last] == p.strides[last] &&
+      p.dilations[last] == 1 && p.padLow[last] == 0 &&
+      p.input[last] == p.output[last] * p.window[last]) {
+    p.inChannels *= p.window[last];
+    p.input[last] = p.output[last];
+    p.window[last] = p.strides[last] = 1;
+    p.padHigh[last] = 0;
+  }
+  return p;
+}
+
+void forEachPart(const ConvProblem &p, const PartVisitor &visit) {
+  int64_t inRow = product(p.input + 1, p.rank - 1) * p.inChannels;
+  int64_t outRow = product(p.output + 1, p.rank - 1) * p.outChannels;
+  int64_t inImage = p.input[0] * inRow, outImage = p.output[0] * outRow;
+  int64_t count = p.batch > 1 ? p.batch : p.output[0];
+  int64_t bytes = p.batch * std::max(inImage, outImage) * byteWidth(p.type);
+  if (bytes <= kMaxTensorBytes || count == 1)
+    return visit(simplify(p), 0, 0);
+
+  for (auto [begin, end] :
+       {std::pair(int64_t{0}, count / 2), std::pair(count / 2, count)}) {
+    ConvProblem part = p;
+    int64_t inOffset = begin * inImage, outOffset = begin * outImage;
+    if (p.batch > 1) {
+      part.batch = end - begin;
+    } else {
+      int64_t low = begin * p.strides[0] - p.padLow[0];
+      int64_t high = (end - 1) * p.strides[0] - p.padLow[0] + reach(p, 0);
+      part.padLow[0] = std::max<int64_t>(-low, 0);
+      part.padHigh[0] = std::max<int64_t>(high - p.input[0], 0);
+      part.input[0] = high - low - part.padLow[0] - part.padHigh[0];
+      part.output[0] = end - begin;
+      inOffset = (low + part.padLow[0]) * inRow;
+      outOffset = begin * outRow;
+    }
+    forEachPart(part, [&](const ConvProblem &inner, int64_t in, int64_t out) {
+      visit(inner, inOffset + in, outOffset + out);
+    });
+  }
+}
+
+bool isProduct(const ConvProblem &p) {
+  return p.groups == 1 && product(p.window, p.rank) == 1 &&
+         product(p.strides, p.rank) == 1;
+}
+
+bool suitsTensorCores(const ConvProblem &p, int64_t alignment) {
+  int64_t rows = (p.inChannels | p.outChannels) * byteWidth(p.type);
+  return (p.type == DType::F32 ? p.allowTF32 : p.type != DType::F64) &&
+         p.groups == 1 && commonAlignment(alignment, rows) == kVectorBytes;
+}
+
+Key describeWindows(const char *kind, const ConvProblem &p) {
+  Key key(kind);
+  key.add("type", p.type, p.allowTF32)
+      .add("size", p.batch, p.inChannels, p.outChannels, p.groups);
+  for (int i = 0; i < p.rank; ++i)
+    key.add("axis", p.input[i], p.window[i], p.strides[i], p.dilations[i],
+            p.padLow[i], p.padHigh[i]);
+  return key;
+}
+
+/// cuDNN wants two dimensions at least; `filler` describes an added one.
+static Sizes spatial(const ConvProblem &p, const int64_t *values,
+                     int64_t filler) {
+  Sizes sizes(values, values + p.rank);
+  if (p.rank == 1)
+    sizes.insert(sizes.begin(), filler);
+  return sizes;
+}
+
+CudnnGraph::Window getWindow(const ConvProblem &p) {
+  return {spatial(p, p.strides, 1), spatial(p, p.dilations, 1),
+          spatial(p, p.padLow, 0), spatial(p, p.padHigh, 0)};
+}
+
+CudnnGraph::Tensor declareImages(CudnnGraph &graph, const ConvProblem &p,
+                                 const void *address, int64_t count,
+                                 int64_t channels, const int64_t *extents) {
+  Sizes sizes = spatial(p, extents, 1);
+  sizes.insert(sizes.begin(), {count, channels});
+  Sizes strides(sizes.size(), 1);
+  strides[0] = channels;
+  for (size_t i = sizes.size() - 1; i >= 2; strides[0] *= sizes[i--])
+    strides[i] = strides[0];
+  return graph.operand(p.type, sizes, strides, commonAlignment(address));
+}
+
+} // namespace autochunk::rt::cuda

@@ -1,0 +1,226 @@
+"""The backward operators for which PyTorch has no decomposition, or only one that scatters."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from autochunk import _graph as g
+from autochunk._graph import Value
+from autochunk._lowerings import resampling  # noqa: F401  Its lowerings are read below.
+from autochunk._lowerings.registry import LOWERINGS, Result, lowers, per_dim
+from autochunk._lowerings.windows import Sizes, count_taps
+
+
+def _filter_gradient(
+    x: Value, gradient: Value, shape: g.Shape, low: Sequence[int], **geometry: Sequence[int]
+) -> Value:
+    if not all(x.shape) or not all(gradient.shape):
+        return g.splat(0, x.dtype, shape)
+    spans = [(n - 1) * step for n, step in zip(shape[1:-1], geometry["dilations"], strict=True)]
+    if any(amount > span for amount, span in zip(low, spans, strict=True)):
+        # The op wants an element of its input in every window.
+        x, low = g.pad(x, "constant", [0, *low, 0], [0, *low, 0]), [0] * len(low)
+    return g.filter_gradient(x, gradient, shape, **geometry, low=low)
+
+
+@lowers("convolution_backward")
+def convolution_backward(
+    _: Result,
+    gradient: Value,
+    x: Value,
+    kernel: Value,
+    __: object,
+    strides: Sizes,
+    padding: Sizes,
+    dilations: Sizes,
+    transposed: bool,
+    *___: object,
+) -> tuple[Value, Value, Value]:
+    """A transposed convolution is the gradient of a plain one, and so the roles swap."""
+    rank = kernel.rank - 2
+    gradient, x, kernel = (g.move_dim(v, 1, -1) for v in (gradient, x, kernel))
+    geometry = {"strides": per_dim(strides, rank), "dilations": per_dim(dilations, rank)}
+    low = per_dim(padding, rank)
+    if transposed:
+        # Output padding as large as the stride gives windows beyond the input's.
+        sizes = zip(gradient.shape[1:], kernel.shape[1:], low, *geometry.values(), strict=False)
+        windows = [(n + 2 * p - (k - 1) * d - 1) // s + 1 for n, k, p, s, d in sizes]
+        shape = (x.shape[0], *windows, x.shape[-1])
+        of_input = g.conv(gradient, kernel, shape, **geometry, low=low, high=low)
+        of_input = g.strided_slice(of_input, [0] * x.rank, [1] * x.rank, x.shape)
+        of_kernel = _filter_gradient(gradient, x, kernel.shape, low, **geometry)
+    else:
+        of_input = g.conv_transpose(gradient, kernel, x.shape, **geometry, low=low)
+        of_kernel = _filter_gradient(x, gradient, kernel.shape, low, **geometry)
+    of_bias = g.reduce("sum", gradient, range(rank + 1))
+    return g.move_dim(of_input, -1, 1), g.move_dim(of_kernel, -1, 1), of_bias
+
+
+@lowers("silu_backward")
+def silu_backward(_: Result, gradient: Value, x: Value) -> Value:
+    gate = g.apply("sigmoid", x)
+    return gradient * gate * (x * (-gate + 1) + 1)
+
+
+@lowers("mish_backward")
+def mish_backward(_: Result, gradient: Value, x: Value) -> Value:
+    gate = g.apply("tanh", g.apply("log1p", g.apply("exp", x)))
+    return gradient * (gate + x * g.apply("sigmoid", x) * (-gate * gate + 1))
+
+
+def _place(piece: Value, dim: int, start: int, size: int) -> Value:
+    """`piece` from `start` on, among zeros, in a dimension of `size`."""
+    before, after = max(start, 0), max(size - start - piece.shape[dim], 0)
+    low, high = (g.resized([0] * piece.rank, dim, n) for n in (before, after))
+    return g.narrow(g.pad(piece, "constant", low, high), dim, before - start, size)
+
+
+def _padding_backward(
+    reflects: bool, _: Result, gradient: Value, x: Value, padding: Sequence[int]
+) -> Value:
+    """Folds each border back onto the elements that it copied."""
+    for dim, low, high in zip(reversed(range(x.rank)), padding[::2], padding[1::2], strict=False):
+        size = x.shape[dim]
+        terms = [_place(gradient, dim, -low, size)]
+        for end, count, is_first in ((low, low, True), (gradient.shape[dim], high, False)):
+            if count <= 0:
+                continue
+            border = g.narrow(gradient, dim, end - 1, count, -1)
+            if reflects:
+                terms.append(_place(border, dim, 1 if is_first else size - 1 - count, size))
+            else:
+                total = g.reduce("sum", border, [dim])
+                terms.append(_place(total, dim, 0 if is_first else size - 1, size))
+        gradient = _total(iter(terms))
+    return gradient
+
+
+# Pooling. Each element gathers from the few windows that hold it.
+
+
+def _from_windows(
+    pooled: Value, dim: int, size: int, span: int, stride: int, low: int
+) -> Iterator[Value]:
+    """For each of `size` elements: the last window that begins by it, the one before, ..."""
+    length = pooled.shape[dim] * stride
+    repeated = g.resize(pooled, "nearest", dim, length, 1 / stride, 0.5, 0)
+    for start in range(low, low - span, -stride):
+        yield _place(repeated, dim, -start, size)
+
+
+def _max_pool_backward(
+    rank: int,
+    out: Result,
+    gradient: Value,
+    x: Value,
+    window: Sizes,
+    strides: Sizes,
+    padding: Sizes,
+    dilations: Sizes,
+    _: bool,
+    winners: Value,
+) -> Value:
+    index_type = torch.int32 if math.prod(out.shape[-rank:]) < 2**31 else torch.int64
+    terms = [(gradient, g.cast(winners, index_type))]
+    position = g.splat(0, index_type)
+    geometry = (per_dim(sizes, rank) for sizes in (window, strides or window, padding, dilations))
+    for dim, (taps, stride, low, dilation) in enumerate(zip(*geometry, strict=True), x.rank - rank):
+        place = dim, x.shape[dim], (taps - 1) * dilation + 1, stride, low
+        terms = [
+            pair
+            for values, won in terms
+            for pair in zip(_from_windows(values, *place), _from_windows(won, *place), strict=True)
+        ]
+        position = position * x.shape[dim] + g.cast(g.iota(x.shape[dim], dim, x.rank), index_type)
+    return _total(
+        g.apply("select", g.apply("eq", won, position), values, 0) for values, won in terms
+    )
+
+
+def _avg_pool_backward(
+    rank: int,
+    _: Result,
+    gradient: Value,
+    x: Value,
+    window: Sizes,
+    strides: Sizes,
+    padding: Sizes,
+    __: bool,
+    count_padding: bool,
+    divisor: int | None,
+) -> Value:
+    window, strides, padding = (per_dim(s, rank) for s in (window, strides or window, padding))
+    gradient /= divisor or count_taps(x, gradient.shape, window, strides, padding, count_padding)
+    geometry = zip(window, strides, padding, strict=True)
+    for dim, (taps, stride, low) in enumerate(geometry, x.rank - rank):
+        *terms, last = _from_windows(gradient, dim, x.shape[dim], taps, stride, low)
+        if taps % stride:  # The earliest window ends before some elements.
+            phase = (g.iota(x.shape[dim], dim, x.rank) + low) % stride
+            last = g.apply("select", phase < taps % stride, last, 0)
+        gradient = _total(iter([*terms, last]))
+    return gradient
+
+
+def _total(terms: Iterator[Value]) -> Value:
+    return sum(terms, start=next(terms))
+
+
+# Resampling, which is linear and works on one dimension at a time.
+
+
+def _resampling_backward(forward: str, out: Result, gradient: Value, *arguments: Any) -> Value:
+    """Multiplies by the transpose of the matrix that `forward` makes of the identity."""
+    rank = int(forward.removesuffix("_aa")[-2])
+    if "pool" in forward:
+        options: Sequence[Any] = ()
+        factors: Sequence[Any] = ()
+    else:
+        count = 0 if "nearest" in forward else 1  # Of flags, which is `align_corners`.
+        options, factors = arguments[2 : 2 + count], arguments[2 + count :]
+    dims = range(out.rank - rank, out.rank)
+    for dim, factor in itertools.zip_longest(dims, factors):
+        size, count = out.shape[dim], gradient.shape[dim]
+        repeats = count // size
+        if "nearest" in forward and count % size == 0 and factor in (None, repeats):
+            window = g.resized([1] * out.rank, dim, repeats)
+            shape = g.resized(gradient.shape, dim, size)
+            gradient = g.pool(
+                "sum", gradient, shape, window, window, [1] * out.rank, [0] * out.rank
+            )
+            continue
+        identity = g.cast(g.apply("eq", g.iota(size, 1, 3), g.iota(size, 2, 3)), gradient.dtype)
+        spread = Result((1, size, count), gradient.dtype)
+        if "pool" in forward:
+            matrix = LOWERINGS["aten::adaptive_avg_pool1d"](spread, identity, None)
+        else:
+            matrix = LOWERINGS[f"aten::{forward}"](spread, identity, None, *options, factor)
+        assert isinstance(matrix, Value)
+        matrix = g.transpose(g.reshape(g.cast(matrix, gradient.dtype), (size, count)), [1, 0])
+        gradient = g.move_dim(g.matmul(g.move_dim(gradient, dim, -1), matrix), -1, dim)
+    return gradient
+
+
+def _adaptive_max_pool_backward(
+    rank: int, out: Result, gradient: Value, _: Value, winners: Value
+) -> Value:
+    images = math.prod(out.shape[:-rank])
+    winners, gradient = (
+        g.reshape(v, (images, math.prod(v.shape[-rank:]))) for v in (winners, gradient)
+    )
+    zeros = g.splat(0, out.dtype, (images, math.prod(out.shape[-rank:])))
+    return g.scatter("sum", zeros, winners, gradient, 1)
+
+
+lowers(*(f"reflection_pad{n}d_backward" for n in "123"))(partial(_padding_backward, True))
+lowers(*(f"replication_pad{n}d_backward" for n in "123"))(partial(_padding_backward, False))
+for _n in (2, 3):
+    lowers(f"max_pool{_n}d_with_indices_backward")(partial(_max_pool_backward, _n))
+    lowers(f"avg_pool{_n}d_backward")(partial(_avg_pool_backward, _n))
+    lowers(f"adaptive_max_pool{_n}d_backward")(partial(_adaptive_max_pool_backward, _n))
+for _name in [name.removeprefix("aten::") for name in LOWERINGS]:
+    if "upsample" in _name or _name.startswith("_adaptive_avg_pool"):
+        lowers(f"{_name}_backward")(partial(_resampling_backward, _name))

@@ -1,0 +1,141 @@
+"""Runs a compiled training step as one node of PyTorch's autograd graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from autochunk._frontend.capture import Differentiation
+from autochunk._module import Variant
+from autochunk._runtime import Program, pointers_to
+
+
+class SpareArena:
+    """Keeps a very large arena from one step to the next.
+
+    PyTorch's allocator would cut an optimiser's state out of its block, and then
+    find no room for another.
+    """
+
+    def __init__(self) -> None:
+        self._by_stream: dict[torch.cuda.Stream, Tensor] = {}
+
+    def take(self, program: Program) -> Tensor:
+        if self._by_stream:
+            spare = self._by_stream.pop(torch.cuda.current_stream(program.device), None)
+            self.release()
+            if spare is not None and spare.numel() >= program.arena_bytes:
+                return spare
+            del spare
+        return program.new_arena()
+
+    def offer(self, arena: Tensor) -> None:
+        device = arena.device
+        if (
+            arena.is_cuda
+            and 3 * arena.numel() > torch.cuda.get_device_properties(device).total_memory
+        ):
+            self._by_stream = {torch.cuda.current_stream(device): arena}
+
+    def release(self) -> None:
+        self._by_stream = {}
+
+    def __reduce__(self) -> tuple[type[SpareArena], tuple[()]]:
+        return SpareArena, ()
+
+
+@dataclass
+class TrainingVariant(Variant):
+    """The program for one form of call, and one choice of the tensors that need gradients."""
+
+    differentiation: Differentiation
+    spare: SpareArena
+    is_tuned: bool = False
+
+    def run(self, tensors: Sequence[Tensor]) -> Any:
+        if self.differentiation.takes_seed:
+            tensors = [*tensors, torch.randint(2**63 - 1, (), device=self.program.device)]
+        sources = [self.find(source, tensors) for source in self.differentiation.sources]
+        if not sources:
+            return super().run(tensors)
+        return self.signature.result.fill(iter(_Step.apply(self, tensors, *sources)))  # type: ignore[no-untyped-call]
+
+    @property
+    def _first_gradient(self) -> int:
+        return len(self.program.outputs) - len(self.differentiation.sources)
+
+    def _or_zeros(self, gradient: Tensor | None, result: int) -> Tensor:
+        _, dtype, shape, _ = self.program.outputs[result]
+        if gradient is None:
+            return torch.zeros(shape, dtype=dtype, device=self.program.device)
+        return gradient
+
+    def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], Tensor]:
+        """Returns the results, the inputs and weights for `backward`, and the arena."""
+        program = self.program
+        pointers, weights = self.weights.lend()
+        readable = program.readable(inputs, program.inputs)
+        arena = self.spare.take(program)
+        if not self.is_tuned and arena.is_cuda:  # Only a whole run times the libraries' plans.
+            blanks = [self._or_zeros(None, i) for i in self.differentiation.tracked]
+            program.enqueue("run", readable + blanks, program.new_outputs(), pointers, arena)
+            del blanks
+            self.is_tuned = True
+        outputs = program.new_outputs(slice(self._first_gradient))
+        program.enqueue("forward", readable, outputs, pointers, arena)
+
+        # Autograd is not to mind the changes that the model itself makes.
+        detached = {}
+        for source in self.signature.updates:
+            x = self.find(source, inputs)
+            detached[id(x)] = x.clone() if source in self.differentiation.remembered else x.data
+        saved = [detached.get(id(x), x) for x in (*inputs, *weights)]
+        return self.apply_updates(inputs, outputs), saved, arena
+
+    def backward(
+        self, saved: Sequence[Tensor], arena: Tensor | None, gradients: Sequence[Tensor | None]
+    ) -> list[Tensor]:
+        """Without an arena, which an earlier backward pass has used up, it runs both passes."""
+        program, count = self.program, len(saved) - len(self.program.weights)
+        tracked = [self._or_zeros(gradients[i], i) for i in self.differentiation.tracked]
+        inputs = program.readable([*saved[:count], *tracked], program.inputs)
+        weights = program.readable(saved[count:], program.weights)
+        if arena is None:
+            arena, outputs = self.spare.take(program), program.new_outputs()
+            program.enqueue("run", inputs, outputs, pointers_to(weights), arena)
+            outputs = outputs[self._first_gradient :]
+        else:
+            outputs = program.new_outputs(slice(self._first_gradient, None))
+            program.enqueue("backward", inputs, outputs, pointers_to(weights), arena)
+        self.spare.offer(arena)
+        filters = set(self.differentiation.filters)
+        return [
+            x.movedim(-1, 1) if source in filters else x
+            for source, x in zip(self.differentiation.sources, outputs, strict=True)
+        ]
+
+
+class _Step(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, variant: TrainingVariant, inputs: Sequence[Tensor], *_: Tensor
+    ) -> tuple[Tensor, ...]:
+        results, saved, ctx.arena = variant.forward(inputs)
+        ctx.variant = variant
+        ctx.save_for_backward(*saved)
+        tracked = variant.differentiation.tracked
+        ctx.mark_non_differentiable(*(x for i, x in enumerate(results) if i not in tracked))
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors  # Fails if one has changed.
+        arena, ctx.arena = ctx.arena, None
+        return None, None, *ctx.variant.backward(saved, arena, gradients)
