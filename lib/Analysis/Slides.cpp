@@ -97,11 +97,26 @@ int64_t Buffers::getLead(unsigned result, unsigned input) const {
   return simulation.lead;
 }
 
+/// The last of the loops that hand `tensor` on, one to the next; or null.
+static scf::ForOp findLastLoop(Value tensor) {
+  scf::ForOp last;
+  while (tensor.hasOneUse()) {
+    auto loop = dyn_cast<scf::ForOp>(*tensor.user_begin());
+    if (!loop)
+      break;
+    tensor = loop.getTiedLoopResult(&*tensor.use_begin());
+    last = loop;
+  }
+  return last;
+}
+
 bool Buffers::canSlide(unsigned result, unsigned input) const {
   const Buffer &made = buffers[result], &dying = buffers[input];
   Operation *op = made.origin.getDefiningOp();
-  return op && !isa<StepOpInterface>(op) &&
-         !op->getParentOfType<scf::ForOp>() && !made.isExternal() &&
-         !dying.isExternal() && dying.first < made.first &&
-         made.first < dying.last && dying.last <= made.last;
+  if (!op || isa<StepOpInterface>(op) || op->getParentOfType<scf::ForOp>() ||
+      made.isExternal() || dying.isExternal() || dying.first >= made.first ||
+      dying.last <= made.first)
+    return false;
+  scf::ForOp loop = findLastLoop(made.origin);
+  return loop && dying.last <= getPosition(loop.getBody()->getTerminator());
 }

@@ -31,6 +31,13 @@ public:
 
   /// Places the blocks from the highest priority down, each as low as it fits.
   Packing placeBy(ArrayRef<double> priorities) const;
+  /// The work of one placing.
+  int64_t countPairs() const {
+    int64_t pairs = 0;
+    for (ArrayRef<unsigned> others : aliveTogether)
+      pairs += std::ssize(others);
+    return pairs;
+  }
 
 private:
   /// How far above `lower` the block `upper` must begin.
@@ -116,12 +123,10 @@ Packing Packer::placeBy(ArrayRef<double> priorities) const {
   return packing;
 }
 
-Packing autochunk::pack(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
-                        int64_t alignment, ArrayRef<Slide> slides) {
-  constexpr int kRounds = 24;
-  constexpr double kPromotion = 1.6;
-
-  // No arena can be smaller than what is alive, less what the outputs can hold.
+/// No arena can be smaller than what is alive, less what the outputs can hold.
+static int64_t getLowerBound(ArrayRef<Lifetime> blocks,
+                             ArrayRef<Lifetime> outputs,
+                             ArrayRef<Slide> slides) {
   std::vector<Lifetime> all(blocks.begin(), blocks.end());
   for (const Lifetime &output : outputs)
     if (output.first > 0)
@@ -132,9 +137,17 @@ Packing autochunk::pack(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
   int64_t bound = 0;
   for (int64_t bytes : getLiveBytes(all))
     bound = std::max(bound, bytes);
-  int64_t goodEnough = bound + bound / 200;
+  return bound;
+}
 
+static Packing packWithin(int64_t goodEnough, ArrayRef<Lifetime> blocks,
+                          ArrayRef<Lifetime> outputs, int64_t alignment,
+                          ArrayRef<Slide> slides) {
+  constexpr int64_t kMostRounds = 24, kMostComparisons = 1 << 23;
+  constexpr double kPromotion = 1.6;
   Packer packer(blocks, outputs, alignment, slides);
+  int64_t rounds = std::clamp<int64_t>(
+      kMostComparisons / (packer.countPairs() + 1), 1, kMostRounds);
   std::optional<Packing> best;
   for (double weightOfTime : {0.0, 0.3, 1.0}) {
     std::vector<double> priorities;
@@ -146,7 +159,7 @@ Packing autochunk::pack(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
     for (auto [result, input, lead] : llvm::reverse(slides))
       priorities[input] =
           std::min(priorities[input], priorities[result] * 0.999);
-    for (int round = 0; round < kRounds; ++round) {
+    for (int64_t round = 0; round < rounds; ++round) {
       Packing packing = packer.placeBy(priorities);
       for (auto [block, place, priority] :
            llvm::zip(blocks, packing.places, priorities))
@@ -160,4 +173,40 @@ Packing autochunk::pack(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
     }
   }
   return best.value_or(Packing());
+}
+
+Packing autochunk::pack(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
+                        int64_t alignment, ArrayRef<Slide> slides) {
+  // Tiny blocks that live long, such as a training step's statistics, are in
+  // the way of all others and save nothing. Each gets a place of its own, on
+  // top.
+  constexpr int kLongLife = 512, kSpareShare = 512;
+  int64_t bound = getLowerBound(blocks, outputs, slides),
+          spare = bound / kSpareShare;
+  auto bySize = llvm::to_vector(llvm::seq(blocks.size()));
+  llvm::stable_sort(bySize, [&](size_t a, size_t b) {
+    return blocks[a].bytes < blocks[b].bytes;
+  });
+  std::vector<Lifetime> others = blocks;
+  std::vector<size_t> crumbs;
+  for (size_t block : bySize) {
+    Lifetime &life = others[block];
+    if (life.last - life.first < kLongLife)
+      continue;
+    spare -= llvm::divideCeilSigned(life.bytes, alignment) * alignment;
+    if (spare < 0)
+      break;
+    crumbs.push_back(block);
+    life = {0, life.first, life.first};
+  }
+
+  Packing packing =
+      packWithin(bound + bound / 200, others, outputs, alignment, slides);
+  for (size_t block : crumbs) {
+    packing.places[block] = {
+        Place::kArena,
+        static_cast<int64_t>(llvm::alignTo(packing.arenaBytes, alignment))};
+    packing.arenaBytes = packing.places[block].offset + blocks[block].bytes;
+  }
+  return packing;
 }

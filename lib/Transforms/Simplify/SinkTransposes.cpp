@@ -36,8 +36,14 @@ static bool canPermute(Operation *op, ArrayRef<int64_t> permutation) {
     return permutation.back() == std::ssize(permutation) - 1 &&
            llvm::product_of(shapeOf(matmul.getRhs()).drop_back(2)) == 1 &&
            !matmul.getResidual();
-  if (auto pool = dyn_cast<PoolOp>(op))
-    return pool.getReducer() != Reducer::ArgMax;
+  if (auto pool = dyn_cast<PoolOp>(op)) {
+    // A tap's number depends on the order of the window's dimensions.
+    SmallVector<int64_t> pooled;
+    for (auto [dim, window] : llvm::zip(permutation, pool.getWindow()))
+      if (window != 1)
+        pooled.push_back(dim);
+    return pool.getReducer() != Reducer::ArgMax || llvm::is_sorted(pooled);
+  }
   return isa<MapOp, CastOp, SliceOp, ConcatOp, PadOp, ResizeOp, ReduceOp,
              NormOp, SoftmaxOp>(op);
 }
