@@ -21,7 +21,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
-from benchmarks.session import Session
+from benchmarks.session import Method, Session
 from benchmarks.worker import CONTEXT, Worker, WorkerError
 from benchmarks.workloads import Workload
 
@@ -40,14 +40,27 @@ class ShareOfEager(NamedTuple):
         return f"{self.percent}% of {f'{self.model} ' if self.model else ''}eager"
 
 
+@dataclass(frozen=True)
+class ShareOfFree:
+    """A limit relative to the device's free memory, once every model is on it."""
+
+    percent: float
+
+    def __str__(self) -> str:
+        return f"{self.percent:.0f}% of free"
+
+
 class Case(NamedTuple):
     workload: Workload
     runner: Runner
-    limit: ShareOfEager | str | None = None
+    #: For torch.compile, its `activation_memory_budget`.
+    limit: ShareOfEager | ShareOfFree | str | None = None
 
     @property
     def label(self) -> str:
-        return self.runner if self.runner != "autochunk" else str(self.limit or "unchunked")
+        if self.runner == "autochunk":
+            return str(self.limit or "unchunked")
+        return f"{self.runner}, budget {self.limit}" if self.limit else self.runner
 
     @property
     def yardstick(self) -> Case | None:
@@ -59,7 +72,7 @@ class Case(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
-    device: str
+    method: Method
     output: Path
     exact: str
     profile: bool
@@ -87,8 +100,12 @@ class Settings:
         if options.profile and options.device == "cpu":
             parser.error("--profile lists GPU kernels; on the CPU use autochunk-run")
         return Settings(
-            options.device, options.output, options.exact, options.profile, options.timeout
+            Method(options.device), options.output, options.exact, options.profile, options.timeout
         )
+
+
+def _budget(case: Case) -> float:
+    return float(str(case.limit or 1))
 
 
 class Harness:
@@ -115,7 +132,7 @@ class Harness:
             needed = [(w, False) for w in self._workloads]
             needed += [(case.workload, True) for case in self._of("torch.compile")]
             for workload, for_torch in needed:
-                arguments = workload, self._settings.device, Path(scratch), cores
+                arguments = workload, self._settings.method, Path(scratch), cores
                 worker = Worker(self._settings.timeout, Session, *arguments)
                 self._workers[workload, for_torch] = stack.enter_context(contextlib.closing(worker))
             self._build_models()
@@ -172,10 +189,17 @@ class Harness:
                 facts["reference"] = worker.call("compute_reference")
         for case in self._of("eager", "switch"):
             self._record(case, f"measure_{case.runner}")
+        for workload in self._workloads:
+            with contextlib.suppress(WorkerError):
+                self._facts[workload]["free_bytes"] = self._workers[workload, False].call(
+                    "free_bytes"
+                )
 
     def _limit(self, case: Case) -> str | int | None:
         if isinstance(case.limit, ShareOfEager) and case.yardstick:
             return int(self._results[case.yardstick]["peak_bytes"] * case.limit.percent // 100)
+        if isinstance(case.limit, ShareOfFree):
+            return int(self._facts[case.workload].get("free_bytes", 1) * case.limit.percent / 100)
         return None if case.limit is None else str(case.limit)
 
     def _ours(self, workload: Workload | None = None) -> list[Case]:
@@ -188,19 +212,25 @@ class Harness:
         ]
 
     def _checked_exactly(self, workload: Workload) -> list[Case]:
-        if workload.dtype != "f32" or self._settings.device != "cuda":
+        if workload.dtype != "f32" or self._settings.method.device != "cuda":
             return []  # There is no TF32 to turn off.
         ours = self._ours(workload)
         return {"all": ours, "last": ours[-1:], "none": []}[self._settings.exact]
 
     def _compile(self) -> None:
         self._announce("compiling")
-        jobs = []
-        for (workload, for_torch), worker in self._workers.items():
+        jobs = [
+            functools.partial(
+                self._workers[case.workload, True].call, "compile_with_torch", _budget(case)
+            )
+            for case in self._of("torch.compile")
+        ]
+        for workload in self._workloads:
             requests = [(self._limit(case), True) for case in self._ours(workload)]
             requests += [(self._limit(case), False) for case in self._checked_exactly(workload)]
-            job = ("compile_with_torch",) if for_torch else ("compile_limits", requests)
-            jobs.append(functools.partial(worker.call, *job))
+            jobs.append(
+                functools.partial(self._workers[workload, False].call, "compile_limits", requests)
+            )
         self._side_by_side(jobs)
 
     def _measure_compiled(self) -> None:
@@ -214,7 +244,7 @@ class Harness:
             if case in self._checked_exactly(case.workload) and "ms" in self._results[case]:
                 self._record(case, "error_without_tf32", self._limit(case))
         for case in self._of("torch.compile"):
-            self._record(case, "measure_torch_compile")
+            self._record(case, "measure_torch_compile", _budget(case))
         # Last, because a process launches kernels more slowly once it has been profiled.
         for case in self._ours() if self._settings.profile else ():
             if "ms" in self._results[case]:

@@ -6,16 +6,23 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.profiler import profile
 from torch.utils import _pytree as pytree
 
 _REPEATS = 7
 #: A slow call is repeated only until this much time is spent, but at least three times.
 _PATIENCE_SECONDS = 1.5
+
+
+class Step(NamedTuple):
+    """What a training step gives."""
+
+    results: list[Tensor]
+    gradients: list[Tensor]
 
 
 @contextlib.contextmanager
@@ -44,19 +51,37 @@ def relative_error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> flo
     return float(torch.tensor(errors).max())
 
 
-def _wait(device: str) -> None:
+def wait(device: str) -> None:
     if device == "cuda":
         torch.cuda.synchronize()
 
 
-def median_ms(call: Callable[[], object], device: str) -> float:
+def as_step(
+    model: Callable[..., object], inputs: Sequence[Tensor], training: bool
+) -> Callable[[], object]:
+    """One call of `model`. In training, gradients of a fixed loss then replace the last ones."""
+
+    def train() -> object:
+        assert isinstance(model, nn.Module)
+        results = tensors_in(model(*inputs))
+        # A loss whose gradient is neither uniform nor small enough to vanish in f16.
+        torch.stack([x.sin().sum() / len(x) for x in results if x.requires_grad]).sum().backward()
+        gradients = [x.grad for x in model.parameters()]
+        model.zero_grad()
+        return Step([x.detach() for x in results], tensors_in(gradients))
+
+    return train if training else lambda: model(*inputs)
+
+
+def median_ms(call: Callable[[], object], device: str, steps: int | None = None) -> float:
     """Wall time, from an idle device until the result is there."""
     times: list[float] = []
-    _wait(device)
-    while len(times) < 3 or (len(times) < _REPEATS and sum(times) < _PATIENCE_SECONDS):
+    least, most = (steps, steps) if steps else (3, _REPEATS)
+    wait(device)
+    while len(times) < least or (len(times) < most and sum(times) < _PATIENCE_SECONDS):
         start = time.perf_counter()
         call()
-        _wait(device)
+        wait(device)
         times.append(time.perf_counter() - start)
     return statistics.median(times) * 1e3
 
@@ -73,6 +98,19 @@ def peak_bytes(call: Callable[[], object], device: str) -> int:
     events = profiler.kineto_results.events()
     changes = sorted((e for e in events if e.name() == "[memory]"), key=lambda e: e.start_ns())
     return int(max(itertools.accumulate((e.nbytes() for e in changes), initial=0)))
+
+
+def step_bytes(call: Callable[[], object], device: str) -> tuple[int, int]:
+    """The peak of `call` less the gradients that it gives, and those gradients."""
+    results = []
+    peak = peak_bytes(lambda: results.append(call()), device)
+    gradients = results[0].gradients if isinstance(results[0], Step) else []
+    size = sum(x.nbytes for x in gradients)
+    if device == "cuda":  # As the allocator rounds them.
+        held = torch.cuda.memory_allocated()
+        gradients.clear()
+        size = held - torch.cuda.memory_allocated()
+    return peak - size, size
 
 
 def bytes_outside_allocator(device: str) -> int:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 import torch
 
 from benchmarks.harness import Case, Figures, Harness, Settings
+from benchmarks.workloads import ZOO
 
 Results: TypeAlias = Mapping[Case, Figures]
 
@@ -32,7 +33,9 @@ def problems(case: Case, results: Results) -> list[str]:
         found.append(f"{mebibytes(figures['later_driver_bytes'])} MiB allocated on the side")
     bounds = {"exact_error": _EXACT_TOLERANCE, "error": math.inf}
     theirs = results.get(Case(case.workload, "eager"), {}).get("error")
-    if case.workload.dtype not in ("f16", "bf16") and figures.get("device") == "cpu":
+    if case.workload.dtype == "f64" or (
+        case.workload.dtype == "f32" and figures.get("device") == "cpu"
+    ):
         bounds["error"] = _EXACT_TOLERANCE
     elif case.workload.dtype in ("f16", "bf16") and figures.get("reference") == "f32" and theirs:
         bounds["error"] = _HALF_TOLERANCE * theirs
@@ -63,9 +66,17 @@ def _times_floor(case: Case, results: Results) -> float | None:
     return float(figures["ms"] / 1e3 / floor)
 
 
-def _cells(case: Case, results: Results) -> dict[str, str]:
+def _throughput(case: Case, figures: Figures) -> float | None:
+    """For the models whose size is their batch."""
+    if case.workload.name not in ZOO or "ms" not in figures:
+        return None
+    return float(case.workload.size / figures["ms"] * 1e3)
+
+
+def cells_of(case: Case, results: Results) -> dict[str, str]:
     figures = results[case]
     peak = figures.get("peak_bytes")
+    beside = "parameter_bytes", "input_bytes", "gradient_bytes"
     notes = problems(case, results) or figures.get("failed", "").splitlines()[:1]
     if "minimum_bytes" in figures:
         notes.append(f"cannot be met; the minimum is {mebibytes(figures['minimum_bytes'])} MiB")
@@ -76,11 +87,14 @@ def _cells(case: Case, results: Results) -> dict[str, str]:
         "run": case.label,
         "limit MiB": mebibytes(figures.get("limit_bytes")),
         "ms": _number(figures.get("ms"), ",.2f"),
+        "samples/s": _number(_throughput(case, figures), ",.0f"),
         "activation MiB": mebibytes(peak),
+        "gradient MiB": mebibytes(figures.get("gradient_bytes") or None),
         "parameter MiB": mebibytes(figures.get("parameter_bytes")),
-        "total MiB": mebibytes(peak and peak + figures["parameter_bytes"] + figures["input_bytes"]),
+        "total MiB": mebibytes(peak and peak + sum(figures.get(name, 0) for name in beside)),
         "error": _number(figures.get("error"), ".1e"),
         "error, TF32 off": _number(figures.get("exact_error"), ".1e"),
+        "gradient error": _number(figures.get("gradient_error"), ".1e"),
         "x roofline": _number(_times_floor(case, results), ".1f"),
         "estimated ms": _number(figures.get("estimated_ms"), ",.2f"),
         "compile s": _number(figures.get("compile_seconds"), ".0f"),
@@ -125,7 +139,7 @@ def _write(path: Path, results: Results, summary: str) -> str:
     ]
     path.with_suffix(".json").write_text(json.dumps({"system": system, "rows": rows}, indent=1))
     heading = f"{device}, PyTorch {torch.__version__}\n"
-    table = markdown([_cells(case, results) for case in results])
+    table = markdown([cells_of(case, results) for case in results])
     text = "\n".join(filter(None, [heading, table, summary, *_profiles(results)]))
     path.with_suffix(".md").write_text(text)
     return text
@@ -142,7 +156,7 @@ def run_benchmark(
     path = settings.output / name
 
     def on_result(case: Case, results: Results) -> None:
-        cells = _cells(case, results)
+        cells = cells_of(case, results)
         shown = ("ms", "activation MiB", "error", "error, TF32 off", "note")
         details = "; ".join(f"{key}: {cells[key]}" for key in shown if cells[key])
         print(f"{case.workload}, {case.label}: {details}", flush=True)

@@ -3,51 +3,72 @@
 import contextlib
 import functools
 import gc
+import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
+from torch._functorch import config as aot_config
 
 from autochunk import MemoryLimitError
 from autochunk._compile import Trace, TracedModule
 from autochunk._frontend.capture import example_call
-from autochunk._options import Budget, MemoryLimit, Target
+from autochunk._options import Budget, MemoryLimit, Target, automatic_limit
 from benchmarks import measure
 from benchmarks.workloads import CONVOLUTIONAL, Example, Workload, convert
+
+
+class Method(NamedTuple):
+    device: str
+    warm_ups: int = 3
+    #: How many calls are timed; by default up to 7.
+    steps: int | None = None
+    #: Under torchrun, a new folder that the ranks share. They then train as one.
+    rendezvous: Path | None = None
 
 
 class Session:
     """Each method stands alone, so that a new process can take over from one that died."""
 
     def __init__(
-        self, workload: Workload, device: str, scratch: Path, cores: AbstractContextManager[Any]
+        self, workload: Workload, method: Method, scratch: Path, cores: AbstractContextManager[Any]
     ) -> None:
         self._workload = workload
-        self._device = device
+        self._method = method
+        self._device = method.device
         self._reference_file = scratch / f"{workload}.pt"
         self._cores = cores
         self._traces: dict[bool, Trace] = {}
         self._compiled: dict[tuple[MemoryLimit, bool], TracedModule] = {}
         self._failures: dict[tuple[MemoryLimit, bool], Exception] = {}
         self._compile_seconds: dict[object, float] = {}
-        torch.set_grad_enabled(False)
+        torch.set_grad_enabled(workload.training)
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
+        if method.rendezvous:
+            if method.device == "cuda":
+                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            rank, count = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE"))
+            store = distributed.FileStore(str(method.rendezvous / str(workload)), count)
+            backend = "nccl" if method.device == "cuda" else "gloo"
+            distributed.init_process_group(backend, store=store, rank=rank, world_size=count)
 
     @functools.cached_property
     def _example(self) -> Example:
         return self._workload.build(self._device)
 
     @functools.cached_property
-    def _reference(self) -> list[Tensor] | None:
+    def _reference(self) -> list[list[Tensor]] | None:
         return torch.load(self._reference_file) if self._reference_file.exists() else None
 
     def release_memory(self) -> None:
         """Leaves the device to the next process."""
+        for compiled in self._compiled.values():
+            compiled._spare.release()
         if self._device == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
@@ -62,6 +83,9 @@ class Session:
             "device": torch.cuda.get_device_name() if self._device == "cuda" else "cpu",
         }
 
+    def free_bytes(self) -> int:
+        return automatic_limit(self._example[1][0].device) * 100 // 95
+
     def rates(self) -> tuple[float, float]:
         return measure.machine_rates(self._device, next(self._example[0].parameters()).dtype)
 
@@ -70,8 +94,8 @@ class Session:
 
         def store(example: Example) -> None:
             with measure.tf32(False):
-                results = measure.tensors_in(example[0](*example[1]))
-            torch.save([x.cpu() for x in results], self._reference_file)
+                parts = _parts(measure.as_step(*example, self._workload.training)())
+            torch.save([[x.cpu() for x in part] for part in parts], self._reference_file)
 
         if self._workload.dtype in ("f16", "bf16"):
             with contextlib.suppress(RuntimeError):  # Too large for the memory, or for a kernel.
@@ -82,26 +106,25 @@ class Session:
         return self._workload.dtype
 
     def _measure(self, model: Callable[..., object], inputs: Sequence[Tensor]) -> dict[str, Any]:
-        def call() -> object:
-            return model(*inputs)
-
+        if self._method.rendezvous and self._workload.training:
+            model = nn.parallel.DistributedDataParallel(model)
+        call = measure.as_step(model, inputs, self._workload.training)
         cold = measure.bytes_outside_allocator(self._device)
-        error = self._error(call())
-        for _ in range(2):
+        figures = self._check(call())
+        for _ in range(self._method.warm_ups - 1):
             call()
         warm = measure.bytes_outside_allocator(self._device)
-        return {
-            "error": error,
-            "ms": measure.median_ms(call, self._device),
-            "peak_bytes": measure.peak_bytes(call, self._device),
+        figures["ms"] = measure.median_ms(call, self._device, self._method.steps)
+        self.release_memory()
+        figures["peak_bytes"], figures["gradient_bytes"] = measure.step_bytes(call, self._device)
+        return figures | {
             "warm_up_driver_bytes": warm - cold,
             "later_driver_bytes": measure.bytes_outside_allocator(self._device) - warm,
         }
 
-    def _error(self, result: object) -> float | None:
-        if self._reference is None:
-            return None
-        return measure.relative_error(measure.tensors_in(result), self._reference)
+    def _check(self, result: object) -> dict[str, Any]:
+        errors = map(measure.relative_error, _parts(result), self._reference or ())
+        return dict(zip(("error", "gradient_error"), errors, strict=False))
 
     def measure_eager(self) -> dict[str, Any]:
         """Comes before `compile_limits`, which makes the model's filters channels-last."""
@@ -117,35 +140,37 @@ class Session:
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         start = time.perf_counter()
         compiled = torch.compile(model)
-        compiled(*inputs)
+        measure.as_step(compiled, inputs, self._workload.training)()
         self._compile_seconds["torch"] = time.perf_counter() - start
         return compiled
 
-    def compile_with_torch(self) -> None:
+    def compile_with_torch(self, activation_memory_budget: float) -> None:
+        aot_config.activation_memory_budget = activation_memory_budget
         _ = self._torch_compiled
 
-    def measure_torch_compile(self) -> dict[str, Any]:
+    def measure_torch_compile(self, activation_memory_budget: float) -> dict[str, Any]:
+        self.compile_with_torch(activation_memory_budget)
         figures = self._measure(self._torch_compiled, self._example[1])
         return figures | {"compile_seconds": self._compile_seconds["torch"]}
 
     def compile_limits(self, requests: Sequence[tuple[MemoryLimit, bool]]) -> None:
         """Traces once, and builds side by side for each limit and setting of TF32."""
         model, inputs = self._example
-        call = example_call(model, inputs, None)
+        call, training = example_call(model, inputs, None), self._workload.training
         requests = [r for r in requests if r not in self._compiled and r not in self._failures]
         if not requests:
             return
         start = time.perf_counter()
         if not self._traces:
-            first = Trace(model, call, Target.current(inputs[0].device))
+            first = Trace(model, call, Target.current(inputs[0].device), is_step=training)
             self._traces = {True: first, False: first.retargeted(Target(inputs[0].device))}
         tracing_seconds = time.perf_counter() - start
 
         def build(request: tuple[MemoryLimit, bool]) -> None:
-            with self._cores:
+            with self._cores, torch.set_grad_enabled(training):
                 start = time.perf_counter()
                 try:
-                    compiled = TracedModule(model, Budget.of(request[0]))
+                    compiled = TracedModule(model, Budget.of(request[0]), for_training=training)
                     compiled.prepare(call, self._traces[request[1]])
                     self._compiled[request] = compiled
                 except Exception as error:
@@ -172,6 +197,7 @@ class Session:
             "planned_bytes": report.peak_bytes,
             "estimated_ms": report.seconds * 1e3,
             "flops": report.flops,
+            "recomputed_modules": len(report.recomputed),
             "output_bytes": report.output_bytes,
             "regions": len(report.regions),
             "compile_seconds": self._compile_seconds[limit, True],
@@ -179,8 +205,18 @@ class Session:
 
     def error_without_tf32(self, limit: MemoryLimit) -> dict[str, Any]:
         with measure.tf32(False):
-            return {"exact_error": self._error(self._autochunk(limit, False)(*self._example[1]))}
+            call = measure.as_step(
+                self._autochunk(limit, False), self._example[1], self._workload.training
+            )
+            return {"exact_error": self._check(call()).get("error")}
 
     def profile(self, limit: MemoryLimit) -> dict[str, Any]:
-        compiled: nn.Module = self._autochunk(limit)
-        return {"profile": measure.kernel_times(lambda: compiled(*self._example[1]))}
+        call = measure.as_step(self._autochunk(limit), self._example[1], self._workload.training)
+        return {"profile": measure.kernel_times(call)}
+
+
+def _parts(result: object) -> list[list[Tensor]]:
+    """The results and, of a training step, all gradients as one vector."""
+    if not isinstance(result, measure.Step):
+        return [measure.tensors_in(result)]
+    return [result.results, [torch.cat([x.flatten() for x in result.gradients])]]

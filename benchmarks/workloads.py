@@ -1,10 +1,12 @@
 """The models that every benchmark draws on: public architectures with seeded random weights."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint_sequential
 
 Example: TypeAlias = tuple[nn.Module, tuple[Tensor, ...]]
 
@@ -95,24 +97,43 @@ def esmfold(size: int, switch: bool = False) -> Example:
     return model, (torch.randn(1, size, 1024), torch.randn(1, size, size, 128), torch.ones(1, size))
 
 
-def resnet152(size: int) -> Example:
-    """torchvision's ResNet-152 on a batch of `size` 224 x 224 images."""
+def _checkpointed(resnet: Any, images: Tensor) -> Any:
+    stem = resnet.conv1, resnet.bn1, nn.ReLU(), resnet.maxpool
+    blocks = *resnet.layer1, *resnet.layer2, *resnet.layer3, *resnet.layer4
+    chain = nn.Sequential(*stem, *blocks, resnet.avgpool, nn.Flatten(), resnet.fc)
+    return checkpoint_sequential(chain, 12, images, use_reentrant=False)
+
+
+def classifier(name: str, size: int, switch: bool = False) -> Example:
+    """A torchvision model on `size` images of 224 x 224. A ResNet's switch is 12 checkpoints."""
     from torchvision import models
 
-    model = models.resnet152()
-    for name, weight in model.named_parameters():
-        if name.endswith("bn3.weight"):  # At 1, fifty untrained blocks overflow f16.
+    model = models.get_model(name)
+    for key, weight in model.named_parameters():
+        if key.endswith("bn3.weight"):  # At 1, fifty untrained blocks overflow f16.
             nn.init.constant_(weight, 0.2)
-    return model, (torch.randn(size, 3, 224, 224),)
+    return Adapter(model, _checkpointed) if switch else model, (torch.randn(size, 3, 224, 224),)
 
 
+ZOO = (
+    *(f"mnasnet{width}" for width in ("0_5", "0_75", "1_0", "1_3")),
+    *(f"resnet{depth}" for depth in (18, 34, 50, 101, 152)),
+    *("resnext50_32x4d", "resnext101_32x8d", "resnext101_64x4d"),
+    *("wide_resnet50_2", "wide_resnet101_2"),
+    *(f"densenet{depth}" for depth in (121, 161, 169, 201)),
+    *("squeezenet1_0", "squeezenet1_1"),
+    *(f"vgg{depth}{norm}" for depth in (11, 13, 16, 19) for norm in ("", "_bn")),
+    *("mobilenet_v2", "mobilenet_v3_small", "mobilenet_v3_large"),
+    *(f"shufflenet_v2_x{width}" for width in ("0_5", "1_0", "1_5", "2_0")),
+)
 BUILDERS: dict[str, Callable[..., Example]] = {
-    f.__name__: f for f in (unet, unet_plain, vae, gpt2, vit, esmfold, resnet152)
+    **{f.__name__: f for f in (unet, unet_plain, vae, gpt2, vit, esmfold)},
+    **{name: functools.partial(classifier, name) for name in ZOO},
 }
-#: The models whose library has a memory switch of its own.
+#: The models whose library has a memory switch of its own, for inference.
 SWITCHED = ("vae", "esmfold")
 #: The models that PyTorch runs fastest in the channels-last layout.
-CONVOLUTIONAL = ("unet", "unet_plain", "vae", "resnet152")
+CONVOLUTIONAL = ("unet", "unet_plain", "vae", *ZOO)
 
 
 def convert(example: Example, dtype: torch.dtype) -> Example:
@@ -125,13 +146,20 @@ class Workload(NamedTuple):
     name: str
     size: int
     dtype: str
+    training: bool = False
 
     def __str__(self) -> str:
-        return f"{self.name} {self.size} {self.dtype}"
+        return f"{self.name} {self.size} {self.dtype}{' training' * self.training}"
 
     def build(self, device: str, **options: bool) -> Example:
         """The same weights and inputs each time, made right on the device."""
         torch.manual_seed(0)
         with torch.device(device):
             model, inputs = BUILDERS[self.name](self.size, **options)
-        return convert((model.eval().to(device), inputs), DTYPES[self.dtype])
+        if self.training:
+            for module in model.modules():
+                if isinstance(module, nn.Dropout):  # So that results can be compared.
+                    module.p = 0
+            if self.name in CONVOLUTIONAL:
+                model.to(memory_format=torch.channels_last)
+        return convert((model.train(self.training).to(device), inputs), DTYPES[self.dtype])

@@ -51,6 +51,24 @@ TEST_F(Verifier, CatchesStrayPlaces) {
               HasSubstr("outside its output"));
 }
 
+TEST_F(Verifier, CatchesAForwardPassThatWritesToAGradient) {
+  auto module = mlir::parseSourceString<mlir::ModuleOp>(R"(
+      !t = tensor<64xf32>
+      module attributes {graph.arena = 512} {
+        func.func @main(%x: !t) -> (!t, !t {graph.gradient = "input"}) {
+          %0 = graph.scan sum %x dim 0 {graph.place = array<i64: 1, 0>} : !t
+          %1 = graph.scan sum %0 dim 0 {graph.place = array<i64: 0, 0>} : !t
+          graph.backward
+          %2 = graph.scan sum %x dim 0 {graph.place = array<i64: 1, 0>} : !t
+          return %1, %2 : !t, !t
+        }
+      })",
+                                                        &context);
+  auto buffers = Buffers::analyze(*graph::getMainBody(*module), Target());
+  EXPECT_TRUE(failed(verifyAllocation(*module, *buffers)));
+  EXPECT_THAT(errors, HasSubstr("only the backward pass"));
+}
+
 TEST_F(Verifier, CatchesAResultThatSlidesTooClose) {
   auto module = mlir::parseSourceFile<mlir::ModuleOp>(
       EXAMPLES "/../test/Compiler/Chunk/slide.mlir", &context);

@@ -4,6 +4,7 @@ import copy
 
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
 import autochunk
 from autochunk._structure import flatten
@@ -83,11 +84,13 @@ def take_step(model, args, kwargs=None):
 
 def assert_same_step(fast, model, args, kwargs=None, tolerance=1e-8):
     """A gradient that cancels to nothing, as a bias's before a norm, is held against the largest."""
-    expected = take_step(copy.deepcopy(model), args, kwargs)
+    # On a GPU, some of PyTorch's f64 kernels have constants of f32.
+    on_cpu = pytree.tree_map_only(torch.Tensor, lambda x: x.cpu(), (args, kwargs))
+    expected = take_step(copy.deepcopy(model).cpu(), *on_cpu)
     for ours, theirs in zip(take_step(fast, args, kwargs), expected, strict=True):
         assert [x is None for x in ours] == [x is None for x in theirs]
         pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if b is not None]
         floor = 1e-4 * max((b.double().norm() for _, b in pairs), default=0)
         for a, b in pairs:
             assert (a.shape, a.dtype) == (b.shape, b.dtype)
-            assert (a.double() - b.double()).norm() <= tolerance * max(b.double().norm(), floor)
+            assert (a.cpu().double() - b.double()).norm() <= tolerance * max(b.double().norm(), floor)

@@ -76,7 +76,8 @@ void enterPlans(Contest<Operands> &contest, Solver &solver,
   if (isProduct(p))
     contest.enter("product",
                   std::bind_front(sumAsProduct, std::ref(solver), problem));
-  if (suitsTensorCores(p, commonAlignment(o.input, o.gradient, o.output))) {
+  int64_t alignment = commonAlignment(o.input, o.gradient, o.output);
+  if (suitsTensorCores(p, alignment)) {
     limits.requireTensorCores = true;
     enter("quick", CudnnGraph::Search::Quick);
     if (contest.size() < kEnoughPlans)
@@ -85,7 +86,9 @@ void enterPlans(Contest<Operands> &contest, Solver &solver,
       return;
     limits.requireTensorCores = false;
   }
-  enter("any", CudnnGraph::Search::Quick);
+  // Some engines accept a misaligned operand, and then fault on it.
+  if (alignment == kVectorBytes)
+    enter("any", CudnnGraph::Search::Quick);
   contest.enter(
       "direct", [&solver, problem](const Operands &o, Workspace workspace) {
         check(launchFilterGradient(problem, o, workspace, solver.getStream()),

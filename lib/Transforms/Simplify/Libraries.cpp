@@ -62,6 +62,50 @@ static Value absorbZeroPadding(ConvOp op, GraphBuilder &b) {
   return cloneConv(op, pad.getInput(), low, high, b);
 }
 
+/// Tensor cores read channels in multiples of this.
+constexpr int64_t kVectorBytes = 16;
+
+static Value padChannels(Value input, GraphBuilder &b) {
+  Shape none(rankOf(input), 0), after = none;
+  after.back() = llvm::mod(-shapeOf(input).back(),
+                           kVectorBytes / byteWidth(elementOf(input)));
+  return b.pad(input, none, after);
+}
+
+/// Whether a convolution's input is small beside its output, as an image is,
+/// and has channels that keep it off tensor cores.
+static bool isWorthPadding(Value input, Value output) {
+  constexpr int64_t kLeastGrowth = 4;
+  return shapeOf(input).back() * byteWidth(elementOf(input)) % kVectorBytes !=
+             0 &&
+         !elementOf(input).isF64() &&
+         sizeOf(input) * kLeastGrowth <= sizeOf(output);
+}
+
+static Value alignConv(ConvOp op, GraphBuilder &b) {
+  if (op.getGroups() != 1 || !isWorthPadding(op.getInput(), op))
+    return {};
+  Value input = padChannels(op.getInput(), b),
+        filter = padChannels(op.getFilter(), b);
+  auto aligned = cast<ConvOp>(b.builder.clone(*op));
+  aligned.getInputMutable().assign(input);
+  aligned.getFilterMutable().assign(filter);
+  return aligned;
+}
+
+static Value alignFilterGradient(FilterGradientOp op, GraphBuilder &b) {
+  if (op.getGroups() != 1 || op.getAccumulator() ||
+      !isWorthPadding(op.getInput(), op.getGradient()))
+    return {};
+  Value input = padChannels(op.getInput(), b);
+  Shape shape(shapeOf(op));
+  shape.back() = shapeOf(input).back();
+  Value padded = b.create<FilterGradientOp>(
+      shape, elementOf(op), input, op.getGradient(), Value(), op.getStrides(),
+      op.getDilations(), op.getLow());
+  return b.narrow(padded, rankOf(op) - 1, 0, shapeOf(op).back());
+}
+
 //===----------------------------------------------------------------------===//
 // Convolutions that enlarge
 //===----------------------------------------------------------------------===//
@@ -291,4 +335,9 @@ void autochunk::addLibraryRewrites(RewritePatternSet &patterns) {
 
 void autochunk::addUpsamplingRewrites(RewritePatternSet &patterns) {
   addRewrite(patterns, convolveBeforeUpsampling);
+}
+
+void autochunk::addAlignmentRewrites(RewritePatternSet &patterns) {
+  addRewrite(patterns, alignConv);
+  addRewrite(patterns, alignFilterGradient);
 }

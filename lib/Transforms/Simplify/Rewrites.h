@@ -20,6 +20,8 @@ void addEpilogueRewrites(mlir::RewritePatternSet &patterns);
 void addProjectionRewrites(mlir::RewritePatternSet &patterns);
 /// Convolves before upsampling, in place of after.
 void addUpsamplingRewrites(mlir::RewritePatternSet &patterns);
+/// Pads the few channels of a convolution's input for tensor cores.
+void addAlignmentRewrites(mlir::RewritePatternSet &patterns);
 /// Splits norms and softmax into statistics and their application.
 void addReductionRewrites(mlir::RewritePatternSet &patterns);
 

@@ -76,6 +76,9 @@ struct Simplify : autochunk::impl::SimplifyPassBase<Simplify> {
     rewrite(*body, addEpilogueRewrites);
     rewrite(*body,
             {addProjectionRewrites, addUpsamplingRewrites, addLibraryRewrites});
+    // For inference, a workspace lets cuDNN do that where it pays.
+    if (Target::of(getOperation()).isCuda() && isTrainingStep(*body))
+      rewrite(*body, addAlignmentRewrites);
     rewrite(*body, addReductionRewrites);
   }
 };

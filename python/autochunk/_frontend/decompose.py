@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._C import DispatchKey
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensorMode
@@ -21,7 +22,9 @@ from autochunk._lowerings import UnsupportedError
 
 
 def find_decomposition(op: OpOverload) -> Callable[..., Any] | None:
-    if op._can_decompose():
+    # An operator with a kernel of its own beside the composite one decomposes to itself.
+    has_kernel = any(map(op.has_kernel_for_dispatch_key, (DispatchKey.CPU, DispatchKey.CUDA)))
+    if op._can_decompose() and not (has_kernel and op in decomposition_table):
         return op.decompose
     if op in decomposition_table:
         return decomposition_table[op]

@@ -60,18 +60,6 @@ def convolution_backward(
     return g.move_dim(of_input, -1, 1), g.move_dim(of_kernel, -1, 1), of_bias
 
 
-@lowers("silu_backward")
-def silu_backward(_: Result, gradient: Value, x: Value) -> Value:
-    gate = g.apply("sigmoid", x)
-    return gradient * gate * (x * (-gate + 1) + 1)
-
-
-@lowers("mish_backward")
-def mish_backward(_: Result, gradient: Value, x: Value) -> Value:
-    gate = g.apply("tanh", g.apply("log1p", g.apply("exp", x)))
-    return gradient * (gate + x * g.apply("sigmoid", x) * (-gate * gate + 1))
-
-
 def _place(piece: Value, dim: int, start: int, size: int) -> Value:
     """`piece` from `start` on, among zeros, in a dimension of `size`."""
     before, after = max(start, 0), max(size - start - piece.shape[dim], 0)

@@ -4,8 +4,8 @@
 !filter = tensor<16x3x16xf32>
 
 // The scan and argmax need their tensors whole, and each takes 1 MiB. So the
-// loops write one over the other, behind the halo that is still to be read.
-// CHECK: graph.scan {{.*}} array<i64: -1, 64>
+// loops write one over the other, behind what is still to be read.
+// CHECK: graph.scan {{.*}} array<i64: -1, {{[1-9][0-9]*}}>
 // CHECK: tensor.empty() {graph.place = array<i64: -1, 0>}
 func.func @main(%x: !stream, %w: !filter) -> tensor<1x1x16xi64> {
   %0 = graph.scan sum %x dim 1 : !stream

@@ -231,7 +231,9 @@ def filter_gradient(dtype, *args, output_type=None, accumulator=None, **options)
     def reference(x, gradient, added):
         filters = weight.double().requires_grad_()
         with torch.enable_grad():
-            return finish(torch.autograd.grad(forward.reference(x, filters), filters, gradient)[0], added)
+            return finish(
+                torch.autograd.grad(forward.reference(x, filters), filters, gradient)[0], added
+            )
 
     problem = FilterGradient(forward.problem, DTYPES.index(output.dtype), added is not None)
     gradient = forward.output.normal_(std=(forward.output[..., 0].numel()) ** -0.5)
