@@ -80,7 +80,7 @@ def cells_of(case: Case, results: Results) -> dict[str, str]:
     notes = problems(case, results) or figures.get("failed", "").splitlines()[:1]
     if "minimum_bytes" in figures:
         notes.append(f"cannot be met; the minimum is {mebibytes(figures['minimum_bytes'])} MiB")
-    if figures.get("reference", "f32") != "f32" and "error" in figures:
+    if figures.get("reference") in ("f16", "bf16") and "error" in figures:
         notes.append(f"error against eager in {figures['reference']}")
     return {
         "workload": str(case.workload),

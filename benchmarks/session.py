@@ -53,9 +53,9 @@ class Session:
             if method.device == "cuda":
                 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
             rank, count = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE"))
-            store = distributed.FileStore(str(method.rendezvous / str(workload)), count)
             backend = "nccl" if method.device == "cuda" else "gloo"
-            distributed.init_process_group(backend, store=store, rank=rank, world_size=count)
+            meeting = f"file://{method.rendezvous / str(workload).replace(' ', '-')}"
+            distributed.init_process_group(backend, meeting, rank=rank, world_size=count)
 
     @functools.cached_property
     def _example(self) -> Example:

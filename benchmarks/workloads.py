@@ -136,6 +136,25 @@ SWITCHED = ("vae", "esmfold")
 CONVOLUTIONAL = ("unet", "unet_plain", "vae", *ZOO)
 
 
+#: The models whose size is not their batch.
+USUAL_SIZES = {
+    "unet": 192,
+    "unet_plain": 192,
+    "vae": 2048,
+    "gpt2": 32768,
+    "vit": 2048,
+    "esmfold": 768,
+}
+
+
+def find_model(text: str) -> str:
+    """The model with this name, or else the only one whose name holds it."""
+    names = [text] if text in BUILDERS else [name for name in BUILDERS if text.lower() in name]
+    if len(names) != 1:
+        raise ValueError(f"{text!r} must name one model out of: {', '.join(names or BUILDERS)}")
+    return names[0]
+
+
 def convert(example: Example, dtype: torch.dtype) -> Example:
     """Changes the model in place."""
     model, inputs = example
@@ -161,5 +180,5 @@ class Workload(NamedTuple):
                 if isinstance(module, nn.Dropout):  # So that results can be compared.
                     module.p = 0
             if self.name in CONVOLUTIONAL:
-                model.to(memory_format=torch.channels_last)
+                model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         return convert((model.train(self.training).to(device), inputs), DTYPES[self.dtype])

@@ -122,6 +122,13 @@ StringRef graph::getModulePath(Location location) {
   return name ? name.getName().getValue() : StringRef();
 }
 
+std::string graph::getSourceLine(Location location) {
+  auto line = location->findInstanceOf<FileLineColLoc>();
+  return line ? (line.getFilename().getValue() + ":" + Twine(line.getLine()))
+                    .str()
+              : "";
+}
+
 unsigned graph::getArity(Function function) {
   if (function < Function::Eq)
     return 1;

@@ -45,6 +45,8 @@ bool isModelTensor(mlir::Type type);
 
 /// The path of the model's module that `location` names, or "".
 llvm::StringRef getModulePath(mlir::Location location);
+/// The line of the model's source that it names, such as "unet.py:12", or "".
+std::string getSourceLine(mlir::Location location);
 
 inline mlir::RankedTensorType typeOf(mlir::Value value) {
   return mlir::cast<mlir::RankedTensorType>(value.getType());

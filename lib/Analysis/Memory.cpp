@@ -2,6 +2,7 @@
 
 #include "autochunk/Analysis/CostModel.h"
 #include "autochunk/Planning/Limit.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -137,6 +138,21 @@ static std::string describe(Value value) {
   return text;
 }
 
+SmallVector<Value> MemoryEstimate::getAlive(Operation *step) const {
+  int position = buffers.getPosition(step);
+  SmallVector<Value> alive;
+  for (const Buffer &buffer : buffers.getBuffers())
+    if (!buffer.isExternal() && buffer.first <= position &&
+        position <= buffer.last &&
+        !(buffer.overwrites && buffer.first == position) &&
+        !(buffer.output &&
+          getGradient(buffers.getBody(), *buffer.output) == Gradient::OfWeight))
+      alive.push_back(buffer.origin);
+  llvm::stable_sort(alive,
+                    [](Value a, Value b) { return bytesOf(a) > bytesOf(b); });
+  return alive;
+}
+
 void MemoryEstimate::printPeak(raw_ostream &os) const {
   constexpr size_t kMostListed = 5;
   auto atPeak =
@@ -148,15 +164,7 @@ void MemoryEstimate::printPeak(raw_ostream &os) const {
   for (Operation *step : ArrayRef(atPeak).take_front(kMostListed))
     os << "  at the peak: " << describe(step->getResult(0)) << '\n';
 
-  int position = buffers.getPosition(atPeak.front());
-  SmallVector<Value> alive;
-  for (const Buffer &buffer : buffers.getBuffers())
-    if (!buffer.isExternal() && buffer.first <= position &&
-        position <= buffer.last &&
-        !(buffer.overwrites && buffer.first == position))
-      alive.push_back(buffer.origin);
-  llvm::stable_sort(alive,
-                    [](Value a, Value b) { return bytesOf(a) > bytesOf(b); });
+  SmallVector<Value> alive = getAlive(atPeak.front());
   for (Value value : ArrayRef(alive).take_front(kMostListed))
     os << "  alive there: " << formatBytes(bytesOf(value)) << " from "
        << describe(value) << '\n';
@@ -200,7 +208,7 @@ Allocation::Allocation(const MemoryEstimate &estimate)
       packing(pack(estimate.blocks, estimate.outputs,
                    estimate.target.getAlignment(), estimate.slides)) {}
 
-int64_t Allocation::getLiveBytes() const {
+std::vector<int64_t> Allocation::getLiveBytesByPosition() const {
   std::vector<int64_t> bytes = estimate.liveBytes;
   for (const Slide &slide : estimate.slides) {
     const Lifetime &result = estimate.blocks[slide.result];
@@ -214,7 +222,51 @@ int64_t Allocation::getLiveBytes() const {
       for (int position = result.first; position <= input.last; ++position)
         bytes[position] -= shared;
   }
-  return *llvm::max_element(bytes);
+  return bytes;
+}
+
+int64_t Allocation::getLiveBytes() const {
+  return *llvm::max_element(getLiveBytesByPosition());
+}
+
+Timeline Allocation::getTimeline() const {
+  const Buffers &buffers = estimate.buffers;
+  std::vector<int64_t> live = getLiveBytesByPosition();
+  auto getBytes = [&](Operation *step) {
+    return live[buffers.getPosition(step)];
+  };
+  Timeline timeline;
+  Operation *previous = nullptr;
+  for (Operation *step : buffers.getSteps()) {
+    double seconds = CostModel(step, estimate.target).getCost().seconds;
+    Operation *outermost = step;
+    while (auto loop = dyn_cast<scf::ForOp>(outermost->getParentOp())) {
+      seconds *=
+          static_cast<double>(getLoopRange(loop.getInductionVar()).size());
+      outermost = loop;
+    }
+    // The loops of one region share their location.
+    if (outermost == step || !previous ||
+        previous->getLoc() != outermost->getLoc())
+      timeline.spans.push_back(
+          {0, 0, getModulePath(outermost->getLoc()).str(), outermost != step});
+    previous = outermost == step ? nullptr : outermost;
+    Timeline::Span &span = timeline.spans.back();
+    span.seconds += seconds;
+    span.bytes = std::max(span.bytes, getBytes(step));
+  }
+  if (timeline.spans.empty())
+    return timeline;
+
+  for (Value value :
+       estimate.getAlive(std::ranges::max(buffers.getSteps(), {}, getBytes))) {
+    std::string type;
+    llvm::raw_string_ostream(type) << value.getType();
+    timeline.peak.push_back({bytesOf(value), type,
+                             getModulePath(value.getLoc()).str(),
+                             getSourceLine(value.getLoc())});
+  }
+  return timeline;
 }
 
 int64_t Allocation::getChargedBytes() const {

@@ -85,6 +85,7 @@ static json::Value toJSON(const RegionReport &region) {
   return json::Object{{"shape", region.shape},
                       {"axes", std::move(axes)},
                       {"modules", ::toJSON(region.modules)},
+                      {"sources", ::toJSON(region.sources)},
                       {"recomputed", ::toJSON(region.recomputed)},
                       {"bytes_saved", region.bytesSaved},
                       {"seconds", region.seconds},

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch._guards import active_fake_mode
 
-from autochunk._compiler import build
+from autochunk._compiler import Job, build
 from autochunk._frontend.capture import capture, example_call, parameter_names
 from autochunk._frontend.joint import capture_step
 from autochunk._module import CompiledModule, Variant, device_of
@@ -123,6 +123,9 @@ class TracedModule(CompiledModule):
         vars(self).update(state)
         self._watch = ModelWatch(self._original)
 
+    def _get_title(self) -> str:
+        return type(self._original).__name__
+
     def _weights_device(self) -> torch.device:
         return next((x.device for x in self._original.parameters()), torch.device("cpu"))
 
@@ -167,7 +170,7 @@ class TracedModule(CompiledModule):
             self._spare.release()
         if variant is None:
             # Threads that meet one new shape at once each trace it, but the cache builds it once.
-            with Progress(type(self._original).__name__) as progress:
+            with Progress(self._get_title()) as progress:
                 progress.stage("tracing")
                 trace = trace or self._trace(call, target, bool(wanted))
                 variant = trace.build(self._budget, progress, self._spare)
@@ -234,10 +237,10 @@ class Trace:
     def build(self, budget: Budget, progress: Progress, spare: SpareArena) -> Variant:
         # Room for new gradients, for those accumulated so far, and for the two moments of Adam.
         budget = budget._replace(reserve=4 * self._gradient_bytes)
-        program, report = build(
-            self._text, self.target, budget, progress, keep_weight_layout=self._keep_layout
-        )
-        parts = program, report, self._signature, BorrowedWeights(program, self._slots, self._model)
+        job = Job(self._text, self.target, budget, self._keep_layout)
+        program, report = build(job, progress)
+        weights = BorrowedWeights(program, self._slots, self._model)
+        parts = program, report, self._signature, weights
         if self._differentiation:
-            return TrainingVariant(*parts, self._differentiation, spare)
-        return Variant(*parts)
+            return TrainingVariant(*parts, self._differentiation, spare, job=job)
+        return Variant(*parts, job=job)

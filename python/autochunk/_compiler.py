@@ -16,6 +16,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from autochunk import _native, _runtime
 from autochunk._options import Budget, Target, automatic_limit
@@ -30,12 +31,33 @@ _TOOL_DECORATION = re.compile(r"^autochunk-compile: | \(\d+ s\)$")
 _AUTO_TOLERANCE = 0.9
 
 
-def build(
-    text: str, target: Target, budget: Budget, progress: Progress, *, keep_weight_layout: bool
-) -> tuple[Program, Report]:
-    """Compiles a graph-dialect module without its weights, unless the cache has it."""
-    flags = [*target.flags(), f"--max-slowdown={float(budget.max_slowdown)}", "--no-weights"]
-    flags += ["--keep-weight-layout"] * keep_weight_layout
+class Job(NamedTuple):
+    """A graph-dialect module, and all else that its plan depends on."""
+
+    text: str
+    target: Target
+    budget: Budget
+    keep_weight_layout: bool
+
+    def flags(self) -> list[str]:
+        """Those other than the limit."""
+        slowdown = f"--max-slowdown={float(self.budget.max_slowdown)}"
+        layout = ["--keep-weight-layout"] * self.keep_weight_layout
+        return [*self.target.flags(), slowdown, "--no-weights", *layout]
+
+
+def write_page(job: Job, report: Report, title: str, path: Path) -> None:
+    """Plans the job again, for the limit that it had then, and for others."""
+    limit = report.limit_bytes or job.budget.limit or ""
+    flags = [*job.flags(), f"--max-memory={limit}", "--plan-only", f"--html={path.absolute()}"]
+    with Progress(title) as progress:
+        _run_compiler(job.text, flags, progress, title)
+
+
+def build(job: Job, progress: Progress) -> tuple[Program, Report]:
+    """Compiles the module without its weights, unless the cache has it."""
+    text, target, budget, _ = job
+    flags = job.flags()
     key = json.dumps([text, flags, budget.limit, _toolchain()])
     entry = _cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
     is_auto = budget.limit == "auto"
@@ -68,11 +90,14 @@ def _suits(report: Report, free: int) -> bool:
     return report.peak_bytes <= free and (is_fastest or is_near)
 
 
-def _run_compiler(text: str, flags: Sequence[str], progress: Progress) -> None:
+def _run_compiler(text: str, flags: Sequence[str], progress: Progress, name: str = "model") -> None:
     progress.stage("compiling")
     log = []
     with tempfile.TemporaryDirectory(prefix="autochunk-") as scratch:
-        source, answer = Path(scratch, "model.mlir"), Path(scratch, "answer.json")
+        source, answer = (
+            Path(scratch, re.sub(r"\W", "_", name) + ".mlir"),
+            Path(scratch, "answer.json"),
+        )
         source.write_text(text, encoding="utf-8")
         command = [str(_native.find(_TOOL)), str(source), "--json", *flags]
         with (

@@ -11,7 +11,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from autochunk._compiler import build
+from autochunk._compiler import Job, build
 from autochunk._files import StrPath
 from autochunk._module import CompiledModule, Variant, device_of
 from autochunk._options import Budget, MemoryLimit, Target
@@ -50,7 +50,7 @@ def load_mlir(
     with Progress(path.stem) as progress:
         text, budget = path.read_text(encoding="utf-8"), Budget.of(max_memory)
         program, report = build(
-            text, Target.current(device), budget, progress, keep_weight_layout=False
+            Job(text, Target.current(device), budget, keep_weight_layout=False), progress
         )
     module = LoadedModule(program.folder, weights, device.index or 0)
     module._report = next(iter(module._variants.values())).report = report

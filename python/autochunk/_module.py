@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from autochunk._compiler import Job, write_page
 from autochunk._files import StrPath
 from autochunk._runtime import Program
 from autochunk._saving import Signature, save_programs
@@ -27,6 +28,8 @@ class Variant:
     report: Report
     signature: Signature
     weights: BorrowedWeights
+    #: What it was compiled from, which a loaded model does not have.
+    job: Job | None = field(default=None, kw_only=True)
 
     def run(self, tensors: Sequence[Tensor]) -> Any:
         pointers, _kept_alive = self.weights.lend()
@@ -107,6 +110,16 @@ class CompiledModule(nn.Module):
             programs = [(v.program, v.signature, v.weights.slots) for v in self._current_variants()]
             save_programs(Path(path), self._parameter_names, programs)
 
+    def save_report(self, path: StrPath) -> None:
+        """Writes `report` as one HTML page, with the time that other limits would take."""
+        report = getattr(self, "_report", None)
+        job = next((v.job for v in self._variants.values() if v.report is report), None)
+        if job is None:
+            raise AutoChunkError(
+                "a report needs a model from autochunk.compile that has been given its inputs"
+            )
+        write_page(job, self.report, self._get_title(), Path(path))
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # Inside a model given to torch.compile.
             return torch.compiler.disable(self.forward)(*args, **kwargs)
@@ -121,6 +134,9 @@ class CompiledModule(nn.Module):
         variant = self._variant_for(call)
         vars(self)["_report"] = variant.report  # nn.Module's own assignment is slow.
         return variant.run(call.tensors)
+
+    def _get_title(self) -> str:
+        return "model"
 
     def _variant_for(self, call: Call) -> Variant:
         raise NotImplementedError

@@ -37,6 +37,8 @@ class Region:
     shape: list[int]
     axes: list[Axis]
     modules: list[str]
+    #: Lines of the model's source, such as "unet.py:12".
+    sources: list[str]
     #: The modules whose work an earlier step has done before.
     recomputed: list[str]
     bytes_saved: int

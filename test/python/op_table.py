@@ -12,15 +12,19 @@ from autochunk._lowerings import LOWERINGS
 #: Tracing replaces these by numbers.
 SIZE_QUERIES = {"sym_is_contiguous", "sym_numel", "sym_size", "sym_storage_offset", "sym_stride"}
 
+#: test_gradients.py has these.
+GRADIENTS = {
+    "_adaptive_avg_pool2d_backward",
+    "avg_pool2d_backward",
+    "convolution_backward",
+    "max_pool2d_with_indices_backward",
+}
+
 _REASONS = {
-    "the result is random": "rand randn randperm",
+    "the result is random; `training=True` has the first two": "rand randn randperm",
     "a size or a Python number depends on a tensor's values": "_local_scalar_dense nonzero",
     "complex numbers": "_fft_c2r _fft_r2c",
     "it changes a tensor's storage": "resize_",
-    "a gradient, which inference does not call": (
-        "_adaptive_avg_pool2d_backward avg_pool2d_backward convolution_backward "
-        "max_pool2d_with_indices_backward"
-    ),
 }
 GAPS = {name: reason for reason, names in _REASONS.items() for name in names.split()}
 
@@ -47,7 +51,7 @@ Nor are:
 - control flow that depends on a tensor's values, `torch.cond` included, and indexing with a mask
   (`x[mask]`; assigning one value through a mask works);
 - complex, float8, quantised and sparse tensors, and `view(dtype)`;
-- dropout that is active;
+- active dropout and running statistics, except with [`training=True`](training.md);
 - convolutions of integers;
 - matrix factorisations and solvers, and most of `torch.special`;
 - mixture-of-experts layers in `transformers`, whose products have sizes that depend on values;

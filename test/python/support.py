@@ -1,6 +1,7 @@
 """Small models and comparisons that several test files use."""
 
 import copy
+import sys
 
 import torch
 from torch import nn
@@ -9,6 +10,12 @@ from torch.utils import _pytree as pytree
 import autochunk
 from autochunk._structure import flatten
 from benchmarks.measure import peak_bytes, relative_error
+
+#: torchrun, for two ranks on the loopback interface.
+TWO_RANKS = [
+    *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+]
 
 
 class Function(nn.Module):
@@ -83,7 +90,7 @@ def take_step(model, args, kwargs=None):
 
 
 def assert_same_step(fast, model, args, kwargs=None, tolerance=1e-8):
-    """A gradient that cancels to nothing, as a bias's before a norm, is held against the largest."""
+    """A gradient that cancels out, as a bias's before a norm, is held against the largest."""
     # On a GPU, some of PyTorch's f64 kernels have constants of f32.
     on_cpu = pytree.tree_map_only(torch.Tensor, lambda x: x.cpu(), (args, kwargs))
     expected = take_step(copy.deepcopy(model).cpu(), *on_cpu)
@@ -93,4 +100,6 @@ def assert_same_step(fast, model, args, kwargs=None, tolerance=1e-8):
         floor = 1e-4 * max((b.double().norm() for _, b in pairs), default=0)
         for a, b in pairs:
             assert (a.shape, a.dtype) == (b.shape, b.dtype)
-            assert (a.cpu().double() - b.double()).norm() <= tolerance * max(b.double().norm(), floor)
+            assert (a.cpu().double() - b.double()).norm() <= tolerance * max(
+                b.double().norm(), floor
+            )

@@ -1,5 +1,6 @@
 """The benchmarks, rehearsed at a tiny size."""
 
+import csv
 import json
 import os
 import subprocess
@@ -11,7 +12,8 @@ import pytest
 from benchmarks.harness import Case
 from benchmarks.results import problems
 from benchmarks.worker import Worker, WorkerError
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Workload, find_model
+from support import TWO_RANKS
 
 
 def test_the_ladder_writes_a_table_json_and_a_plot(device, tmp_path):
@@ -43,6 +45,66 @@ def test_a_broken_promise_is_reported(figures, expected):
     case = Case(workload, "autochunk")
     results = {Case(workload, "eager"): {"error": 0.01}, case: {"reference": "f32"} | figures}
     assert problems(case, results) == expected
+
+
+def benchmark(name, *arguments, launcher=(sys.executable,)):
+    command = [*launcher, "-m", f"benchmarks.{name}", *arguments]
+    options = {"cwd": Path(__file__).parents[2], "stdout": subprocess.PIPE, "text": True}
+    return subprocess.run(command, check=True, **options).stdout
+
+
+def read_table(path):
+    with path.open() as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_model_is_found_by_a_part_of_its_name():
+    assert [find_model(text) for text in ("vgg11", "ESM", "v3_sm")] == [
+        "vgg11",
+        "esmfold",
+        "mobilenet_v3_small",
+    ]
+    for text in ("densenet", "alexnet"):
+        with pytest.raises(ValueError, match="densenet121, densenet161"):
+            find_model(text)
+
+
+@pytest.mark.parametrize("runner", ["autochunk", "eager"])
+def test_a_model_runs_by_name(runner, device, tmp_path):
+    options = ["--batch=2", "--iterations=1", "--compare", "--streams=2", "--no-tf32", "--json"]
+    options += [f"--device={device}", f"--runner={runner}", f"--trace={tmp_path / 'trace.json'}"]
+    options += ["--profile"] + ["--max-memory=60%"] * (runner == "autochunk")
+    figures = json.loads(benchmark("run", "squeezenet1_1", *options))
+    assert figures["flops"] == pytest.approx(1.4e9, rel=0.02)
+    assert figures["time"].keys() >= figures["baseline"]["time"].keys() >= {"device_ms", "wall_ms"}
+    assert len(figures["streams"]) == 2
+    assert figures["profile"]
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+
+
+def test_the_zoo_resumes_and_records_what_it_cannot_do(device, tmp_path):
+    options = ["--dtypes=f32", "--modes=inference", "--batch=1", "--warmup=1", "--steps=1"]
+    options += ["--share=1", f"--device={device}", f"--output={tmp_path}"]
+    benchmark("zoo", "squeezenet1_1", *options)
+    eager, unchunked, limited = first = read_table(tmp_path / "f32_inference.csv")
+    assert float(eager["ms"]) > 0 < float(unchunked["ms"])
+    assert "cannot be met" in limited["note"]
+    assert "0 of 1 models" in benchmark("zoo", "squeezenet1_1", *options)
+    assert read_table(tmp_path / "f32_inference.csv") == first
+    assert json.loads((tmp_path / "system.json").read_text())["cores"] > 0
+    with pytest.raises(subprocess.CalledProcessError):
+        benchmark("zoo", "squeezenet1_1", *options, "--batch=2")
+
+
+@pytest.mark.slow
+def test_the_zoo_trains_on_two_ranks(tmp_path):
+    options = ["--dtypes=f64", "--modes=training", "--batch=1", "--warmup=1", "--steps=1"]
+    benchmark(
+        "zoo", "squeezenet1_1", *options, "--device=cpu", f"--output={tmp_path}", launcher=TWO_RANKS
+    )
+    rows = read_table(tmp_path / "f64_training.csv")
+    assert [row["note"] for row in rows] == [""] * 3
+    assert all(float(row["gradient error"]) < 1e-8 for row in rows)
 
 
 class Fragile:

@@ -61,7 +61,10 @@ def test_every_core_op_is_tested_or_a_known_gap():
     with Recorder(), DispatchRecorder():
         for group in op_cases.GROUPS:
             group_model(group)(inputs)
-    assert op_table.core_ops() - called <= op_table.GAPS.keys() | op_table.SIZE_QUERIES
+    assert (
+        op_table.core_ops() - called - op_table.GRADIENTS
+        <= op_table.GAPS.keys() | op_table.SIZE_QUERIES
+    )
 
 
 def test_the_list_of_ops_is_current():

@@ -3,7 +3,6 @@
 import copy
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,7 @@ import model_cases
 from autochunk import _native
 from benchmarks.architectures import transformers_model
 from benchmarks.measure import peak_bytes, relative_error
-from support import Function, assert_same_step, compile_tightly, take_step
+from support import TWO_RANKS, Function, assert_same_step, compile_tightly, take_step
 
 
 @pytest.fixture(autouse=True)
@@ -243,10 +242,14 @@ def test_an_exported_step_runs_in_the_tools(device, tmp_path):
 
 
 def test_distributed_data_parallel_on_two_ranks(tmp_path):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    subprocess.run([*launch, Path(__file__).with_name("two_ranks.py"), tmp_path], check=True)
+    subprocess.run([*TWO_RANKS, Path(__file__).with_name("two_ranks.py"), tmp_path], check=True)
     (ours, theirs), (others, _) = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert relative_error(ours, theirs) < 1e-8
     assert relative_error(ours, others) == 0
     assert len(list(tmp_path.glob("cache/*/plan*"))) == 1
+
+
+@pytest.mark.slow
+def test_the_example_of_sharded_inference():
+    example = Path(__file__).parents[2] / "examples/sharded_inference.py"
+    subprocess.run([*TWO_RANKS, example], check=True)

@@ -11,7 +11,7 @@ from torch import distributed, nn
 import autochunk
 
 folder = Path(sys.argv[1])
-os.environ |= {"AUTOCHUNK_CACHE_DIR": str(folder / "cache"), "GLOO_SOCKET_IFNAME": "lo"}
+os.environ["AUTOCHUNK_CACHE_DIR"] = str(folder / "cache")
 distributed.init_process_group("gloo")
 torch.manual_seed(distributed.get_rank())
 blocks = (

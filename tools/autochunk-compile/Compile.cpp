@@ -18,6 +18,7 @@
 #include "mlir/IR/Diagnostics.h"
 #include "mlir/Parser/Parser.h"
 #include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/Path.h"
 #include "llvm/Support/SourceMgr.h"
 
 namespace autochunk {
@@ -86,6 +87,8 @@ public:
     if (!report)
       return takeDiagnostics(toString(report.takeError()));
     llvm::errs() << std::exchange(diagnostics, "");
+    if (llvm::Error error = writePage(*report))
+      return error;
     if (!toolchain)
       return report;
 
@@ -112,6 +115,19 @@ private:
       diagnostics.erase(at, kNowhere.size());
     return llvm::createStringError(
         llvm::StringRef(summary + '\n' + diagnostics).rtrim());
+  }
+
+  llvm::Error writePage(const Report &report) const {
+    if (options.html.empty())
+      return llvm::Error::success();
+    if (!report.survey)
+      return llvm::createStringError(
+          "--html needs the model as it was exported, not chunked");
+    return llvm::writeToOutput(options.html, [&](llvm::raw_ostream &os) {
+      printPage(report, *report.survey, llvm::sys::path::stem(options.input),
+                os);
+      return llvm::Error::success();
+    });
   }
 
   mlir::OwningOpRef<mlir::ModuleOp>
@@ -190,6 +206,9 @@ llvm::Expected<Report> compile(CompileOptions options) {
   try {
     if (options.output.empty() && !options.planOnly)
       return llvm::createStringError("name the output folder with -o");
+    if (std::error_code absent;
+        std::filesystem::equivalent(options.html, options.input, absent))
+      return llvm::createStringError("--html names the model's own file");
     if (options.noWeights && !options.weights.empty())
       return llvm::createStringError("--weights and --no-weights conflict");
     if (!options.device && !options.arch.empty())
@@ -199,6 +218,7 @@ llvm::Expected<Report> compile(CompileOptions options) {
                             ? *options.device
                             : findDevice(options.deviceIndex, options.quiet);
     options.pipeline.device = device;
+    options.pipeline.surveys = !options.html.empty();
     options.pipeline.freeBytes = [device, index = options.deviceIndex] {
       return getFreeBytes(device, index);
     };

@@ -58,8 +58,11 @@ struct Flags {
       "arch", cl::desc("Such as sm_90 or x86-64-v3; this machine's by default"),
       cl::cat(category)};
   cl::opt<bool> planOnly{"plan-only",
-                         cl::desc("Print the report and write nothing"),
+                         cl::desc("Print the report and write no model"),
                          cl::cat(category)};
+  cl::opt<std::string> html{"html", cl::value_desc("file"),
+                            cl::desc("Also write the report as a web page"),
+                            cl::cat(category)};
   cl::opt<bool> printJson{"json",
                           cl::desc("Print the report, or the failure, as JSON"),
                           cl::cat(category)};
@@ -73,6 +76,7 @@ CompileOptions Flags::getOptions() const {
   CompileOptions options;
   options.input = input;
   options.output = output;
+  options.html = html;
   options.pipeline.maxMemory = maxMemory;
   options.pipeline.maxSlowdown = maxSlowdown;
   options.pipeline.convTF32 = convTF32;

@@ -10,6 +10,7 @@
 #define AUTOCHUNK_ANALYSIS_MEMORY_H
 
 #include "autochunk/Analysis/Buffers.h"
+#include "autochunk/Analysis/Report.h"
 #include "autochunk/Planning/Packing.h"
 
 namespace autochunk {
@@ -33,6 +34,8 @@ public:
 private:
   friend class Allocation;
 
+  /// The tensors alive at `step`, the largest first.
+  llvm::SmallVector<mlir::Value> getAlive(mlir::Operation *step) const;
   void addGradients();
   void findSlides();
 
@@ -59,11 +62,14 @@ public:
   int64_t getLiveBytes() const;
   /// What the arena and the outputs count for against the limit.
   int64_t getChargedBytes() const;
+  Timeline getTimeline() const;
 
   /// Writes the places into the program's attributes.
   void annotate(mlir::ModuleOp module) const;
 
 private:
+  std::vector<int64_t> getLiveBytesByPosition() const;
+
   const MemoryEstimate &estimate;
   Packing packing;
 };

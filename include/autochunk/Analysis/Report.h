@@ -26,6 +26,8 @@ struct RegionReport {
   std::vector<int64_t> shape;
   std::vector<Axis> axes;
   std::vector<std::string> modules;
+  /// Lines of the model's source, such as "unet.py:12".
+  std::vector<std::string> sources;
   /// The modules whose work an earlier step has done before.
   std::vector<std::string> recomputed;
   /// How much less the region needs than it would as a single chunk.
@@ -33,6 +35,39 @@ struct RegionReport {
   double seconds;
   /// The part of `seconds` due to halos, small launches and recomputation.
   double overheadSeconds;
+};
+
+/// The bytes alive in the course of one call.
+struct Timeline {
+  /// A step, or a whole loop nest at its fullest.
+  struct Span {
+    double seconds;
+    int64_t bytes;
+    std::string module;
+    bool isLoop;
+  };
+  struct Tensor {
+    int64_t bytes;
+    std::string type, module, source;
+  };
+
+  std::vector<Span> spans;
+  /// What is alive at the peak, the largest first.
+  std::vector<Tensor> peak;
+};
+
+/// What it takes to choose a limit. It costs many plans, so few reports have
+/// it.
+struct Survey {
+  struct Choice {
+    /// The least limit that gets this plan.
+    int64_t bytes;
+    double seconds;
+  };
+
+  Timeline unchunked, planned;
+  /// From the unchunked plan down.
+  std::vector<Choice> choices;
 };
 
 /// The memory figures count all that the limit covers. Times are estimates.
@@ -53,10 +88,15 @@ struct Report {
   std::vector<RegionReport> regions;
   /// Modules that run a second time outside any region, so as not to be stored.
   std::vector<std::string> recomputed;
+  std::optional<Survey> survey;
 
   void print(llvm::raw_ostream &os) const;
   llvm::json::Value toJSON() const;
 };
+
+/// Prints one HTML page that needs no other file and runs no script.
+void printPage(const Report &report, const Survey &survey,
+               llvm::StringRef title, llvm::raw_ostream &os);
 
 } // namespace autochunk
 

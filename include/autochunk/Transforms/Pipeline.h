@@ -24,6 +24,8 @@ struct PipelineOptions {
   /// Whether weights must stay row-major. If so, a convolution's filter is
   /// rearranged during each call, within the limit.
   bool keepWeightLayout = false;
+  /// Whether the report gets a survey, unless the model is chunked already.
+  bool surveys = false;
   /// Gives the device's free bytes, for `auto`.
   std::function<llvm::Expected<int64_t>()> freeBytes;
 };

@@ -139,7 +139,11 @@ static llvm::Expected<Report> searchAndBuild(Block &body, const Target &target,
     }
     rung = *fitting;
   }
+  std::optional<Survey> survey;
+  if (options.surveys)
+    survey = ladder.survey(rung);
   Report report = ladder.commit(rung);
+  report.survey = std::move(survey);
   report.limitBytes = bytes;
   return report;
 }

@@ -6,6 +6,7 @@
 #include "llvm/ADT/SetVector.h"
 
 #include <cmath>
+#include <set>
 
 using namespace mlir;
 using namespace autochunk;
@@ -85,12 +86,16 @@ void autochunk::explain(const Program &program, const Plan &plan,
   Names recomputedWhole;
   for (const Sweep &sweep : plan.sweeps) {
     Names modules, recomputed;
+    std::set<std::string> sources;
     double freshSeconds = 0;
     for (NodeId member : sweep.members) {
       const Node &node = dataflow[member];
       bool isFresh = done.insert(node.producer).second;
       freshSeconds += isFresh ? node->wholeCost.seconds : 0;
-      StringRef path = graph::getModulePath(program.getValue(node).getLoc());
+      Location location = program.getValue(node).getLoc();
+      if (!sweep.trips.empty())
+        sources.insert(graph::getSourceLine(location));
+      StringRef path = graph::getModulePath(location);
       if (path.empty())
         continue;
       modules.insert(path);
@@ -101,6 +106,8 @@ void autochunk::explain(const Program &program, const Plan &plan,
       continue;
     RegionReport &region = report.regions.emplace_back();
     region.modules = {modules.begin(), modules.end()};
+    sources.erase("");
+    region.sources = {sources.begin(), sources.end()};
     region.recomputed = {recomputed.begin(), recomputed.end()};
     describeAxes(program, dataflow, sweep, region);
     describeCost(dataflow, sweep, region);

@@ -121,6 +121,38 @@ Ladder::Rung Ladder::findSmallest(double slowdown) {
   return best;
 }
 
+Timeline Ladder::getTimeline(Rung rung) {
+  Trial trial = build(rung);
+  Buffers buffers =
+      Buffers::analyze(trial.function.get()->getRegion(0).front(), target)
+          .value_or(Buffers());
+  MemoryEstimate estimate(buffers, target);
+  return Allocation(estimate).getTimeline();
+}
+
+Survey Ladder::survey(Rung chosen) {
+  constexpr int kChoices = 16;
+  constexpr double kMostSlowdown = 4;
+  auto most = static_cast<double>(getNeed({}));
+  auto least = static_cast<double>(
+      std::min(getNeed(findSmallest(kMostSlowdown)), getNeed(chosen)));
+  std::map<int64_t, double, std::greater<>> choices;
+  auto add = [&](Rung rung) {
+    choices[getNeed(rung)] = getPlan(rung)->cost.seconds;
+  };
+  add({});
+  add(chosen);
+  for (int i = 1; i < kChoices && least < most; ++i)
+    if (std::optional<Rung> rung = findFitting(
+            std::llround(most * std::pow(least / most, i / (kChoices - 1.0)))))
+      add(*rung);
+
+  Survey survey{getTimeline({}), getTimeline(chosen), {}};
+  for (auto [bytes, seconds] : choices)
+    survey.choices.push_back({bytes, seconds});
+  return survey;
+}
+
 Report Ladder::commit(Rung rung) {
   Trial trial = build(rung);
   Report &report = trial.report;

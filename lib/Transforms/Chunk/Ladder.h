@@ -39,6 +39,7 @@ public:
   /// The least limit that the plan of `rung` can be chosen for.
   int64_t getNeed(Rung rung);
   std::string describePeak(Rung rung) { return build(rung).peak; }
+  Survey survey(Rung chosen);
   /// Replaces the function's body by that of `rung`. Nothing may follow.
   Report commit(Rung rung);
 
@@ -53,6 +54,7 @@ private:
   const std::optional<Plan> &getPlan(Rung rung);
   int findDeepest(Sliding sliding, double seconds);
   Trial build(Rung rung);
+  Timeline getTimeline(Rung rung);
 
   Program program;
   Target target;

@@ -184,6 +184,7 @@ def capture_step(model: nn.Module, call: Call) -> Capture:
     gradients: dict[Source, Value] = {}
     for role, value in zip(graph.graph.output_node().meta["desc"], produced, strict=True):
         if isinstance(role, descriptors.InputMutationAOTOutput):
+            assert isinstance(role.mutated_input, descriptors.PlainAOTInput)
             updates[keys[role.mutated_input.idx]] = value
         elif isinstance(role, descriptors.PlainAOTOutput):
             returned.append(value)

@@ -38,8 +38,10 @@ class Randomness:
         )
         state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
         state = (state ^ (state >> 27)) * 0x94D049BB133111EB
-        digits = 1 - round(math.log2(torch.finfo(dtype).eps))
-        return g.cast((state ^ (state >> 31)) >> (64 - digits), g.compute_type(dtype)) / 2**digits
+        digits: int = 1 - round(math.log2(torch.finfo(dtype).eps))
+        return g.cast((state ^ (state >> 31)) >> (64 - digits), g.compute_type(dtype)) / (
+            1 << digits
+        )
 
     def _rand(self, out: Result, *_: object, **__: object) -> Value:
         return self._draw(out.shape, out.dtype)
