@@ -99,6 +99,10 @@ struct Layout {
 
   static Layout packed(llvm::ArrayRef<int64_t> shape);
 };
+/// Where the result of a chain of `views`, the last first, lies in a packed
+/// buffer of `shape`; or nothing if no strides describe that.
+std::optional<Layout> getLayoutThrough(llvm::ArrayRef<mlir::Operation *> views,
+                                       llvm::ArrayRef<int64_t> shape);
 bool isPacked(llvm::ArrayRef<int64_t> shape, llvm::ArrayRef<int64_t> strides);
 
 /// The part of an op's work that one iteration of a chunk loop does.

@@ -53,6 +53,15 @@ SmallVector<ReshapeGroup> graph::getReshapeGroups(ArrayRef<int64_t> from,
 // Views
 //===----------------------------------------------------------------------===//
 
+std::optional<Layout> graph::getLayoutThrough(ArrayRef<Operation *> views,
+                                              ArrayRef<int64_t> shape) {
+  std::optional<Layout> layout = Layout::packed(shape);
+  for (Operation *view : llvm::reverse(views))
+    if (layout)
+      layout = cast<ViewOpInterface>(view).getLayout(*layout);
+  return layout;
+}
+
 std::optional<Layout> ReshapeOp::getLayout(const Layout &source) {
   ArrayRef<int64_t> from = shapeOf(getInput()), to = shapeOf(*this);
   Layout layout{Shape(to.size(), 0), source.offset};

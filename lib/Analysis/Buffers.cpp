@@ -21,9 +21,11 @@ Interval autochunk::getLoopRange(Value inductionVariable) {
 
 void LoopOffset::add(const LoopOffset &other, int64_t times) {
   constant += other.constant * times;
-  for (auto [variable, factor] : other.factors)
-    if ((factors[variable] += factor * times) == 0)
+  for (auto [variable, factor] : other.factors) {
+    factors[variable] += factor * times;
+    if (factors[variable] == 0)
       factors.erase(variable);
+  }
 }
 
 std::pair<int64_t, int64_t> LoopOffset::getRange() const {

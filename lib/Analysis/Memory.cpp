@@ -141,13 +141,15 @@ static std::string describe(Value value) {
 SmallVector<Value> MemoryEstimate::getAlive(Operation *step) const {
   int position = buffers.getPosition(step);
   SmallVector<Value> alive;
-  for (const Buffer &buffer : buffers.getBuffers())
-    if (!buffer.isExternal() && buffer.first <= position &&
-        position <= buffer.last &&
-        !(buffer.overwrites && buffer.first == position) &&
-        !(buffer.output &&
-          getGradient(buffers.getBody(), *buffer.output) == Gradient::OfWeight))
+  for (const Buffer &buffer : buffers.getBuffers()) {
+    bool isFree =
+        buffer.isExternal() ||
+        (buffer.overwrites && buffer.first == position) ||
+        (buffer.output &&
+         getGradient(buffers.getBody(), *buffer.output) == Gradient::OfWeight);
+    if (!isFree && buffer.first <= position && position <= buffer.last)
       alive.push_back(buffer.origin);
+  }
   llvm::stable_sort(alive,
                     [](Value a, Value b) { return bytesOf(a) > bytesOf(b); });
   return alive;

@@ -59,7 +59,9 @@ std::string autochunk::formatBytes(int64_t bytes) {
     return llvm::formatv("{0} B", bytes);
   double size = static_cast<double>(bytes) / 1024;
   StringRef prefixes = "KMGT";
-  for (; size >= 1024 && prefixes.size() > 1; size /= 1024)
+  while (size >= 1024 && prefixes.size() > 1) {
+    size /= 1024;
     prefixes = prefixes.drop_front();
+  }
   return llvm::formatv("{0:F2} {1}iB", size, prefixes.front());
 }

@@ -12,7 +12,6 @@
 #include "llvm/ADT/SetVector.h"
 
 using namespace autochunk;
-using llvm::ArrayRef;
 using llvm::SmallVector;
 
 /// Computes the hungriest operand first, as Sethi and Ullman do for registers.

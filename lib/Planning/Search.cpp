@@ -16,14 +16,13 @@ using llvm::SmallVector;
 /// Stretches of one structure share a Segment, and with it what is known of its
 /// costs: the layers of a transformer, and most of any two variants.
 struct Search::SegmentCache {
-  Segment &get(Dataflow stretch) {
+  Segment &get(const Dataflow &stretch) {
     std::vector<unsigned> key;
     for (const Node &node : stretch.nodes) {
       key.push_back(node->classId << 2 | node.isResult << 1 | node.isGiven);
       llvm::append_range(key, node.operands);
     }
-    return segments.try_emplace(std::move(key), std::move(stretch))
-        .first->second;
+    return segments.try_emplace(std::move(key), stretch).first->second;
   }
 
   std::map<std::vector<unsigned>, Segment> segments;

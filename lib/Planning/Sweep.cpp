@@ -204,7 +204,7 @@ bool IterationModel::isWrittenDirectly(size_t position,
   if (ArrayRef(owned) != tiles.getResult(position))
     return false;
   if (!Footprint(owned, node->shape).isContiguous() &&
-      !(node->writesStrided && lastUses[position] == position))
+      (!node->writesStrided || lastUses[position] != position))
     return false;
   if (!target.overwrites)
     return true;

@@ -160,8 +160,8 @@ HostTensor parseNpy(std::string_view bytes) {
     std::ranges::reverse(stored);
     std::ranges::reverse(order);
   }
-  HostTensor tensor =
-      transpose({{type.getElement(), stored}, bytes.data()}, order);
+  const void *elements = bytes.data();
+  HostTensor tensor = transpose({{type.getElement(), stored}, elements}, order);
   if (bigEndian) {
     int64_t width = byteWidth(type.getElement());
     for (auto it = tensor.data.begin(); it != tensor.data.end(); it += width)

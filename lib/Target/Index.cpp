@@ -49,7 +49,8 @@ Index Index::digit(const Index &number, int64_t divisor, int64_t modulus) {
 
 void Index::add(const Term &term) {
   auto entry = terms.try_emplace(term.atom->text, Term{term.atom, 0}).first;
-  if ((entry->second.factor += term.factor) == 0)
+  entry->second.factor += term.factor;
+  if (entry->second.factor == 0)
     terms.erase(entry);
 }
 

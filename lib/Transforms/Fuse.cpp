@@ -164,10 +164,9 @@ void Fuser::findForks() {
 
 /// Whether `use` can read the packed `buffer` through `views`, the last first.
 bool Fuser::accepts(OpOperand &use, Value buffer, ArrayRef<Operation *> views) {
-  std::optional<Layout> layout = Layout::packed(shapeOf(buffer));
-  for (Operation *view : llvm::reverse(views))
-    if (!(layout = cast<ViewOpInterface>(view).getLayout(*layout)))
-      return false;
+  std::optional<Layout> layout = getLayoutThrough(views, shapeOf(buffer));
+  if (!layout)
+    return false;
   if (auto step = dyn_cast<StepOpInterface>(use.getOwner()))
     return step.acceptsStrides(use.getOperandNumber(), layout->strides, device);
   // A result is the whole of a buffer that the program writes, and no other is.

@@ -10,7 +10,7 @@ from torch.nn import functional as F  # noqa: N812
 import autochunk
 import random_graphs
 from benchmarks.measure import peak_bytes
-from support import Function, assert_matches, assert_within_limit, compile_tightly
+from support import Function, assert_matches, assert_same_step, assert_within_limit, compile_tightly
 
 #: Longer runs choose other seeds, such as AUTOCHUNK_TEST_SEEDS=100:5100.
 SEEDS = range(*map(int, os.environ.get("AUTOCHUNK_TEST_SEEDS", "0:12").split(":")))
@@ -24,6 +24,15 @@ def test_random_graph_at_a_random_limit(seed, device):
     fast = compile_tightly(model, (x,), limit=limit)
     assert_matches(fast(x), expected)
     assert_within_limit(fast, (x,), device)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_training_step_at_a_random_limit(seed, device):
+    model, x, limit = random_graphs.build(seed)
+    model, x = model.to(device, torch.float64).train(), x.to(device, torch.float64)
+    with torch.enable_grad():
+        args = [x.requires_grad_(seed % 2 == 0)]
+        assert_same_step(compile_tightly(model, args, limit=limit, training=True), model, args)
 
 
 def _block(inputs, outputs):

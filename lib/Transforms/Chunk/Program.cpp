@@ -59,13 +59,10 @@ bool Program::needsPacked(OpOperand &use) const {
   Shape loose(shapeOf(getStored(use.get())));
   for (int64_t &size : loose)
     size += size > 1;
-  std::optional<Layout> layout = Layout::packed(loose);
-  for (Operation *view : llvm::reverse(views))
-    if (!(layout = cast<ViewOpInterface>(view).getLayout(*layout)))
-      return true;
-  return !cast<StepOpInterface>(use.getOwner())
-              .acceptsStrides(use.getOperandNumber(), layout->strides,
-                              target.device);
+  std::optional<Layout> layout = getLayoutThrough(views, loose);
+  return !layout || !cast<StepOpInterface>(use.getOwner())
+                         .acceptsStrides(use.getOperandNumber(),
+                                         layout->strides, target.device);
 }
 
 void Program::addStep(StepOpInterface step) {

@@ -61,7 +61,8 @@ std::optional<Scores> Scores::match(Value value, Scores outer, int depth) {
   value = skipTransparent(value);
   if (!value.hasOneUse() || depth > kMaxDepth)
     return std::nullopt;
-  if ((outer.product = value.getDefiningOp<MatmulOp>()))
+  outer.product = value.getDefiningOp<MatmulOp>();
+  if (outer.product)
     return outer;
   auto map = value.getDefiningOp<MapOp>();
   if (!map)

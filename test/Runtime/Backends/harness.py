@@ -237,6 +237,9 @@ def filter_gradient(dtype, *args, output_type=None, accumulator=None, **options)
 
     problem = FilterGradient(forward.problem, DTYPES.index(output.dtype), added is not None)
     gradient = forward.output.normal_(std=(forward.output[..., 0].numel()) ** -0.5)
+    if options.get("tf32"):  # Values that TF32 holds: a short sum does not average out rounding.
+        for operand in (x, gradient):
+            operand.copy_(operand.half())
     return Call(problem, [x, gradient, added], output, reference)
 
 
