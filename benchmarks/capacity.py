@@ -62,9 +62,12 @@ def eager_fits(name: str, limit: int, size: int) -> bool:
 
 
 def plan_fits(name: str, limit: int, slowdown: float, size: int) -> bool:
+    # Some models ask about their device's autocast, which the meta device has none of.
+    model, inputs = Workload(name, size, "bf16").build("meta")
+    blanks = [torch.empty((), dtype=x.dtype).expand(x.shape) for x in inputs]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.mlir")
-        autochunk.export(*Workload(name, size, "bf16").build("meta"), path, weights=False)
+        autochunk.export(model.to_empty(device="cpu"), blanks, path, weights=False)
         flags = ["--target=cuda", f"--max-memory={limit}", "--no-weights", "--plan-only", "--json"]
         command = [str(_native.find("bin/autochunk-compile")), str(path), *flags]
         planner = subprocess.run(command, capture_output=True, text=True, check=False)

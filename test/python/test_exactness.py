@@ -30,6 +30,14 @@ def test_random_graph_at_a_random_limit(seed, device):
 def test_random_training_step_at_a_random_limit(seed, device):
     model, x, limit = random_graphs.build(seed)
     model, x = model.to(device, torch.float64).train(), x.to(device, torch.float64)
+
+    def pack_gradient(_, __, result):
+        result.register_hook(lambda gradient: gradient.clone(memory_format=torch.contiguous_format))
+
+    # PyTorch's own is wrong for a channels-last gradient with dimensions of size 1.
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._NormBase):
+            module.register_forward_hook(pack_gradient)
     with torch.enable_grad():
         args = [x.requires_grad_(seed % 2 == 0)]
         assert_same_step(compile_tightly(model, args, limit=limit, training=True), model, args)
