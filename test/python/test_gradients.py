@@ -134,10 +134,11 @@ CASES = {
         layers(
             *(nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(), nn.PReLU(4), nn.ELU(), nn.SiLU(), nn.Mish()),
             *(nn.GELU(), nn.GELU("tanh"), nn.Tanh(), nn.Sigmoid(), nn.Softplus(), nn.GLU(1)),
-            *(nn.Hardswish(), nn.Hardsigmoid()),
+            nn.Hardswish(),
         ),
         [IMAGE],
     ),
+    "hardsigmoid": lambda: (nn.Hardsigmoid(), [IMAGE]),
     "attention": lambda: (Function(attention), [(2, 4, 9, 8)] * 3),
     "transformer_layer": lambda: (nn.TransformerEncoderLayer(8, 2, 32, dropout=0), [(7, 3, 8)]),
     "indexing": lambda: (Function(indexing, table=nn.Embedding(6, 8, padding_idx=1)), [IMAGE]),

@@ -60,6 +60,13 @@ def convolution_backward(
     return g.move_dim(of_input, -1, 1), g.move_dim(of_kernel, -1, 1), of_bias
 
 
+@lowers("hardsigmoid_backward")
+def hardsigmoid_backward(_: Result, gradient: Value, x: Value) -> Value:
+    """PyTorch's kernels round the slope to f32 in every type, unlike its decomposition."""
+    slope = torch.tensor(1 / 6, dtype=torch.float32, device="cpu").item()
+    return g.apply("select", g.apply("abs", x) < 3, gradient * slope, 0)
+
+
 def _place(piece: Value, dim: int, start: int, size: int) -> Value:
     """`piece` from `start` on, among zeros, in a dimension of `size`."""
     before, after = max(start, 0), max(size - start - piece.shape[dim], 0)
