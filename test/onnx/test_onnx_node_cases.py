@@ -62,7 +62,7 @@ def batches():
             yield pytest.param(cases[start : start + BATCH], id=f"opset{opsets}-{start}")
 
 
-@pytest.mark.parametrize("cases", batches())
+@pytest.mark.parametrize("cases", list(batches()))
 def test_claimed_cases_pass(cases):
     inputs = [x for case in cases for x in arrays(case.data_sets[0][0])]
     model = side_by_side({case.name: case.model for case in cases})

@@ -15,6 +15,7 @@ import autochunk
 import unet
 from autochunk import _native
 from autochunk._frontend.capture import capture, example_call
+from autochunk._frontend.joint import capture_step
 from support import Function, convnet
 
 
@@ -162,9 +163,10 @@ def test_a_refusal_leaves_the_earlier_file(model, args, error, message, tmp_path
     ("flatten", "survives"),
     [(lambda y: y.view(2, -1), False), (lambda y: y.view(2, 2, -1), True), (torch.flatten, True)],
 )
-def test_knows_whether_filters_can_be_restrided(flatten, survives):
+@pytest.mark.parametrize("capture", [capture, capture_step])
+def test_knows_whether_filters_can_be_restrided(flatten, survives, capture):
     model, x = convnet()
     model.append(Function(flatten))
     graph = capture(model, example_call(model, x, None))
     assert graph.filters == ["0.weight", "3.weight"]
-    assert graph.survives_channels_last() == survives
+    assert graph.survives_channels_last(graph.filters) == survives

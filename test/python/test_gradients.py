@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.nn import functional as f
 
@@ -55,6 +56,8 @@ def indexing(self, x):
         x[1:, :, 2:9:3].flip(1),
         torch.cat([x, x.roll(2, 3)], 1).chunk(3, 1)[1],
         x.cumsum(2),
+        f.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1),  # It restrides a channels-last result.
+        (x * 2).as_strided((4, 5), (1, 7), 3),
         x.max(1).values,
     ]
 
@@ -143,6 +146,17 @@ CASES = {
     "transformer_layer": lambda: (nn.TransformerEncoderLayer(8, 2, 32, dropout=0), [(7, 3, 8)]),
     "indexing": lambda: (Function(indexing, table=nn.Embedding(6, 8, padding_idx=1)), [IMAGE]),
     "autograd_controls": lambda: (Function(autograd_controls), [(3, 5)]),
+    "weight_norm": lambda: (
+        layers(*(nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 4, 2), dim=d) for d in (0, 2))),
+        [(2, 3, 5)],
+    ),
+    "checkpoint": lambda: (
+        Function(
+            lambda x: torch.utils.checkpoint.checkpoint(torch.sin, x.exp(), use_reentrant=False)
+        ),
+        [(3, 5)],
+    ),
+    "lstm": lambda: (nn.LSTM(3, 4), [(5, 2, 3)]),
     "spectral_norm": lambda: (nn.utils.parametrizations.spectral_norm(nn.Linear(5, 7)), [(3, 5)]),
 }
 

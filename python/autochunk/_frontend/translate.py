@@ -133,6 +133,10 @@ class Translator:
         args, kwargs = arguments
         if op._opname == "as_strided":
             args, kwargs = _over_storage(args, examples[0][0], first), {}
+        if op._opname == "as_strided_scatter":
+            base = examples[0][0]
+            if base.storage_offset() or not base.is_contiguous():
+                raise UnsupportedError("it writes into a view")
         device = first.device.type
         autocast = is_autocast_available(device) and torch.is_autocast_enabled(device)
         if _OF_ONE_TYPE.fullmatch(op._opname) and not autocast:

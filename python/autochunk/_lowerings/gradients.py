@@ -67,6 +67,16 @@ def hardsigmoid_backward(_: Result, gradient: Value, x: Value) -> Value:
     return g.apply("select", g.apply("abs", x) < 3, gradient * slope, 0)
 
 
+@lowers("_weight_norm_interface_backward")
+def weight_norm_backward(
+    _: Result, gradient: Value, direction: Value, length: Value, norms: Value, dim: int
+) -> tuple[Value, Value]:
+    gradient, direction, length = map(g.widen, (gradient, direction, length))
+    others = [d for d in range(direction.rank) if d != dim % direction.rank]
+    of_length = g.reduce("sum", gradient * direction, others) / norms
+    return (gradient - direction * of_length / norms) * length / norms, of_length
+
+
 def _place(piece: Value, dim: int, start: int, size: int) -> Value:
     """`piece` from `start` on, among zeros, in a dimension of `size`."""
     before, after = max(start, 0), max(size - start - piece.shape[dim], 0)

@@ -97,10 +97,31 @@ def as_strided(
     out: Result, storage: Value, _: object, strides: Sequence[int], offset: int
 ) -> Value:
     """The translator passes the elements in memory order, and an offset into those."""
+    return g.gather(storage, [_addresses(out.shape, strides, offset)], [-1], out.shape)
+
+
+def _addresses(shape: g.Shape, strides: Sequence[int], offset: int) -> Value:
     positions = g.splat(offset, torch.int64)
     for dim, stride in enumerate(strides):
-        positions += g.iota(out.shape[dim], dim, out.rank) * stride
-    return g.gather(storage, [positions], [-1], out.shape)
+        positions += g.iota(shape[dim], dim, len(shape)) * stride
+    return positions
+
+
+@lowers("as_strided_scatter")
+def as_strided_scatter(
+    _: Result,
+    x: Value,
+    updates: Value,
+    shape: g.Shape,
+    strides: Sequence[int],
+    offset: int | None = None,
+) -> Value:
+    """The translator has checked that `x` lies in memory in row-major order."""
+    x, positions, updates = (
+        g.reshape(v, [math.prod(v.shape)])
+        for v in (x, _addresses(shape, strides, offset or 0), updates)
+    )
+    return scatter(None, x, 0, positions, updates)
 
 
 def _corner(x: Value, shape: g.Shape) -> Value:
