@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from autochunk._frontend.capture import Differentiation
 from autochunk._module import Variant
 from autochunk._runtime import Program, pointers_to
+from autochunk.errors import AutoChunkError
 
 
 class SpareArena:
@@ -134,8 +134,9 @@ class _Step(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # Or a gradient penalty would pass for a constant.
+            raise AutoChunkError("create_graph=True: a compiled model has no second derivative")
         saved = ctx.saved_tensors  # Fails if one has changed.
         arena, ctx.arena = ctx.arena, None
         return None, None, *ctx.variant.backward(saved, arena, gradients)

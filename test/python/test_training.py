@@ -229,8 +229,11 @@ def test_what_cannot_be_trained_is_refused(tmp_path):
         autochunk.compile(Function(lambda x: x.mul_(2) + 1), (x * 1,), training=True)
     with pytest.raises(autochunk.UnsupportedOpError, match=r"test_training\.py"):
         autochunk.compile(Function(lambda x: torch.fft.fft(x).abs()), (x,), training=True)
+    fast = autochunk.compile(Function(torch.sin), (x,), training=True)
     with pytest.raises(autochunk.AutoChunkError, match="cannot be saved"):
-        autochunk.compile(Function(torch.sin), (x,), training=True).save(tmp_path / "model")
+        fast.save(tmp_path / "model")
+    with pytest.raises(autochunk.AutoChunkError, match="no second derivative"):
+        torch.autograd.grad(fast(x).sum(), x, create_graph=True)
 
 
 def test_an_exported_step_runs_in_the_tools(device, tmp_path):
@@ -238,7 +241,9 @@ def test_an_exported_step_runs_in_the_tools(device, tmp_path):
     autochunk.export(model, (images,), tmp_path / "step.mlir", training=True)
     flags = [f"--device={device}", "--max-memory=60%", "--compare", "--json"]
     command = [_native.find("bin/autochunk-run"), tmp_path / "step.mlir", *flags]
-    assert json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    figures = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    assert figures["passed"]
+    assert len(figures["checks"]) == 1 + len(model.state_dict())
 
 
 def test_distributed_data_parallel_on_two_ranks(tmp_path):
