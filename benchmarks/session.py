@@ -197,7 +197,6 @@ class Session:
             "planned_bytes": report.peak_bytes,
             "estimated_ms": report.seconds * 1e3,
             "flops": report.flops,
-            "recomputed_modules": len(report.recomputed),
             "output_bytes": report.output_bytes,
             "regions": len(report.regions),
             "compile_seconds": self._compile_seconds[limit, True],

@@ -185,6 +185,14 @@ def iota(size: int, dim: int = 0, rank: int = 1) -> Value:
     return _source(f"iota dim {dim}", resized((1,) * rank, dim, size), torch.int64)
 
 
+def addresses(shape: Shape, strides: Sequence[int], offset: int) -> Value:
+    """Where each element lies, in memory with these strides."""
+    positions = splat(offset, torch.int64)
+    for dim, stride in enumerate(strides):
+        positions += iota(shape[dim], dim, len(shape)) * stride
+    return positions
+
+
 # Arithmetic
 
 

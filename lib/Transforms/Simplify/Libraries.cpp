@@ -2,9 +2,12 @@
 
 #include "Rewrites.h"
 
+#include "autochunk/Runtime/Cuda/Workspaces.h"
+
 using namespace mlir;
 using namespace autochunk;
 using namespace autochunk::graph;
+using rt::cuda::kVectorBytes;
 
 /// Pads each spatial dimension with zeros, or crops it by a negative amount.
 static Value padOrCrop(Value input, ArrayRef<int64_t> low,
@@ -61,9 +64,6 @@ static Value absorbZeroPadding(ConvOp op, GraphBuilder &b) {
     return {};
   return cloneConv(op, pad.getInput(), low, high, b);
 }
-
-/// Tensor cores read channels in multiples of this.
-constexpr int64_t kVectorBytes = 16;
 
 static Value padChannels(Value input, GraphBuilder &b) {
   Shape none(rankOf(input), 0), after = none;

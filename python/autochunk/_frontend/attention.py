@@ -38,17 +38,7 @@ def _written_out(
     return functional.dropout(weights.to(value.dtype), dropout) @ value
 
 
-@torch.library.custom_op("autochunk::attention", mutates_args=())
-def _fused(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout: float,
-    causal: bool,
-    scale: float | None,
-) -> Tensor:
-    return _written_out(query, key, value, mask, dropout, causal, scale)
+_fused = torch.library.custom_op("autochunk::attention", _written_out, mutates_args=())
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

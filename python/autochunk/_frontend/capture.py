@@ -33,7 +33,7 @@ from autochunk._structure import Call, Structure
 from autochunk.errors import AutoChunkError, UnsupportedOpError
 
 #: The most elements that a tensor made inside `forward` may have to be written in the text.
-TABLE_LIMIT = 256
+_TABLE_LIMIT = 256
 
 #: An input's position, or a weight's key.
 Source: TypeAlias = int | str
@@ -110,7 +110,7 @@ def example_call(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) 
     return Call.of(parameter_names(model), args, kwargs or {})
 
 
-def held_tensor(model: nn.Module, path: str) -> Tensor | None:
+def _held_tensor(model: nn.Module, path: str) -> Tensor | None:
     owner, _, name = path.rpartition(".")
     try:
         held = getattr(model.get_submodule(owner), name)
@@ -148,6 +148,13 @@ def declare_inputs(model: nn.Module, call: Call) -> dict[str, Value]:
     return named(names, (g.argument(x.shape, x.dtype) for x in call.tensors))
 
 
+def is_table(node: fx.Node, tensor: Tensor) -> bool:
+    """Whether the tensor that `node` brings is written in the text, and is no weight."""
+    # Only a literal such as `torch.tensor([1, 2])` is sure never to change.
+    is_literal = any("lift_fresh" in str(user.target) for user in node.users)
+    return is_literal and tensor.numel() <= _TABLE_LIMIT and tensor.dtype in g.ELEMENT_TYPES
+
+
 def _placeholders(
     model: nn.Module, program: ExportedProgram, inputs: Iterator[Value]
 ) -> tuple[list[Value | None], dict[Value, tuple[str, Tensor]]]:
@@ -160,13 +167,11 @@ def _placeholders(
             values.append(next(inputs))
             continue
         key = weight_key(spec.target)
-        held = held_tensor(model, key)
+        held = _held_tensor(model, key)
         tensor = program.constants.get(str(spec.target)) if held is None else held
-        # Only a literal such as `torch.tensor([1, 2])` is sure never to change.
-        is_literal = any("lift_fresh" in str(user.target) for user in node.users)
         if not isinstance(tensor, Tensor):
             values.append(None)
-        elif is_literal and tensor.numel() <= TABLE_LIMIT and tensor.dtype in g.ELEMENT_TYPES:
+        elif is_table(node, tensor):
             values.append(g.table(tensor))
         else:
             values.append(value := g.weight(key, tensor.shape, tensor.dtype))
@@ -241,7 +246,7 @@ def assemble(
             "register it as a buffer and change it in place, as with copy_()"
         )
     used |= {key: tensor for key, tensor in sources.values() if key in updates}
-    weights = {key: x for key, x in used.items() if held_tensor(model, key) is x}
+    weights = {key: x for key, x in used.items() if _held_tensor(model, key) is x}
     constants = {key: x for key, x in used.items() if key not in weights}
     kernels = (op.operands[1] for op in needed if op.assembly.startswith("graph.conv"))
     convolved = {sources[x][0] for kernel in kernels for x in kernel.operands if x in sources}

@@ -25,12 +25,12 @@ from torch.overrides import TorchFunctionMode
 from autochunk import _graph as g
 from autochunk._frontend import attention
 from autochunk._frontend.capture import (
-    TABLE_LIMIT,
     Capture,
     Differentiation,
     Source,
     assemble,
     declare_inputs,
+    is_table,
     named,
     without_collection,
 )
@@ -139,12 +139,9 @@ def _lift_constants(graph: fx.GraphModule) -> dict[Value, tuple[str, Tensor]]:
                 f"the model uses a tensor of shape {list(tensor.shape)} that requires a gradient, "
                 "but is neither an input nor a parameter"
             )
-        is_literal = any("lift_fresh" in str(user.target) for user in node.users)
-        if not is_literal or tensor.numel() > TABLE_LIMIT:
-            sources[value := g.weight(node.target, tensor.shape, tensor.dtype)] = (
-                node.target,
-                tensor,
-            )
+        if not is_table(node, tensor):
+            value = g.weight(node.target, tensor.shape, tensor.dtype)
+            sources[value] = node.target, tensor
             setattr(graph, node.target, value)
     return sources
 
@@ -223,11 +220,13 @@ def _add_gradients(
     )
     function.gradient_arguments = set(tangents.values())
 
-    for key, value in gradients.items():
-        name = f"grad.{input_names[key] if isinstance(key, int) else key}"
-        while name in capture.outputs:
-            name += "_"
-        capture.outputs[name] = g.move_dim(value, 1, -1) if key in capture.filters else value
+    names = [f"grad.{input_names[key] if isinstance(key, int) else key}" for key in gradients]
+    results = [
+        g.move_dim(x, 1, -1) if key in capture.filters else x for key, x in gradients.items()
+    ]
+    capture.outputs = named([*output_names, *names], [*capture.outputs.values(), *results])
+    added = list(capture.outputs)[len(output_names) :]
+    for name, (key, value) in zip(added, gradients.items(), strict=True):
         function.append(capture.outputs[name], function.locate(value))
         function.gradient_results[name] = "input" if isinstance(key, int) else "weight"
     remembered = [key for key in capture.updates if values[key] in needed]

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from functools import partial
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -100,7 +101,7 @@ def _padding_backward(
             else:
                 total = g.reduce("sum", border, [dim])
                 terms.append(_place(total, dim, 0 if is_first else size - 1, size))
-        gradient = _total(iter(terms))
+        gradient = _total(terms)
     return gradient
 
 
@@ -166,12 +167,12 @@ def _avg_pool_backward(
         if taps % stride:  # The earliest window ends before some elements.
             phase = (g.iota(x.shape[dim], dim, x.rank) + low) % stride
             last = g.apply("select", phase < taps % stride, last, 0)
-        gradient = _total(iter([*terms, last]))
+        gradient = _total([*terms, last])
     return gradient
 
 
-def _total(terms: Iterator[Value]) -> Value:
-    return sum(terms, start=next(terms))
+def _total(terms: Iterable[Value]) -> Value:
+    return reduce(operator.add, terms)
 
 
 # Resampling, which is linear and works on one dimension at a time.

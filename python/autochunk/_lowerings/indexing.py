@@ -97,14 +97,7 @@ def as_strided(
     out: Result, storage: Value, _: object, strides: Sequence[int], offset: int
 ) -> Value:
     """The translator passes the elements in memory order, and an offset into those."""
-    return g.gather(storage, [_addresses(out.shape, strides, offset)], [-1], out.shape)
-
-
-def _addresses(shape: g.Shape, strides: Sequence[int], offset: int) -> Value:
-    positions = g.splat(offset, torch.int64)
-    for dim, stride in enumerate(strides):
-        positions += g.iota(shape[dim], dim, len(shape)) * stride
-    return positions
+    return g.gather(storage, [g.addresses(out.shape, strides, offset)], [-1], out.shape)
 
 
 @lowers("as_strided_scatter")
@@ -119,7 +112,7 @@ def as_strided_scatter(
     """The translator has checked that `x` lies in memory in row-major order."""
     x, positions, updates = (
         g.reshape(v, [math.prod(v.shape)])
-        for v in (x, _addresses(shape, strides, offset or 0), updates)
+        for v in (x, g.addresses(shape, strides, offset or 0), updates)
     )
     return scatter(None, x, 0, positions, updates)
 

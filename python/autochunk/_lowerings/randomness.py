@@ -29,13 +29,10 @@ class Randomness:
 
     def _draw(self, shape: g.Shape, dtype: torch.dtype = torch.float32) -> Value:
         """Uniform in [0, 1), on the grid that `dtype` has just below 1."""
-        position = g.splat(self._drawn, torch.int64)
-        for dim, size in enumerate(shape):
-            position += g.iota(size, dim, len(shape)) * math.prod(shape[dim + 1 :])
+        strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+        position = g.cast(g.addresses(shape, strides, self._drawn), torch.uint64)
         self._drawn += math.prod(shape)
-        state = g.cast(position, torch.uint64) * 0x9E3779B97F4A7C15 + g.cast(
-            self.seed, torch.uint64
-        )
+        state = position * 0x9E3779B97F4A7C15 + g.cast(self.seed, torch.uint64)
         state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
         state = (state ^ (state >> 27)) * 0x94D049BB133111EB
         digits: int = 1 - round(math.log2(torch.finfo(dtype).eps))
