@@ -126,8 +126,62 @@ def mixing(rng, x):
     return Function(attend if x[0, 0].numel() < 1000 and rng.random() < 0.5 else gram)
 
 
+def _on_tokens(function, **members):
+    """Applies `function` with the positions as a sequence, and the channels as its features."""
+
+    def forward(self, y):
+        return function(self, y.flatten(2).mT).mT.unflatten(2, y.shape[2:])
+
+    return Function(forward, **members)
+
+
+def feed_forward(rng, x):
+    def forward(self, tokens):
+        value, gate = self.up(self.norm(tokens)).chunk(2, -1)
+        return tokens + self.down(value * F.gelu(gate))
+
+    size, width = x.shape[1], rng.choice((7, 32, 61))
+    if size < 8:  # A spread of so few values is too sensitive to rounding.
+        return None
+    norm = rng.choice((nn.LayerNorm, nn.RMSNorm))(size, eps=1e-5)
+    return _on_tokens(
+        forward, norm=norm, up=nn.Linear(size, 2 * width), down=nn.Linear(width, size)
+    )
+
+
+def attention(rng, x):
+    heads, size, length = rng.choice((1, 2, 5)), rng.choice((3, 8, 16)), x[0, 0].numel()
+    if length > 1000:
+        return None
+    mask = rng.choice((None, None, torch.randn(heads, 1, length), torch.rand(length, length) < 0.7))
+    causal = mask is None and rng.random() < 0.5
+
+    def forward(self, tokens):
+        q, k, v = self.project(tokens).unflatten(2, (3, heads, size)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, self.mask, is_causal=causal)
+        return tokens + self.merge(mixed.transpose(1, 2).flatten(2))
+
+    return _on_tokens(
+        forward,
+        project=nn.Linear(x.shape[1], 3 * heads * size),
+        merge=nn.Linear(heads * size, x.shape[1]),
+        mask=mask if mask is None else nn.Buffer(mask),
+    )
+
+
+def lines(rng, x):
+    dim = rng.randrange(1, x.dim())
+    if rng.random() < 0.5:
+        return Function(lambda y: y.cumsum(dim) / y.shape[dim])
+    index = nn.Buffer(torch.randint(x.shape[dim], (rng.choice((2, 13, x.shape[dim])),)))
+    return Function(lambda self, y: y.index_select(dim, self.index), index=index)
+
+
 def rearrange(rng, x):
-    functions = (lambda y: y.mT, lambda y: y.flip(2), lambda y: y[..., 1:], lambda y: y[:, :, ::2])
+    functions = (
+        *(lambda y: y.mT, lambda y: y.flip(2), lambda y: y.roll(3, -1)),
+        *(lambda y: y[..., 1:], lambda y: y[:, :, ::2]),
+    )
     return Function(rng.choice(functions))
 
 
@@ -146,7 +200,7 @@ def fork(rng, x):
 
 MAKERS = (
     *(conv, conv, causal_conv, transposed_conv, pool, resize, pixel_shuffle, norm, norm),
-    *(activation, reduction, mixing, rearrange, fork, fork),
+    *(activation, reduction, mixing, feed_forward, attention, lines, rearrange, fork, fork),
 )
 
 
@@ -167,7 +221,10 @@ def chain(rng, x, length, makers=MAKERS):
 
 
 def build(seed):
-    """A model that widens its input and narrows it again, that input, and a limit."""
+    """A model that widens its input and narrows it again, that input, and a limit.
+
+    One model in three has a second output, which is taken from between two layers.
+    """
     rng = random.Random(seed)
     torch.manual_seed(seed)
     rank = rng.choice((1, 2, 2, 2, 3))
@@ -176,4 +233,14 @@ def build(seed):
     body = chain(rng, stem(x), rng.randint(3, 7))
     y = body(stem(x))
     head = _layer("Conv", y)(y.shape[1], 2, 1)
-    return nn.Sequential(stem, body, head).eval(), x, f"{rng.randint(5, 80)}%"
+    tap = rng.randrange(3 * len(body))
+
+    def forward(self, y):
+        y, taps = self.stem(y), []
+        for layer in self.body:
+            y = layer(y)
+            taps.append(y[:, :1].sin())
+        return self.head(y), *taps[tap : tap + 1]
+
+    model = Function(forward, stem=stem, body=body, head=head)
+    return model.eval(), x, f"{rng.randint(5, 80)}%"
