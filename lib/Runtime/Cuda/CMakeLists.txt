@@ -42,6 +42,7 @@ autochunk_add_backend(
   Solver.cpp
   Windows.cpp
   Kernels/Delay.cu
+  Kernels/Depthwise.cu
   Kernels/Epilogue.cu
   Kernels/FilterGradient.cu
   Kernels/ImplicitGemm.cu

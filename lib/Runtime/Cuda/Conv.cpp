@@ -146,9 +146,16 @@ void enterEngines(Contest<ConvOperands> &contest, Solver &solver,
     limits.requireTensorCores = false;
   }
   enter("any-", Quick);
-  contest.enter("implicit", [&solver, p](const ConvOperands &o, Workspace) {
-    check(launchImplicitGemm(p, o, solver.getStream()), "convolve");
-  });
+  auto enterKernel = [&](const char *name, auto launch) {
+    contest.enter(name, [=, &solver](const ConvOperands &o, Workspace) {
+      check(launch(p, o, solver.getStream()), "convolve");
+    });
+  };
+  if (p.groups == p.inChannels &&
+      product(p.window, p.rank) <= kMaxDepthwiseTaps)
+    enterKernel("depthwise", launchDepthwise);
+  else
+    enterKernel("implicit", launchImplicitGemm);
 }
 
 void convolveWhole(Solver &solver, const ConvProblem &p, const ConvOperands &o,

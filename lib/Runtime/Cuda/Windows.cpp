@@ -40,8 +40,14 @@ void forEachPart(const ConvProblem &p, const PartVisitor &visit) {
   int64_t inImage = p.input[0] * inRow, outImage = p.output[0] * outRow;
   int64_t count = p.batch > 1 ? p.batch : p.output[0];
   int64_t bytes = p.batch * std::max(inImage, outImage) * byteWidth(p.type);
-  if (bytes <= kMaxTensorBytes || count == 1)
+  if (bytes <= kMaxTensorBytes || count == 1) {
+    for (int i = 0; i < p.rank; ++i)
+      if (p.input[i] + p.padLow[i] + p.padHigh[i] > INT32_MAX)
+        throw Error(AUTOCHUNK_INVALID_ARGUMENT,
+                    "only the first spatial dimension of a convolution can "
+                    "have 2^31 positions or more");
     return visit(simplify(p), 0, 0);
+  }
 
   for (auto [begin, end] :
        {std::pair(int64_t{0}, count / 2), std::pair(count / 2, count)}) {

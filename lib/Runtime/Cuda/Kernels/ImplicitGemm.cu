@@ -9,6 +9,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Geometry.cuh"
 #include "TensorCores.cuh"
 
 namespace autochunk::rt::cuda {
@@ -22,16 +23,6 @@ constexpr int kBands = 2, kGroups = 4;
 constexpr int kAcross = 8, kDown = kThreads / kAcross;
 constexpr int kSharedBytes =
     2 * (kPixels + kChannels) * (kAcross + 1) * kVectorBytes;
-
-/// A ConvProblem of rank 3, in which channels count one group's.
-struct Geometry {
-  int64_t pixels, inPitch, outPitch;
-  int inChannels, outChannels, groups, depth;
-  int input[3], output[3], window[3], strides[3], dilations[3], padding[3];
-  Activation activation;
-  /// The bytes, up to a vector's, in which a patch can be read.
-  int alignment;
-};
 
 /// Copies one thread's share of each tile: a column of vectors.
 template <typename T>
@@ -207,28 +198,6 @@ __global__ void __launch_bounds__(kThreads, 2)
     finish(firstPixel + top + row, firstChannel + left + column, a);
     finish(firstPixel + top + row, firstChannel + left + column + 1, b);
   });
-}
-
-Geometry getGeometry(const ConvProblem &p, const ConvOperands &o) {
-  Geometry g{p.batch, p.inChannels, p.outChannels};
-  g.groups = p.groups;
-  g.depth = g.inChannels = p.inChannels / p.groups;
-  g.outChannels = p.outChannels / p.groups;
-  for (int i = 0; i < 3; ++i) {
-    bool real = i < p.rank;
-    g.input[i] = real ? p.input[i] : 1;
-    g.output[i] = real ? p.output[i] : 1;
-    g.window[i] = real ? p.window[i] : 1;
-    g.strides[i] = real ? p.strides[i] : 1;
-    g.dilations[i] = real ? p.dilations[i] : 1;
-    g.padding[i] = real ? p.padLow[i] : 0;
-    g.pixels *= g.output[i];
-    g.depth *= g.window[i];
-  }
-  g.activation = p.activation;
-  g.alignment =
-      commonAlignment(o.input, o.filter, g.inChannels * byteWidth(p.type));
-  return g;
 }
 
 } // namespace

@@ -40,6 +40,12 @@ cudaError_t launchEpilogue(const Epilogue &, cudaStream_t);
 cudaError_t launchImplicitGemm(const ConvProblem &, const ConvOperands &,
                                cudaStream_t);
 
+constexpr int64_t kMaxDepthwiseTaps = 192;
+
+/// Likewise, for one input channel to a group and a window within that size.
+cudaError_t launchDepthwise(const ConvProblem &, const ConvOperands &,
+                            cudaStream_t);
+
 /// Solves any problem, in a workspace of at least `partialSumBytes`. Here and
 /// below, the accumulator counts unless it is null.
 cudaError_t launchFilterGradient(const FilterGradientProblem &,
