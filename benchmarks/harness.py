@@ -77,6 +77,9 @@ class Settings:
     exact: str
     profile: bool
     timeout: float
+    #: Whether first calls, which load and choose kernels, are made side by side. That saves
+    #: minutes on many small models, but hides what they take from the driver.
+    starts_together: bool = False
 
     @staticmethod
     def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -136,8 +139,10 @@ class Harness:
                 worker = Worker(self._settings.timeout, Session, *arguments)
                 self._workers[workload, for_torch] = stack.enter_context(contextlib.closing(worker))
             self._build_models()
+            self._start_together("start_eager", lambda _: ())
             self._measure_pytorch()
             self._compile()
+            self._start_together("start_autochunk", lambda w: map(self._limit, self._ours(w)))
             self._measure_compiled()
         self._announce("done")
         return {case: self._results[case] for case in self._cases}
@@ -176,6 +181,12 @@ class Harness:
 
         self._announce(f"building {len(self._workloads)} workloads")
         self._side_by_side([functools.partial(describe, k[0], w) for k, w in self._workers.items()])
+
+    def _start_together(self, method: str, of: Callable[[Workload], Iterable[object]]) -> None:
+        if self._settings.starts_together:
+            self._announce("warming up")
+            calls = ((self._workers[w, False].call, method, *of(w)) for w in self._workloads)
+            self._side_by_side([functools.partial(*call) for call in calls])
 
     def _measure_pytorch(self) -> None:
         self._announce("measuring PyTorch")

@@ -126,6 +126,9 @@ class Session:
         errors = map(measure.relative_error, _parts(result), self._reference or ())
         return dict(zip(("error", "gradient_error"), errors, strict=False))
 
+    def start_eager(self) -> None:
+        measure.as_step(*self._example, self._workload.training)()
+
     def measure_eager(self) -> dict[str, Any]:
         """Comes before `compile_limits`, which makes the model's filters channels-last."""
         return self._measure(*self._example)
@@ -185,6 +188,11 @@ class Session:
         if failure := self._failures.get((limit, tf32)):
             raise failure
         return self._compiled[limit, tf32]
+
+    def start_autochunk(self, *limits: MemoryLimit) -> None:
+        for limit in limits:
+            with contextlib.suppress(MemoryLimitError):
+                measure.as_step(self._autochunk(limit), self._example[1], self._workload.training)()
 
     def measure_autochunk(self, limit: MemoryLimit) -> dict[str, Any]:
         try:

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-CONTEXT = multiprocessing.get_context("spawn")
+# Importing these takes seconds, and leaves CUDA untouched.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["benchmarks.session", "torchvision"])
 
 
 class WorkerError(Exception):

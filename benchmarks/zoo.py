@@ -173,7 +173,7 @@ def main() -> int:
             distributed.broadcast_object_list(shared)
         workloads, rendezvous = shared
         method = Method(options.device, options.warmup, options.steps, rendezvous)
-        settings = Settings(method, options.output, "none", False, options.timeout)
+        settings = Settings(method, options.output, "none", False, options.timeout, True)
         for done in range(0, len(workloads), options.jobs):
             print(f"{done} of {len(workloads)} workloads are done", file=sys.stderr, flush=True)
             _measure(workloads[done : done + options.jobs], settings, options.share, tables)
