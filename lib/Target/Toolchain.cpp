@@ -75,9 +75,9 @@ void Toolchain::setUpCpu(const std::string &arch) {
       target.cpuFeatures.push_back(feature);
   }
 
-  command.insert(command.end(),
-                 {"-fopenmp", "-fno-math-errno", "-fno-trapping-math",
-                  "-fwrapv", "-fPIC", "-fvisibility=hidden"});
+  command.insert(command.end(), {"-fopenmp", "-ffp-contract=off",
+                                 "-fno-math-errno", "-fno-trapping-math",
+                                 "-fwrapv", "-fPIC", "-fvisibility=hidden"});
   if (macros.find(" __x86_64__ ") != std::string::npos)
     libraries.emplace_back("-lmvec");
   libraries.emplace_back("-lm");
@@ -124,8 +124,9 @@ void Toolchain::setUpCuda(const std::string &arch, int deviceIndex) {
   // This form of -arch embeds PTX too, for newer GPUs.
   command.insert(command.end(),
                  {"-arch=sm_" + std::to_string(target.computeCapability),
-                  "--split-compile=0", "--expt-relaxed-constexpr",
-                  "-cudart=static", "-Xcompiler=-fPIC,-fvisibility=hidden"});
+                  "--fmad=false", "--split-compile=0",
+                  "--expt-relaxed-constexpr", "-cudart=static",
+                  "-Xcompiler=-fPIC,-fvisibility=hidden"});
 }
 
 std::string Toolchain::run(Command arguments, const rt::Path &folder) const {

@@ -83,6 +83,7 @@ public:
     for (Operation &op : body)
       if (goesInKernel(&op))
         decide(&op);
+    roundForks();
     for (Operation &op : llvm::make_early_inc_range(body))
       if (stored.contains(&op))
         formKernel(&op);
@@ -97,6 +98,7 @@ private:
   void storeFor(OpOperand &use);
   void storeIfReread(Operation *op, Value operand);
   void decide(Operation *op);
+  void roundForks();
   void formKernel(Operation *root);
   void repeatGenerators();
 
@@ -244,9 +246,18 @@ void Fuser::storeIfReread(Operation *op, Value operand) {
                   (shapeOf(operand).back() == 1 && shapeOf(result).back() != 1);
   Expression expression = getExpression(operand);
   bool isTable = sizeOf(result) >= kTableRereads * sizeOf(operand);
-  if (isPerRow ? expression.arithmetic > kCheapPerRow
-               : expression.arithmetic > 0 || (isTable && expression.scatters))
+  if (isPerRow
+          ? expression.arithmetic > kCheapPerRow
+          : expression.arithmetic > 0 || (isTable && expression.scatters)) {
+    // A half type is widened as cheaply when it is read.
+    auto cast = operand.getDefiningOp<CastOp>();
+    if (cast && isHalf(elementOf(cast.getInput())) &&
+        isInlined(cast.getInput())) {
+      expressions.erase(operand);
+      operand = cast.getInput();
+    }
     stored.insert(operand.getDefiningOp());
+  }
 }
 
 void Fuser::decide(Operation *op) {
@@ -279,6 +290,23 @@ void Fuser::decide(Operation *op) {
   if (4 * bytes > 5 * bytesOf(value) ||
       expression.arithmetic > kMaxRepeatedArithmetic)
     stored.insert(op);
+}
+
+/// Kernels keep half types in f32. One that several compute is rounded as if it
+/// were stored, or it would not equal its own stored maximum.
+void Fuser::roundForks() {
+  for (Operation &op : body) {
+    if (!forks.contains(&op) || stored.contains(&op) || isa<CastOp>(op))
+      continue;
+    Value value = op.getResult(0);
+    if (!isHalf(elementOf(value)) || getExpression(value).arithmetic == 0)
+      continue;
+    OpBuilder builder(op.getNextNode());
+    GraphBuilder b(builder, op.getLoc());
+    Value wide = b.cast(value, builder.getF32Type());
+    value.replaceAllUsesExcept(b.cast(wide, elementOf(value)),
+                               wide.getDefiningOp());
+  }
 }
 
 void Fuser::formKernel(Operation *root) {

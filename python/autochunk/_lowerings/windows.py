@@ -99,7 +99,7 @@ def _avg_pool(
     divisor: int | None = None,
 ) -> Value:
     window, strides, padding = (per_dim(s, rank) for s in (window, strides or window, padding))
-    total = g.pool("sum", x, out.shape, window, strides, [1] * rank, padding)
+    total = g.pool("sum", g.widen(x), out.shape, window, strides, [1] * rank, padding)
     return total / (divisor or count_taps(x, out.shape, window, strides, padding, count_padding))
 
 

@@ -42,3 +42,16 @@ func.func @main(%x: tensor<4x8xf32>) -> tensor<8x8xf32> {
 func.func @main(%x: tensor<4xf32>) -> (tensor<4xf32>, tensor<4xf32>) {
   return %x, %x : tensor<4xf32>, tensor<4xf32>
 }
+
+// -----
+
+// What a window reads many times is stored, in its narrower type.
+// CHECK-LABEL: @main
+// CHECK: %[[E:.*]] = graph.kernel(%arg0) : (tensor<9xf16>) -> tensor<9xf16>
+// CHECK: graph.kernel(%[[E]]) : (tensor<9xf16>) -> tensor<7xf32>
+func.func @main(%x: tensor<9xf16>) -> tensor<7xf32> {
+  %0 = graph.map exp %x : (tensor<9xf16>) -> tensor<9xf16>
+  %1 = graph.cast %0 : (tensor<9xf16>) -> tensor<9xf32>
+  %2 = graph.pool sum %1 window [3] strides [1] dilations [1] low [0] : (tensor<9xf32>) -> tensor<7xf32>
+  return %2 : tensor<7xf32>
+}

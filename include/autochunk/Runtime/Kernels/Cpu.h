@@ -29,15 +29,6 @@ __attribute__((simd("notinbranch"))) float erff(float) noexcept;
 
 namespace autochunk::kernels {
 
-namespace libm {
-/// A product that is not fused into a later sum.
-template <typename T>
-AC_INLINE T roundedProduct(T x, T y) {
-  volatile T product = x * y;
-  return product;
-}
-} // namespace libm
-
 struct Half {
   _Float16 value;
 

@@ -25,9 +25,6 @@ namespace libm {
 AC_INLINE float rsqrt(float x) { return ::rsqrtf(x); }
 AC_INLINE float fastExp(float x) { return __expf(x); }
 AC_INLINE float fastDivide(float x, float y) { return __fdividef(x, y); }
-/// A product that is not fused into a later sum.
-AC_INLINE float roundedProduct(float x, float y) { return __fmul_rn(x, y); }
-AC_INLINE double roundedProduct(double x, double y) { return __dmul_rn(x, y); }
 } // namespace libm
 
 using Half = __half;

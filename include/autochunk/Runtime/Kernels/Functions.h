@@ -1,4 +1,10 @@
 //===- Functions.h - The scalar functions of graph.map, and of indices ----===//
+//
+// Kernels must be built without contracting a product and a sum into one
+// instruction. A value that two kernels compute has to be the same in both, or
+// the largest element of a row less the row's maximum would not be zero.
+//
+//===----------------------------------------------------------------------===//
 
 #ifndef AUTOCHUNK_RUNTIME_KERNELS_FUNCTIONS_H
 #define AUTOCHUNK_RUNTIME_KERNELS_FUNCTIONS_H
@@ -215,7 +221,7 @@ struct Sample {
   T fraction;
 
   AC_INLINE Sample(Index to, T scale, T before, T after) {
-    T position = libm::roundedProduct(T(to) + before, scale) + after;
+    T position = (T(to) + before) * scale + after;
     T whole = libm::floor(position);
     index = Index(whole);
     fraction = position - whole;
