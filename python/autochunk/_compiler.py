@@ -11,6 +11,7 @@ import os
 import platform
 import re
 import shutil
+import signal
 import subprocess
 import tempfile
 import warnings
@@ -118,7 +119,9 @@ def _run_compiler(text: str, flags: Sequence[str], progress: Progress, name: str
         try:
             failure = json.loads(answer.read_bytes())
         except ValueError:
-            status = f"autochunk-compile ended with status {compiler.returncode}"
+            code = compiler.returncode
+            cause = signal.Signals(-code).name if code < 0 else f"status {code}"
+            status = f"autochunk-compile ended with {cause}"
             raise AutoChunkError(f"{status}:\n{''.join(log)}") from None
     if failure.get("error") == "memory_limit":
         raise MemoryLimitError(failure["message"], failure["minimum_bytes"])

@@ -1,6 +1,7 @@
 """Writes files so that a failure leaves the earlier ones whole."""
 
 import contextlib
+import ctypes
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -21,8 +22,17 @@ def staging_folder(destination: Path) -> Iterator[Path]:
         yield Path(folder)
 
 
+def _exchange(a: Path, b: Path) -> bool:
+    """Swaps two paths in one step, if both exist and the file system can."""
+    at_cwd, exchange = -100, 2
+    renameat2 = ctypes.CDLL(None).renameat2
+    return bool(renameat2(at_cwd, os.fsencode(a), at_cwd, os.fsencode(b), exchange) == 0)
+
+
 def replace_folder(new: Path, path: Path) -> None:
     """Moves `new`, from a staging folder, to `path`. What was there goes to the staging folder."""
+    if _exchange(new, path):
+        return
     old = new.with_name(f"{new.name}.old")
     if path.exists():
         path.rename(old)
@@ -48,5 +58,8 @@ def write_weights(weights: Mapping[str, Tensor], path: Path) -> None:
         storages.add(storage.data_ptr())
     path.touch()
     permissions = path.stat().st_mode
-    safetensors.torch.save_file(packed, path)
+    try:
+        safetensors.torch.save_file(packed, path)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"cannot write the weights: {error}") from error
     path.chmod(permissions)  # safetensors ignores the umask.

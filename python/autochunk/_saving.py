@@ -24,6 +24,12 @@ from autochunk.errors import AutoChunkError
 WEIGHTS_FILE = "weights.safetensors"
 _SIGNATURES_FILE = "python.json"
 _OTHER_SHAPES = "shapes"
+_PROGRAM_FILES = (
+    "manifest.json",
+    "report.json",
+    *(f"program.{x}" for x in ("so", "cu", "cpp", "mlir")),
+)
+_OUR_FILES = (*_PROGRAM_FILES, WEIGHTS_FILE, _SIGNATURES_FILE)
 _FORMAT_VERSION = 1
 
 
@@ -47,15 +53,19 @@ def _folder_of(root: Path, number: int) -> Path:
     return root / _OTHER_SHAPES / str(number) if number else root
 
 
-def _is_replaceable(path: Path) -> bool:
+def _check_replaceable(path: Path) -> None:
+    """Only an empty folder or a compiled model to which nothing was added may be lost."""
     if not path.exists() or (path.is_dir() and not any(path.iterdir())):
-        return True
+        return
     try:
-        return bool(
-            json.loads((path / "manifest.json").read_bytes())["format"] == "autochunk-model"
-        )
+        is_model = json.loads((path / "manifest.json").read_bytes())["format"] == "autochunk-model"
     except (OSError, ValueError, KeyError, TypeError):
-        return False
+        is_model = False
+    if not is_model:
+        raise FileExistsError(f"{path} exists and is not a compiled model; it was left as it is")
+    for file in path.rglob("*"):
+        if not file.is_dir() and file.name not in _OUR_FILES:
+            raise FileExistsError(f"{file} is no part of the model; {path} was left as it is")
 
 
 def save_programs(
@@ -64,15 +74,16 @@ def save_programs(
     programs: Sequence[tuple[Program, Signature, Mapping[str, Slot]]],
 ) -> None:
     path = path.resolve()
-    if not _is_replaceable(path):
-        raise FileExistsError(f"{path} exists and is not a compiled model; it was left as it is")
+    _check_replaceable(path)
     weights: dict[str, Tensor] = {}
     entries = []
     with staging_folder(path) as staging:
         root = staging / "model"
         for number, (program, signature, slots) in enumerate(programs):
-            ignored = shutil.ignore_patterns(WEIGHTS_FILE, _SIGNATURES_FILE, _OTHER_SHAPES)
-            shutil.copytree(program.folder, _folder_of(root, number), ignore=ignored)
+            (folder := _folder_of(root, number)).mkdir(parents=True)
+            for source in program.folder.iterdir():
+                if source.name in _PROGRAM_FILES:
+                    shutil.copy(source, folder)
             renamed = {}
             for key, (holder, name) in slots.items():
                 # Each program has its own constants, under names that may repeat.

@@ -5,7 +5,8 @@ from autochunk import _compiler
 from autochunk._runtime import Program
 from benchmarks.measure import tf32
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+pytest.register_assert_rewrite("support")
+from support import needs_gpu  # noqa: E402
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=needs_gpu)])

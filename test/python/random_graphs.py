@@ -239,7 +239,7 @@ def build(seed):
         y, taps = self.stem(y), []
         for layer in self.body:
             y = layer(y)
-            taps.append(y[:, :1].sin())
+            taps.append(y[:, :1].sin() + 1)  # Zeros have no relative error.
         return self.head(y), *taps[tap : tap + 1]
 
     model = Function(forward, stem=stem, body=body, head=head)

@@ -3,6 +3,7 @@
 import copy
 import sys
 
+import pytest
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
@@ -10,6 +11,8 @@ from torch.utils import _pytree as pytree
 import autochunk
 from autochunk._structure import flatten
 from benchmarks.measure import peak_bytes, relative_error
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 #: torchrun, for two ranks on the loopback interface.
 TWO_RANKS = [

@@ -4,11 +4,12 @@ import pickle
 
 import pytest
 import torch
+from torch import nn
 
 import autochunk
 import unet
-from benchmarks.measure import tf32
-from support import Function, assert_matches, assert_within_limit, mlp
+from benchmarks.measure import peak_bytes, tf32
+from support import Function, assert_matches, assert_within_limit, mlp, needs_gpu
 
 
 def test_a_unet_under_half_its_memory(device):
@@ -57,6 +58,43 @@ def test_a_refusal_names_a_limit_that_works(device):
     assert_within_limit(fast, (x,), device)
     with pytest.raises(autochunk.MemoryLimitError):
         autochunk.compile(model, (x,), max_memory=minimum - 1)
+
+
+def test_an_output_that_alone_passes_the_limit_is_named(device):
+    model, x = Function(lambda x: x * x.T), torch.randn(1024, 1, device=device)
+    with pytest.raises(
+        autochunk.MemoryLimitError, match=r"outputs alone take 4\.00 MiB"
+    ) as refusal:
+        autochunk.compile(model, (x,), max_memory="3MiB")
+    fast = autochunk.compile(model, (x,), max_memory=refusal.value.minimum_bytes)
+    assert_within_limit(fast, (x,), device)
+
+
+def test_a_smaller_shape_that_needs_more_memory(device):
+    """Windows that must divide the length, as some vision transformers have."""
+
+    def forward(x):
+        windows = x.unflatten(0, (-1, 16)) if len(x) % 16 == 0 else x[None]
+        return ((windows @ windows.mT).tanh() @ windows).flatten(0, 1)
+
+    model, x = Function(forward), torch.randn(2048, 4, device=device)
+    fast = autochunk.compile(model, (x,), max_memory="512KiB")
+    assert not fast.report.regions
+    assert_matches(fast(x[:1021]), model(x[:1021]))
+    assert fast.report.regions
+    assert_within_limit(fast, (x[:1021],), device)
+
+
+@needs_gpu
+def test_a_convolution_whose_fastest_engine_wants_gigabytes():
+    model = nn.Conv2d(128, 128, 3, padding=1).half().cuda()
+    x = torch.randn(16, 128, 512, 512, device="cuda", dtype=torch.float16)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        expected = model(x)
+        assert peak_bytes(lambda: model(x), "cuda") >= expected.nbytes + 2**31
+    fast = autochunk.compile(model, (x,), max_memory=expected.nbytes + 2**25)
+    torch.testing.assert_close(fast(x), expected, atol=4e-3, rtol=0)
+    assert_within_limit(fast, (x,), "cuda")
 
 
 def test_a_model_too_large_to_run_unchunked_compiles(device):

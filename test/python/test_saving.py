@@ -10,7 +10,7 @@ import torch
 
 import autochunk
 from autochunk import _native
-from support import Function, assert_matches, convnet
+from support import Function, assert_matches, convnet, needs_gpu
 
 
 @dataclasses.dataclass
@@ -104,3 +104,22 @@ def test_a_newer_format_is_refused(saved, tmp_path):
 def test_a_missing_folder_is_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match="nothing"):
         autochunk.load(tmp_path / "nothing")
+
+
+def test_files_that_were_added_to_a_model_are_not_lost(saved, tmp_path):
+    saved[0].save(tmp_path / "model")
+    (tmp_path / "model/notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match=r"notes\.txt"):
+        saved[0].save(tmp_path / "model")
+    assert (tmp_path / "model/notes.txt").read_text() == "mine"
+
+
+@needs_gpu
+def test_a_model_for_a_newer_gpu_is_refused_by_name(tmp_path):
+    model, x = convnet("cuda")
+    autochunk.compile(model, (x,)).save(tmp_path)
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    manifest["target"]["compute_capability"] = 990
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(autochunk.AutoChunkError, match=f"sm_990.*{torch.cuda.get_device_name()}"):
+        autochunk.load(tmp_path)

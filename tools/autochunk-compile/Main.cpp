@@ -6,6 +6,8 @@
 #include "llvm/Support/InitLLVM.h"
 #include "llvm/Support/WithColor.h"
 
+#include <csignal>
+
 using namespace autochunk;
 namespace cl = llvm::cl;
 namespace json = llvm::json;
@@ -119,6 +121,8 @@ static int reportFailure(llvm::Error error, bool printJson) {
 
 int main(int argc, char **argv) {
   llvm::InitLLVM init(argc, argv);
+  // A file that grows past `ulimit -f` is then an error, like a full disk.
+  std::signal(SIGXFSZ, SIG_IGN);
   Flags flags;
   cl::HideUnrelatedOptions(flags.category);
   cl::SetVersionPrinter(

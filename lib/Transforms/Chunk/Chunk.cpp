@@ -21,13 +21,24 @@ using namespace mlir;
 using namespace autochunk;
 using namespace autochunk::graph;
 
-static llvm::Error refuse(const Limit &limit, int64_t bytes, int64_t minimum,
-                          StringRef peak) {
+static int64_t sumResults(Block &body, bool ofWeights) {
+  int64_t bytes = 0;
+  for (auto [number, result] :
+       llvm::enumerate(body.getTerminator()->getOperands()))
+    if ((getGradient(body, number) == Gradient::OfWeight) == ofWeights)
+      bytes += bytesOf(result);
+  return bytes;
+}
+
+static llvm::Error refuse(Block &body, const Limit &limit, int64_t bytes,
+                          int64_t minimum, StringRef peak) {
   std::string text =
       llvm::formatv("the model does not fit in {0}. The smallest limit that "
                     "works is {1} bytes "
                     "({2}).",
                     formatBytes(bytes), minimum, formatBytes(minimum));
+  if (int64_t outputs = sumResults(body, /*ofWeights=*/false); outputs > bytes)
+    text += " The outputs alone take " + formatBytes(outputs) + ".";
   constexpr int64_t kSuspiciouslyFew = 1 << 16;
   if (limit.isBare && bytes <= kSuspiciouslyFew)
     text += llvm::formatv(
@@ -57,12 +68,8 @@ resolve(const Limit &limit, Block &body, int64_t unchunkedBytes,
   llvm::Expected<int64_t> free = options.freeBytes();
   if (!free)
     return free.takeError();
-  int64_t bytes = *free - *free / 20;
-  for (auto [number, result] :
-       llvm::enumerate(body.getTerminator()->getOperands()))
-    if (getGradient(body, number) == Gradient::OfWeight)
-      bytes -= bytesOf(result);
-  return std::max<int64_t>(bytes, 0);
+  return std::max<int64_t>(
+      *free - *free / 20 - sumResults(body, /*ofWeights=*/true), 0);
 }
 
 /// A program that is planned already is only held against the limit.
@@ -82,7 +89,7 @@ static llvm::Expected<Report> checkChunked(Block &body, const Target &target,
           resolve(limit, body, 0, options).moveInto(report.limitBytes))
     return error;
   if (report.limitBytes && report.peakBytes > *report.limitBytes)
-    return refuse(limit, *report.limitBytes, report.peakBytes, *peak);
+    return refuse(body, limit, *report.limitBytes, report.peakBytes, *peak);
   return report;
 }
 
@@ -134,7 +141,7 @@ static llvm::Expected<Report> searchAndBuild(Block &body, const Target &target,
     std::optional<Ladder::Rung> fitting = ladder.findFitting(*bytes);
     if (!fitting) {
       Ladder::Rung smallest = ladder.findSmallest(INFINITY);
-      return refuse(limit, *bytes, ladder.getNeed(smallest),
+      return refuse(body, limit, *bytes, ladder.getNeed(smallest),
                     ladder.describePeak(smallest));
     }
     rung = *fitting;
