@@ -123,10 +123,10 @@ void enterEngines(Contest<ConvOperands> &contest, Solver &solver,
     limits.search = search;
     // On a fused graph, the thorough search only repeats the quick one.
     if (p.hasBias && search != Thorough)
-      contest.enterFamily(prefix + "fused", kEnginesToTime, [&] {
+      contest.enterFamily(prefix + "fused", countEnginesToTime(p), [&] {
         return ConvGraph(solver, p, o, limits).listFusedPlans();
       });
-    size_t count = contest.size() < kEnoughPlans ? kEnginesToTime : 2;
+    size_t count = contest.size() < kEnoughPlans ? countEnginesToTime(p) : 2;
     contest.enterFamily(prefix + "plain", count, [&] {
       return ConvGraph(solver, p, o, limits).listPlainPlans();
     });
@@ -151,8 +151,7 @@ void enterEngines(Contest<ConvOperands> &contest, Solver &solver,
       check(launch(p, o, solver.getStream()), "convolve");
     });
   };
-  if (p.groups == p.inChannels &&
-      product(p.window, p.rank) <= kMaxDepthwiseTaps)
+  if (isDepthwise(p) && product(p.window, p.rank) <= kMaxDepthwiseTaps)
     enterKernel("depthwise", launchDepthwise);
   else
     enterKernel("implicit", launchImplicitGemm);

@@ -10,6 +10,9 @@ namespace {
 using Problem = FilterGradientProblem;
 using Operands = FilterGradientOperands;
 
+/// With fewer channels to a group, most of a tile would be empty.
+constexpr int64_t kFewChannels = 32;
+
 /// cuDNN neither widens its result nor adds to another, so for that it writes
 /// to the start of the workspace.
 auto listCudnnPlans(Solver &solver, const Problem &problem, const Operands &o,
@@ -68,7 +71,7 @@ void enterPlans(Contest<Operands> &contest, Solver &solver,
                             /*allowCompiling=*/false, /*allowReference=*/false};
   auto enter = [&](const char *family, CudnnGraph::Search search) {
     limits.search = search;
-    contest.enterFamily(family, kEnginesToTime, [&] {
+    contest.enterFamily(family, countEnginesToTime(p), [&] {
       return listCudnnPlans(solver, problem, o, limits);
     });
   };
@@ -86,14 +89,19 @@ void enterPlans(Contest<Operands> &contest, Solver &solver,
       return;
     limits.requireTensorCores = false;
   }
+  auto enterKernel = [&](const char *name, auto launch) {
+    contest.enter(name, [=, &solver](const Operands &o, Workspace workspace) {
+      check(launch(problem, o, workspace, solver.getStream()),
+            "sum a filter's gradient");
+    });
+  };
   // Some engines accept a misaligned operand, and then fault on it.
   if (alignment == kVectorBytes)
     enter("any", CudnnGraph::Search::Quick);
-  contest.enter(
-      "direct", [&solver, problem](const Operands &o, Workspace workspace) {
-        check(launchFilterGradient(problem, o, workspace, solver.getStream()),
-              "sum a filter's gradient");
-      });
+  if (!isDepthwise(p))
+    enterKernel("tiled", launchTiledFilterGradient);
+  if (isDepthwise(p) || p.outChannels / p.groups < kFewChannels)
+    enterKernel("direct", launchFilterGradient);
 }
 
 } // namespace

@@ -76,6 +76,16 @@ bool isProduct(const ConvProblem &p) {
          product(p.strides, p.rank) == 1;
 }
 
+bool isDepthwise(const ConvProblem &p) {
+  return p.groups > 1 && p.groups == p.inChannels;
+}
+
+/// After the few engines that are made for a depthwise problem come those that
+/// launch a kernel for each channel, and take a thousand times as long.
+size_t countEnginesToTime(const ConvProblem &p) {
+  return isDepthwise(p) ? 3 : 8;
+}
+
 bool suitsTensorCores(const ConvProblem &p, int64_t alignment) {
   int64_t rows = (p.inChannels | p.outChannels) * byteWidth(p.type);
   return (p.type == DType::F32 ? p.allowTF32 : p.type != DType::F64) &&

@@ -7,7 +7,6 @@
 
 namespace autochunk::rt::cuda {
 
-constexpr size_t kEnginesToTime = 8;
 /// With fewer plans than this, a dearer search is worth its time.
 constexpr size_t kEnoughPlans = 4;
 
@@ -21,6 +20,11 @@ void forEachPart(const ConvProblem &, const PartVisitor &visit);
 
 /// Whether each output pixel is one input pixel times a matrix.
 bool isProduct(const ConvProblem &);
+
+/// Whether there are several groups, each of one input channel.
+bool isDepthwise(const ConvProblem &);
+
+size_t countEnginesToTime(const ConvProblem &);
 
 /// Whether tensor cores can read a problem's tensors, which have this
 /// `alignment`.

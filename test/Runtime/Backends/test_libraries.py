@@ -252,6 +252,8 @@ CONTESTS = {
     "depthwise 3-D": lambda: conv(f64, (2, 5, 7, 9, 37), 37, 3, groups=37, dilation=2),
     "depthwise 1-D": lambda: conv(f32, (2, 101, 8), 8, 4, groups=8, pads=[(3, 0)], offset=1),
     "depthwise multiplier": lambda: conv(f32, (2, 9, 11, 24), 96, 2, groups=24, activation="relu"),
+    "filter gradient": lambda: filter_gradient(f64, (3, 17, 19, 70), 77, 3, stride=2),
+    "filter gradient of groups": lambda: filter_gradient(f32, (2, 5, 9, 11, 24), 18, 3, groups=3),
     "fused attention": lambda: attention(bf16, 1, 8, 3001, 64, causal=True),
     "wide head": lambda: attention(bf16, 2, 1, 300, 512, keys=4500),
     "ragged wide heads": lambda: attention(f16, 1, 4, 70, 264, key_heads=2, value_size=136),

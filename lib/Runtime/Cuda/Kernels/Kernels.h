@@ -52,6 +52,11 @@ cudaError_t launchFilterGradient(const FilterGradientProblem &,
                                  const FilterGradientOperands &, Workspace,
                                  cudaStream_t);
 
+/// Likewise, and far faster for groups of many channels.
+cudaError_t launchTiledFilterGradient(const FilterGradientProblem &,
+                                      const FilterGradientOperands &, Workspace,
+                                      cudaStream_t);
+
 /// output = accumulator + term, a filter of the convolution's own type.
 cudaError_t launchAddFilters(const FilterGradientProblem &,
                              const FilterGradientOperands &, const void *term,

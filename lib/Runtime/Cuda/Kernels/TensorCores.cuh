@@ -131,8 +131,12 @@ __device__ inline void multiplyAddSplit(float (&sums)[4],
                                         const uint32_t (&a)[4], uint32_t b0,
                                         uint32_t b1) {
   auto high = [](uint32_t x) { return x & 0xffffe000; };
-  auto low = [&](uint32_t x) {
-    return __float_as_uint(__uint_as_float(x) - __uint_as_float(high(x)));
+  // A remainder has its number's sign and is zero only if that is, so all three
+  // products with an infinity agree. That errs by 2^-24 at most.
+  auto low = [&](uint32_t bits) {
+    float x = __uint_as_float(bits);
+    float rest = fmaf(__uint_as_float(high(bits)), 0x1p-24F - 1, x);
+    return __float_as_uint(isinf(x) ? x : rest);
   };
   uint32_t aHigh[4] = {high(a[0]), high(a[1]), high(a[2]), high(a[3])};
   uint32_t aLow[4] = {low(a[0]), low(a[1]), low(a[2]), low(a[3])};
