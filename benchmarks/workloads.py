@@ -104,6 +104,11 @@ def _checkpointed(resnet: Any, images: Tensor) -> Any:
     return checkpoint_sequential(chain, 12, images, use_reentrant=False)
 
 
+def _calibrate(model: nn.Module) -> None:
+    """Gives batch norms real statistics, without which activations fade to zero in f16."""
+    torch.optim.swa_utils.update_bn([torch.randn(8, 3, 224, 224)], model)
+
+
 def classifier(name: str, size: int, switch: bool = False) -> Example:
     """A torchvision model on `size` images of 224 x 224. A ResNet's switch is 12 checkpoints."""
     from torchvision import models
@@ -112,6 +117,8 @@ def classifier(name: str, size: int, switch: bool = False) -> Example:
     for key, weight in model.named_parameters():
         if key.endswith("bn3.weight"):  # At 1, fifty untrained blocks overflow f16.
             nn.init.constant_(weight, 0.2)
+    if name.startswith(("mnasnet", "mobilenet")):
+        _calibrate(model)
     return Adapter(model, _checkpointed) if switch else model, (torch.randn(size, 3, 224, 224),)
 
 

@@ -1,5 +1,6 @@
 add_subdirectory(Runtime)
 if(AUTOCHUNK_BUILD_COMPILER)
   add_subdirectory(Compiler)
+  add_subdirectory(Fuzz)
   add_subdirectory(Unit)
 endif()

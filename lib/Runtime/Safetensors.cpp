@@ -10,7 +10,6 @@
 #include "Json.h"
 
 #include <cstring>
-#include <set>
 
 namespace autochunk::rt {
 
@@ -85,7 +84,7 @@ void writeSafetensors(const Path &path, const NamedTensors &tensors) {
   writeFile(path, pieces);
 }
 
-static std::set<Path> parseShardIndex(std::string_view text) {
+std::set<Path> parseShardIndex(std::string_view text) {
   return readJson(text, [](const Json &index) {
     std::set<Path> shards;
     for (const Json &value : index.at("weight_map")) {

@@ -7,6 +7,7 @@
 #include "Tensor.h"
 
 #include <map>
+#include <set>
 
 namespace autochunk::rt {
 
@@ -17,6 +18,9 @@ using NamedTensors = std::map<std::string, TensorView>;
 NamedTensors parseSafetensors(std::string_view bytes);
 
 void writeSafetensors(const Path &path, const NamedTensors &tensors);
+
+/// The files that a `*.safetensors.index.json` names, relative to its folder.
+std::set<Path> parseShardIndex(std::string_view text);
 
 /// A safetensors file, or all the shards that a JSON index names.
 class WeightFiles {

@@ -35,15 +35,4 @@ if(AUTOCHUNK_BUILD_COMPILER)
 endif()
 add_test(NAME runtime COMMAND runtime-tests)
 
-# These need Clang, and -fsanitize=fuzzer-no-link among CMAKE_CXX_FLAGS.
-foreach(format Manifest Npy Safetensors)
-  string(TOLOWER fuzz-${format} fuzzer)
-  if(CMAKE_CXX_FLAGS MATCHES fuzzer-no-link)
-    add_executable(${fuzzer} Fuzzer.cpp)
-    target_compile_definitions(${fuzzer} PRIVATE FUZZ=fuzz${format})
-    target_link_libraries(${fuzzer} PRIVATE AutoChunkRuntimeCore)
-    target_link_options(${fuzzer} PRIVATE -fsanitize=fuzzer)
-  endif()
-endforeach()
-
 add_subdirectory(Backends)

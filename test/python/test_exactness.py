@@ -1,5 +1,6 @@
 """Chunking through convolutions and norms leaves no seams."""
 
+import copy
 import os
 
 import pytest
@@ -9,7 +10,7 @@ from torch.nn import functional as F  # noqa: N812
 
 import autochunk
 import random_graphs
-from benchmarks.measure import peak_bytes
+from benchmarks.measure import peak_bytes, relative_error
 from support import Function, assert_matches, assert_same_step, assert_within_limit, compile_tightly
 
 #: Longer runs choose other seeds, such as AUTOCHUNK_TEST_SEEDS=100:5100.
@@ -20,9 +21,13 @@ SEEDS = range(*map(int, os.environ.get("AUTOCHUNK_TEST_SEEDS", "0:12").split(":"
 def test_random_graph_at_a_random_limit(seed, device):
     model, x, limit = random_graphs.build(seed)
     model, x = model.to(device), x.to(device)
-    expected = model(x)
+    expected, tolerance = model(x), 1e-4
+    # A few graphs so magnify rounding that in f32 not even PyTorch's result means much.
+    wide = copy.deepcopy(model).double()
+    if relative_error(expected, exact := wide(x.double())) > 1e-5:
+        model, x, expected, tolerance = wide, x.double(), exact, 1e-8
     fast = compile_tightly(model, (x,), limit=limit)
-    assert_matches(fast(x), expected)
+    assert_matches(fast(x), expected, tolerance)
     assert_within_limit(fast, (x,), device)
 
 

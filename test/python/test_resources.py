@@ -1,9 +1,10 @@
 """Memory that runs out, and memory that must come back."""
 
-import contextlib
 import ctypes
 import gc
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 
 import autochunk
 from benchmarks.measure import bytes_outside_allocator
-from support import assert_matches, convnet
+from support import convnet
 
 
 @pytest.fixture(autouse=True)
@@ -44,15 +45,15 @@ def in_use(device):
 
 
 def assert_leaks_nothing(action, times, device, heap_slack):
-    """Pools and caches reach their size in a first round."""
-    readings = []
-    for _ in range(2):
+    """A leak grows in every round, and a pool or a cache only in some."""
+    after = None
+    for _ in range(4):
         for _ in range(times):
             action()
-        readings.append(in_use(device))
-    before, after = readings
-    assert after.pop("heap") < before.pop("heap") + heap_slack
-    assert after == before
+        before, after = after, in_use(device)
+        if before and all(after[k] <= before[k] + heap_slack * (k == "heap") for k in after):
+            return
+    pytest.fail(f"the last round went from {before} to {after}")
 
 
 def test_ten_thousand_calls_leak_nothing(device):
@@ -68,29 +69,38 @@ def test_a_hundred_loads_leak_nothing(device, tmp_path):
     assert_leaks_nothing(lambda: autochunk.load(tmp_path / "model")(x), 100, device, 2**17)
 
 
-@contextlib.contextmanager
-def full_gpu():
-    ballast, size = [], 2**36
-    while size >= 512:
-        try:
-            ballast.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
-        except torch.OutOfMemoryError:
-            size //= 2
-    yield
-    ballast.clear()
-    torch.cuda.empty_cache()
+_RUN_OUT = """
+import pytest, torch, autochunk
+from support import assert_matches, convnet
+
+torch.backends.cudnn.allow_tf32 = False
+model, x = convnet()
+expected = model(x).cuda()
+fast, x = autochunk.compile(model.cuda(), (x.cuda(),)), x.cuda()
+
+ballast, size = [], 2**36
+while size >= 512:
+    try:
+        ballast.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+    except torch.OutOfMemoryError:
+        size //= 2
+with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate"):
+    fast(x)
+
+# This leaves PyTorch's allocator room for the call, and the libraries none to start in.
+ballast = [tensor for tensor in ballast if tensor.nbytes > 2**20]
+with pytest.raises(torch.OutOfMemoryError, match="cannot"):
+    fast(x)
+
+del ballast
+torch.cuda.empty_cache()
+assert_matches(fast(x), expected)
+"""
 
 
-@pytest.mark.parametrize("short", ["PyTorch's allocator", "the libraries"])
-def test_a_model_still_works_after_the_gpu_ran_out(short, device):
+def test_a_model_still_works_after_the_gpu_ran_out(device):
+    """In a new process, where no library has taken its memory yet."""
     if device == "cpu":
         pytest.skip("Linux ends a process that runs out")
-    model, x = convnet(device)
-    expected = model(x)
-    fast = autochunk.compile(model, (x,))
-    reserve = torch.empty(2**18 * (short == "the libraries"), device=device)
-    with full_gpu():
-        del reserve
-        with pytest.raises(torch.OutOfMemoryError):
-            fast(x)
-    assert_matches(fast(x), expected)
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", _RUN_OUT], env=os.environ | paths, check=True)

@@ -17,9 +17,8 @@ void check(cudnnStatus_t status, std::string_view action) {
   bool outOfMemory =
       status == CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED ||
       status == CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED;
-  throw Error(outOfMemory ? AUTOCHUNK_OUT_OF_MEMORY : AUTOCHUNK_DEVICE_ERROR,
-              "cannot ", action, ": ", cudnnGetErrorString(status), " ",
-              detail.data());
+  fail(action, std::string(cudnnGetErrorString(status)) + ' ' + detail.data(),
+       outOfMemory);
 }
 
 cudnnDataType_t toCudnn(DType type) {

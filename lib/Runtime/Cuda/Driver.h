@@ -26,6 +26,22 @@ inline void check(cudaError_t status, std::string_view action) {
               "cannot ", action, ": ", cudaGetErrorString(status));
 }
 
+/// A library that finds no room for its streams or kernels may give any status.
+inline bool isNearlyFull() {
+  constexpr size_t kLittle = size_t{32} << 20;
+  size_t free = 0, total = 0;
+  return cudaMemGetInfo(&free, &total) == cudaSuccess && free < kLittle;
+}
+
+/// Throws what a library has reported.
+[[noreturn]] inline void fail(std::string_view action, std::string_view cause,
+                              bool isOutOfMemory) {
+  if (isOutOfMemory || isNearlyFull())
+    throw Error(AUTOCHUNK_OUT_OF_MEMORY, "cannot ", action, ": out of memory (",
+                cause, ")");
+  throw Error(AUTOCHUNK_DEVICE_ERROR, "cannot ", action, ": ", cause);
+}
+
 /// Owns a handle of a C library, which Destroy releases.
 template <typename Handle, auto Destroy>
 using Owned =

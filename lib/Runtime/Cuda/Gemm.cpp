@@ -12,9 +12,8 @@ namespace autochunk::rt::cuda {
 
 void check(cublasStatus_t status, std::string_view action) {
   if (status != CUBLAS_STATUS_SUCCESS)
-    throw Error(status == CUBLAS_STATUS_ALLOC_FAILED ? AUTOCHUNK_OUT_OF_MEMORY
-                                                     : AUTOCHUNK_DEVICE_ERROR,
-                "cannot ", action, ": ", cublasLtGetStatusString(status));
+    fail(action, cublasLtGetStatusString(status),
+         status == CUBLAS_STATUS_ALLOC_FAILED);
 }
 
 namespace {

@@ -135,7 +135,8 @@ size_t Solver::pick(const std::string &key, std::span<const std::string> names,
     }
   }
   log(key, ": ", names[winner]);
-  if (least < std::numeric_limits<double>::infinity())
+  // Better plans may have failed to build for lack of room.
+  if (least < std::numeric_limits<double>::infinity() && !isNearlyFull())
     choices.remember(key, names[winner]);
   return winner;
 }
