@@ -38,11 +38,8 @@ LogicalResult GraphDialect::verifyOperationAttribute(Operation *op,
   if (!version || version.getValue().isNonPositive())
     return emitError(op->getLoc())
            << kVersionAttr << " must be a positive integer";
-  if (version.getValue().sgt(kFormatVersion))
-    return emitError(op->getLoc()) << "the model has format version "
-                                   << version.getValue().getLimitedValue()
-                                   << ", but this AutoChunk reads up to "
-                                   << kFormatVersion << "; upgrade AutoChunk";
+  if (llvm::Error error = checkVersion(version.getValue().getLimitedValue()))
+    return emitError(op->getLoc(), toString(std::move(error)));
   return success();
 }
 

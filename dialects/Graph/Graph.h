@@ -12,6 +12,7 @@
 #include "mlir/IR/OpImplementation.h"
 #include "mlir/Interfaces/InferTypeOpInterface.h"
 #include "mlir/Interfaces/SideEffectInterfaces.h"
+#include "llvm/Support/Error.h"
 
 #include "Graph/GraphDialect.h.inc"
 #include "Graph/GraphEnums.h.inc"
@@ -26,6 +27,13 @@ constexpr llvm::StringLiteral kGradientAttr = "graph.gradient";
 
 constexpr int64_t kMaxRank = 16;
 constexpr int64_t kMaxElements = int64_t{1} << 48;
+/// Of a graph as it is imported, and of the brackets in its text.
+constexpr int64_t kMaxOps = 200'000, kMaxNesting = 256;
+
+/// Refuses what must not reach MLIR's parser: nesting that would overflow its
+/// stack, and a newer format, whose ops it would take for mistakes.
+llvm::Error checkText(llvm::StringRef text);
+llvm::Error checkVersion(uint64_t version);
 
 /// Registers this dialect and those that a model may hold beside it.
 void registerDialects(mlir::DialectRegistry &registry);

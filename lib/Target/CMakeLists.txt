@@ -12,4 +12,4 @@ autochunk_add_layer(
 autochunk_add_layer(
   AutoChunkToolSupport
   SOURCES Devices.cpp ToolFiles.cpp
-  LINKS AutoChunkRuntimeCore)
+  LINKS AutoChunkGraph AutoChunkRuntimeCore)

@@ -3,7 +3,9 @@
 #include "ToolFiles.h"
 
 #include "Devices.h"
+#include "Graph/Graph.h"
 #include "Runtime/Files.h"
+#include "llvm/Support/JSON.h"
 #include "llvm/Support/WithColor.h"
 
 using namespace llvm;
@@ -18,6 +20,9 @@ autochunk::readModelFile(StringRef path) {
   bool hasMark = bytes.consume_front("\xEF\xBB\xBF");
   if (bytes.empty())
     return createStringError(name + " is empty");
+  if (json::isUTF8(bytes))
+    if (Error error = graph::checkText(bytes))
+      return createStringError(name + ": " + toString(std::move(error)));
   return hasMark ? MemoryBuffer::getMemBufferCopy(bytes, name)
                  : std::move(*file);
 }

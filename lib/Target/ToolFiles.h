@@ -11,7 +11,7 @@
 namespace autochunk {
 
 /// Reads a file, or standard input for "-", less any byte-order mark. An empty
-/// one is an error.
+/// one is an error, as is text that `graph::checkText` refuses.
 llvm::Expected<std::unique_ptr<llvm::MemoryBuffer>>
 readModelFile(llvm::StringRef path);
 

@@ -67,6 +67,12 @@ struct Simplify : autochunk::impl::SimplifyPassBase<Simplify> {
       return signalPassFailure();
     if (isFused(*body))
       return;
+    if (int64_t ops = std::ssize(body->getOperations()) - 1; ops > kMaxOps) {
+      emitError(UnknownLoc::get(&getContext()))
+          << "the model has " << ops << " operations, and the most is "
+          << kMaxOps << "; compile its parts one by one";
+      return signalPassFailure();
+    }
     rewrite(*body);
     rewrite(*body, {addAttentionRewrites, addLibraryRewrites});
     if (Target::of(getOperation()).isCuda() && !keepWeightLayout)

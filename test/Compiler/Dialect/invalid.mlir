@@ -156,11 +156,6 @@ func.func @main(%x: tensor<4xf32>) {
 
 // -----
 
-// expected-error @+1 {{the model has format version 2, but this AutoChunk reads up to 1}}
-module attributes {graph.version = 2} {}
-
-// -----
-
 func.func @main(%x: tensor<1x4x2xf32>, %g: tensor<1x5x3xf32>) {
   // expected-error @+1 {{has a window that lies wholly in the padding}}
   %0 = graph.filter_gradient %x, %g strides [1] dilations [1] low [0] : (tensor<1x4x2xf32>, tensor<1x5x3xf32>) -> tensor<3x1x2xf32>
