@@ -5,7 +5,8 @@
 using namespace autochunk;
 
 NodeId Dataflow::getFirstStep() const {
-  return llvm::count_if(nodes, [](const Node &node) { return node.isGiven; });
+  return llvm::partition_point(nodes, std::mem_fn(&Node::isGiven)) -
+         nodes.begin();
 }
 
 NodeId Dataflow::getTurn() const {

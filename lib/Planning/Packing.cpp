@@ -7,6 +7,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <span>
 
 using namespace autochunk;
 using llvm::ArrayRef;
@@ -178,35 +179,39 @@ static Packing packWithin(int64_t goodEnough, ArrayRef<Lifetime> blocks,
 Packing autochunk::pack(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
                         int64_t alignment, ArrayRef<Slide> slides) {
   // Tiny blocks that live long, such as a training step's statistics, are in
-  // the way of all others and save nothing. Each gets a place of its own, on
-  // top.
+  // the way of all others and save nothing. They are stacked apart, on top.
   constexpr int kLongLife = 512, kSpareShare = 512;
-  int64_t bound = getLowerBound(blocks, outputs, slides),
-          spare = bound / kSpareShare;
+  int64_t bound = getLowerBound(blocks, outputs, slides);
   auto bySize = llvm::to_vector(llvm::seq(blocks.size()));
   llvm::stable_sort(bySize, [&](size_t a, size_t b) {
     return blocks[a].bytes < blocks[b].bytes;
   });
   std::vector<Lifetime> others = blocks;
-  std::vector<size_t> crumbs;
+  std::vector<int64_t> skyline(getLiveBytes(blocks).size());
+  std::vector<std::pair<size_t, int64_t>> crumbs;
   for (size_t block : bySize) {
     Lifetime &life = others[block];
     if (life.last - life.first < kLongLife)
       continue;
-    spare -= llvm::divideCeilSigned(life.bytes, alignment) * alignment;
-    if (spare < 0)
+    auto below = std::span(skyline).first(life.last + 1).subspan(life.first);
+    int64_t offset = *llvm::max_element(below);
+    auto top =
+        static_cast<int64_t>(llvm::alignTo(offset + life.bytes, alignment));
+    if (top > bound / kSpareShare)
       break;
-    crumbs.push_back(block);
+    llvm::fill(below, top);
+    crumbs.emplace_back(block, offset);
     life = {0, life.first, life.first};
   }
 
   Packing packing =
       packWithin(bound + bound / 200, others, outputs, alignment, slides);
-  for (size_t block : crumbs) {
-    packing.places[block] = {
-        Place::kArena,
-        static_cast<int64_t>(llvm::alignTo(packing.arenaBytes, alignment))};
-    packing.arenaBytes = packing.places[block].offset + blocks[block].bytes;
+  auto base =
+      static_cast<int64_t>(llvm::alignTo(packing.arenaBytes, alignment));
+  for (auto [block, offset] : crumbs) {
+    packing.places[block] = {Place::kArena, base + offset};
+    packing.arenaBytes =
+        std::max(packing.arenaBytes, base + offset + blocks[block].bytes);
   }
   return packing;
 }

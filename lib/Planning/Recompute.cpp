@@ -65,8 +65,9 @@ static Dataflow apply(Dataflow dataflow, const Recomputation &recomputation) {
   return dataflow.reordered(order);
 }
 
-std::optional<Dataflow>
-autochunk::recomputeOneTensor(const Dataflow &dataflow) {
+/// Drops the tensor that is cheapest to compute again, for the memory that it
+/// holds between two distant uses.
+static std::optional<Dataflow> recomputeOneTensor(const Dataflow &dataflow) {
   constexpr NodeId kLeastGap = 6;
   constexpr int64_t kLeastShareOfPeak = 64;
   std::vector<NodeId> lastUses = dataflow.getLastUses();
@@ -104,4 +105,17 @@ autochunk::recomputeOneTensor(const Dataflow &dataflow) {
   if (best.steps.empty())
     return std::nullopt;
   return apply(dataflow, best);
+}
+
+std::optional<Dataflow> autochunk::recomputeMore(const Dataflow &dataflow,
+                                                 int64_t tensors) {
+  std::optional<Dataflow> result;
+  for (int64_t i = 0; i < tensors; ++i) {
+    std::optional<Dataflow> next =
+        recomputeOneTensor(result ? *result : dataflow);
+    if (!next)
+      break;
+    result = std::move(next);
+  }
+  return result;
 }

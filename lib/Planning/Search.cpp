@@ -271,12 +271,19 @@ std::optional<Plan> Search::solveTraining(Budget budget) {
 
 std::optional<Plan> Search::solveInference(Budget budget) {
   constexpr size_t kMostVariants = 9;
+  // A longer model has more skips, and its peak falls only once all have gone.
+  constexpr int64_t kStepsPerTensor = 640, kMostTensors = 32;
+  const Dataflow &original = variants.front()->getDataflow();
+  int64_t tensors = std::min(1 + (original.size() - original.getFirstStep()) /
+                                     kStepsPerTensor,
+                             kMostTensors);
   std::optional<Plan> best;
   for (size_t number = 0; number < kMostVariants; ++number) {
     if (number == variants.size()) {
       std::optional<Dataflow> next =
-          hasAllVariants ? std::nullopt
-                         : recomputeOneTensor(variants.back()->getDataflow());
+          hasAllVariants
+              ? std::nullopt
+              : recomputeMore(variants.back()->getDataflow(), tensors);
       hasAllVariants = !next;
       if (!next)
         break;

@@ -4,6 +4,8 @@
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/SetVector.h"
 
+#include <cmath>
+
 using namespace autochunk;
 using llvm::ArrayRef;
 using llvm::SmallVector;
@@ -72,17 +74,20 @@ SmallVector<NodeId> Stager::findMembers(ArrayRef<NodeId> targets,
 
 /// Targets that share a member share a loop.
 void Stager::addSweeps(ArrayRef<NodeId> targets, int stage) {
-  llvm::IntEqClasses classes(dataflow.size());
-  if (stage % 2 == 1) {
-    SmallVector<NodeId> members = findMembers(targets, stage);
-    for (NodeId member : members)
-      for (NodeId operand : dataflow[member].operands)
-        if (llvm::binary_search(members, operand))
-          classes.join(member, operand);
-  }
+  bool loops = stage % 2 == 1;
+  SmallVector<NodeId> members =
+      loops ? findMembers(targets, stage) : SmallVector<NodeId>(targets);
+  auto indexOf = [&](NodeId id) {
+    return llvm::lower_bound(members, id) - members.begin();
+  };
+  llvm::IntEqClasses classes(members.size());
+  for (auto [index, member] : llvm::enumerate(members))
+    for (NodeId operand : dataflow[member].operands)
+      if (loops && llvm::binary_search(members, operand))
+        classes.join(index, indexOf(operand));
   llvm::MapVector<unsigned, SmallVector<NodeId>> groups;
   for (NodeId target : targets)
-    groups[classes.findLeader(target)].push_back(target);
+    groups[classes.findLeader(indexOf(target))].push_back(target);
   for (ArrayRef<NodeId> group : llvm::make_second_range(groups)) {
     Sweep &sweep = sweeps.emplace_back();
     sweep.members = findMembers(group, stage);
@@ -116,16 +121,16 @@ Segment::Segment(Dataflow stretch)
            node->getBytes() > kSmallConstant;
   });
   for (const Axis &axis : axes) {
-    addSchedule(axis, /*storesConstants=*/true);
+    schedules.push_back({axis, /*storesConstants=*/true});
     if (hasLargeConstants)
-      addSchedule(axis, /*storesConstants=*/false);
+      schedules.push_back({axis, /*storesConstants=*/false});
   }
 }
 
-void Segment::addSchedule(const Axis &axis, bool storesConstants) {
+void Segment::findStages(Schedule &schedule) {
+  auto &[axis, storesConstants, least, stages] = schedule;
   std::vector<Sweep> sweeps = Stager(dataflow, axis, storesConstants).run();
-  if (sweeps.empty())
-    return;
+  least = {0, sweeps.empty() ? INFINITY : 0};
   std::vector<SmallVector<NodeId, 2>> dying(sweeps.size());
   std::vector<bool> isReadLater(dataflow.size());
   for (auto [sweep, dead] :
@@ -140,8 +145,7 @@ void Segment::addSchedule(const Axis &axis, bool storesConstants) {
         }
   }
 
-  Schedule &schedule = schedules.emplace_back();
-  schedule.stages.reserve(sweeps.size());
+  stages.reserve(sweeps.size());
   int64_t stored = 0;
   for (auto [sweep, dead] : llvm::zip(sweeps, dying)) {
     int64_t before = stored;
@@ -151,9 +155,10 @@ void Segment::addSchedule(const Axis &axis, bool storesConstants) {
       stored -= dataflow[id]->getBytes();
     const Axis *first =
         axis.reaches(sweep.targets.front().node) ? &axis : nullptr;
-    schedule.stages.push_back(
+    stages.push_back(
         {Tilings(dataflow, std::move(sweep), dead, first, axes), before});
-    schedule.leastSeconds += schedule.stages.back().tilings.getLeastSeconds();
+    least = {std::max(least.bytes, before),
+             least.seconds + stages.back().tilings.getLeastSeconds()};
   }
 }
 
@@ -161,12 +166,14 @@ std::optional<Segment::Choice> Segment::choose(Budget budget) {
   auto &[bytes, seconds, sliding] = budget;
   std::optional<Choice> best;
   for (auto [number, schedule] : llvm::enumerate(schedules)) {
-    if (schedule.leastSeconds >= seconds ||
-        llvm::any_of(schedule.stages, [&](const Stage &stage) {
-          return stage.storedBytes > budget.bytes;
-        }))
+    if (schedule.stages.empty() && schedule.mayFit(budget)) {
+      findStages(schedule);
+      if (!schedule.mayFit(budget))
+        schedule.stages = std::vector<Stage>();
+    }
+    if (!schedule.mayFit(budget))
       continue;
-    Choice choice{{0, schedule.leastSeconds}, static_cast<unsigned>(number)};
+    Choice choice{{0, schedule.least.seconds}, static_cast<unsigned>(number)};
     // The later stages compute the most, and so are the likeliest not to fit.
     for (Stage &stage : llvm::reverse(schedule.stages)) {
       double others = choice.cost.seconds - stage.tilings.getLeastSeconds();

@@ -41,12 +41,20 @@ private:
     /// How much more is stored when it begins than when the segment does.
     int64_t storedBytes;
   };
+  /// Most are ruled out by their bounds at every budget, and keep no stages.
   struct Schedule {
-    std::vector<Stage> stages;
-    double leastSeconds = 0;
+    const Axis &axis;
+    bool storesConstants;
+    /// No choice costs less. It is zero until the stages have been found once.
+    SweepCost least = {};
+    std::vector<Stage> stages = {};
+
+    bool mayFit(Budget budget) const {
+      return least.bytes <= budget.bytes && least.seconds < budget.seconds;
+    }
   };
 
-  void addSchedule(const Axis &axis, bool storesConstants);
+  void findStages(Schedule &schedule);
 
   Dataflow dataflow;
   std::vector<Axis> axes;

@@ -56,6 +56,11 @@ TEST(Packing, BlocksThatLiveTogetherLieApart) {
     for (int step = 0; step < 60; ++step)
       blocks.push_back({static_cast<int64_t>(1 + random() % 9000), step,
                         step + static_cast<int>(random() % 9)});
+    // In some trials, tiny blocks that live long stack up above a huge one.
+    blocks.push_back({trial % 2 ? 1 << 20 : 1, 0, 1});
+    for (int step = 0; step < 3000; step += 100)
+      blocks.push_back({static_cast<int64_t>(1 + random() % 200), step,
+                        step + static_cast<int>(random() % 900)});
     Packing packing = pack(blocks, outputs, 64);
     for (auto [i, a, here] : llvm::enumerate(blocks, packing.places)) {
       bool isInOutput = here.space == 0;
@@ -76,4 +81,10 @@ TEST(Packing, AnOutputHoldsBlocksUntilItIsWritten) {
   Lifetime output{1024, 2, 3};
   EXPECT_EQ(pack({{1024, 0, 1}}, output, 64).arenaBytes, 0);
   EXPECT_EQ(pack({{1024, 0, 2}}, output, 64).arenaBytes, 1024);
+}
+
+TEST(Packing, TinyBlocksThatLiveInTurnShareAPlace) {
+  EXPECT_EQ(pack({{1 << 20, 0, 1999}, {64, 0, 999}, {64, 1000, 1999}}, {}, 64)
+                .arenaBytes,
+            (1 << 20) + 64);
 }

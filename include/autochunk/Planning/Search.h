@@ -58,9 +58,10 @@ private:
 /// Reorders the steps so that less is alive at the peak.
 Dataflow reorderForMemory(const Dataflow &dataflow);
 
-/// Drops the tensor that is cheapest to compute again, for the memory that it
-/// holds between two distant uses. Returns nothing if there is none.
-std::optional<Dataflow> recomputeOneTensor(const Dataflow &dataflow);
+/// Drops up to this many long-lived `tensors`, and computes each again before
+/// its late use. Returns nothing if none is worth it.
+std::optional<Dataflow> recomputeMore(const Dataflow &dataflow,
+                                      int64_t tensors);
 
 } // namespace autochunk
 
