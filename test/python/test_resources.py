@@ -14,11 +14,7 @@ import autochunk
 from benchmarks.measure import bytes_outside_allocator
 from support import convnet
 
-
-@pytest.fixture(autouse=True)
-def _alone_on_the_gpu(device):
-    if device == "cuda" and "PYTEST_XDIST_WORKER" in os.environ:
-        pytest.skip("needs the GPU to itself: run with -n 0")
+pytestmark = pytest.mark.usefixtures("alone_on_the_gpu")
 
 
 class _HeapInfo(ctypes.Structure):

@@ -4,6 +4,8 @@
 #include "Kernels/Kernels.h"
 #include "Windows.h"
 
+#include <algorithm>
+
 namespace autochunk::rt::cuda {
 namespace {
 
@@ -95,8 +97,10 @@ void enterPlans(Contest<Operands> &contest, Solver &solver,
             "sum a filter's gradient");
     });
   };
-  // Some engines accept a misaligned operand, and then fault on it.
-  if (alignment == kVectorBytes)
+  // Some engines accept a misaligned operand, and then fault on it. Some accept
+  // uneven padding, and then sum the wrong elements.
+  if (alignment == kVectorBytes &&
+      std::equal(p.padLow, p.padLow + p.rank, p.padHigh))
     enter("any", CudnnGraph::Search::Quick);
   if (!isDepthwise(p))
     enterKernel("tiled", launchTiledFilterGradient);

@@ -115,8 +115,8 @@ def test_choices_are_read_back_from_disk(tmp_path, monkeypatch, capfd):
 
 
 @pytest.mark.parametrize("reload", [False, True])
+@pytest.mark.usefixtures("alone_on_the_gpu")
 def test_no_device_memory_goes_after_warm_up(reload):
-    """Reads the driver's free memory, so no other process may be using the GPU."""
     call = conv(f16, (2, 40, 40, 64), 64, 3)
     outputs = poisoned(call, 10)
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from random import Random
 
 import pytest
 import torch
@@ -37,6 +38,25 @@ def case(*args, **options):
     return args, options
 
 
+@pytest.fixture
+def check_every_plan(tmp_path, monkeypatch, capfd):
+    """Checks the call that `make` returns with each plan that is timed for it, as any may win."""
+    monkeypatch.setenv("AUTOCHUNK_CUDA_LOG", "1")
+
+    def check(make):
+        assert_matches(make())
+        log = capfd.readouterr().err
+        assert " fails: " not in log
+        for rivals, key in re.findall(r"((?:.* takes .*\n)+)autochunk: (.*): ", log):
+            (choices,) = (tmp_path / "engines").iterdir()
+            for name in re.findall(r"(\S+) takes ", rivals):
+                with choices.open("a") as file:
+                    file.write(f"{key}\t{name}\n")
+                assert_matches(make())
+
+    return check
+
+
 IMAGE = (2, 19, 23, 32)
 CONVS = {
     "plain": case(IMAGE, 48, 3, bias=False),
@@ -67,15 +87,36 @@ CONVS = {
 
 @each_precision
 @each(CONVS)
-def test_conv(dtype, tf32, args, options):
-    assert_matches(conv(dtype, *args, tf32=tf32, **options))
+def test_conv(dtype, tf32, args, options, check_every_plan):
+    check_every_plan(lambda: conv(dtype, *args, tf32=tf32, **options))
 
 
 @each_precision
 @each({name: x for name, x in CONVS.items() if "bias" not in name and "residual" not in name})
 @pytest.mark.parametrize("accumulator", [None, "in place"])
-def test_filter_gradient(dtype, tf32, args, options, accumulator):
-    assert_matches(filter_gradient(dtype, *args, tf32=tf32, accumulator=accumulator, **options))
+def test_filter_gradient(dtype, tf32, args, options, accumulator, check_every_plan):
+    options = options | {"tf32": tf32, "accumulator": accumulator}
+    check_every_plan(lambda: filter_gradient(dtype, *args, **options))
+
+
+@each_precision
+@pytest.mark.parametrize("build", [conv, filter_gradient])
+@pytest.mark.parametrize("seed", range(16))
+def test_random_windows(dtype, tf32, build, seed, check_every_plan):
+    choose = Random(seed).choice
+    window = [choose([1, 2, 3, 5]) for _ in range(choose([1, 2, 2, 3]))]
+    dilation, channels = choose([1, 1, 2]), choose([8, 24, 64])
+    reach = [dilation * (size - 1) + 1 for size in window]
+    shape = (choose([1, 3]), *(size + choose(range(3, 12)) for size in reach), channels)
+    options = {
+        "pads": [(choose(range(size)), choose(range(size))) for size in reach],
+        "stride": choose([1, 1, 2, 3]),
+        "groups": choose([1, 1, 1, 4, channels]),
+    }
+    outputs = channels * choose([1, 2])
+    check_every_plan(
+        lambda: build(dtype, shape, outputs, window, dilation=dilation, tf32=tf32, **options)
+    )
 
 
 @pytest.mark.parametrize("name", ["plain", "pointwise", "depthwise"])
@@ -144,8 +185,8 @@ MATMULS = {
 
 @each_precision
 @each(MATMULS)
-def test_matmul(dtype, tf32, args, options):
-    assert_matches(matmul(dtype, *args, tf32=tf32, **options))
+def test_matmul(dtype, tf32, args, options, check_every_plan):
+    check_every_plan(lambda: matmul(dtype, *args, tf32=tf32, **options))
 
 
 @pytest.mark.parametrize("dtype", [f16, bf16], ids=str)
@@ -263,15 +304,5 @@ CONTESTS = {
 
 @pytest.mark.parametrize("make", CONTESTS.values(), ids=CONTESTS.keys())
 @only_on("cuda")
-def test_every_plan_that_could_win(make, tmp_path, monkeypatch, capfd):
-    monkeypatch.setenv("AUTOCHUNK_CUDA_LOG", "1")
-    assert_matches(make())
-    log = capfd.readouterr().err
-    assert " fails: " not in log
-
-    # Plant each loser as the remembered choice.
-    for rivals, key in re.findall(r"((?:.* takes .*\n)+)autochunk: (.*): ", log):
-        (file,) = (tmp_path / "engines").iterdir()
-        for name in re.findall(r"(\S+) takes ", rivals):
-            file.write_text(f"{key}\t{name}\n")
-            assert_matches(make())
+def test_every_plan_that_could_win(make, check_every_plan):
+    check_every_plan(make)
