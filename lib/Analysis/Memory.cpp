@@ -122,6 +122,17 @@ int64_t MemoryEstimate::getLiveBytes(Operation *step) const {
   return liveBytes[buffers.getPosition(step)];
 }
 
+int64_t MemoryEstimate::charge(int64_t arenaBytes) const {
+  int64_t bytes = target.getChargedBytes(arenaBytes);
+  for (const Lifetime &output : outputs)
+    bytes += target.getChargedBytes(output.bytes);
+  return bytes;
+}
+
+int64_t MemoryEstimate::getLeastChargedBytes() const {
+  return charge(getLeastArenaBytes(blocks, outputs, slides));
+}
+
 int64_t MemoryEstimate::getOutputBytes() const {
   int64_t bytes = 0;
   for (const Lifetime &output : outputs)
@@ -155,14 +166,16 @@ SmallVector<Value> MemoryEstimate::getAlive(Operation *step) const {
   return alive;
 }
 
-void MemoryEstimate::printPeak(raw_ostream &os) const {
+std::string MemoryEstimate::describePeak() const {
   constexpr size_t kMostListed = 5;
   auto atPeak =
       llvm::filter_to_vector(buffers.getSteps(), [&](Operation *step) {
         return getLiveBytes(step) == peakBytes;
       });
+  std::string text;
   if (atPeak.empty())
-    return;
+    return text;
+  llvm::raw_string_ostream os(text);
   for (Operation *step : ArrayRef(atPeak).take_front(kMostListed))
     os << "  at the peak: " << describe(step->getResult(0)) << '\n';
 
@@ -174,14 +187,15 @@ void MemoryEstimate::printPeak(raw_ostream &os) const {
       found != blockOfWorkspace.end())
     os << "  alive there: " << formatBytes(blocks[found->second].bytes)
        << " of workspace\n";
+  return text;
 }
 
 void MemoryEstimate::printTimeline(raw_ostream &os) const {
   for (Operation *step : buffers.getSteps())
     os << llvm::formatv("{0,14}  {1}\n", getLiveBytes(step),
                         describe(step->getResult(0)));
-  os << "peak: " << peakBytes << " bytes (" << formatBytes(peakBytes) << ")\n";
-  printPeak(os);
+  os << "peak: " << peakBytes << " bytes (" << formatBytes(peakBytes) << ")\n"
+     << describePeak();
 
   auto isHigh = [&](Operation *step) {
     return 5 * getLiveBytes(step) >= 4 * peakBytes;
@@ -272,10 +286,7 @@ Timeline Allocation::getTimeline() const {
 }
 
 int64_t Allocation::getChargedBytes() const {
-  int64_t bytes = estimate.target.getChargedBytes(packing.arenaBytes);
-  for (const Lifetime &output : estimate.outputs)
-    bytes += estimate.target.getChargedBytes(output.bytes);
-  return bytes;
+  return estimate.charge(packing.arenaBytes);
 }
 
 void Allocation::annotate(ModuleOp module) const {

@@ -124,10 +124,9 @@ Packing Packer::placeBy(ArrayRef<double> priorities) const {
   return packing;
 }
 
-/// No arena can be smaller than what is alive, less what the outputs can hold.
-static int64_t getLowerBound(ArrayRef<Lifetime> blocks,
-                             ArrayRef<Lifetime> outputs,
-                             ArrayRef<Slide> slides) {
+int64_t autochunk::getLeastArenaBytes(ArrayRef<Lifetime> blocks,
+                                      ArrayRef<Lifetime> outputs,
+                                      ArrayRef<Slide> slides) {
   std::vector<Lifetime> all(blocks.begin(), blocks.end());
   for (const Lifetime &output : outputs)
     if (output.first > 0)
@@ -181,7 +180,7 @@ Packing autochunk::pack(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
   // Tiny blocks that live long, such as a training step's statistics, are in
   // the way of all others and save nothing. They are stacked apart, on top.
   constexpr int kLongLife = 512, kSpareShare = 512;
-  int64_t bound = getLowerBound(blocks, outputs, slides);
+  int64_t bound = getLeastArenaBytes(blocks, outputs, slides);
   auto bySize = llvm::to_vector(llvm::seq(blocks.size()));
   llvm::stable_sort(bySize, [&](size_t a, size_t b) {
     return blocks[a].bytes < blocks[b].bytes;

@@ -62,6 +62,7 @@ TEST(Packing, BlocksThatLiveTogetherLieApart) {
       blocks.push_back({static_cast<int64_t>(1 + random() % 200), step,
                         step + static_cast<int>(random() % 900)});
     Packing packing = pack(blocks, outputs, 64);
+    ASSERT_GE(packing.arenaBytes, getLeastArenaBytes(blocks, outputs, {}));
     for (auto [i, a, here] : llvm::enumerate(blocks, packing.places)) {
       bool isInOutput = here.space == 0;
       ASSERT_EQ(here.offset % 64, 0);

@@ -25,17 +25,20 @@ public:
   int64_t getPeakBytes() const { return peakBytes; }
   int64_t getOutputBytes() const;
   int64_t getWeightGradientBytes() const { return weightGradientBytes; }
+  /// No allocation counts for less against the limit.
+  int64_t getLeastChargedBytes() const;
 
   /// Lists each step with its live bytes, and then the peak regions.
   void printTimeline(llvm::raw_ostream &os) const;
   /// Names the steps at the peak, and the largest tensors alive there.
-  void printPeak(llvm::raw_ostream &os) const;
+  std::string describePeak() const;
 
 private:
   friend class Allocation;
 
   /// The tensors alive at `step`, the largest first.
   llvm::SmallVector<mlir::Value> getAlive(mlir::Operation *step) const;
+  int64_t charge(int64_t arenaBytes) const;
   void addGradients();
   void findSlides();
 

@@ -51,6 +51,11 @@ Packing pack(llvm::ArrayRef<Lifetime> blocks, llvm::ArrayRef<Lifetime> outputs,
 /// The bytes alive at each of the steps up to the last one named.
 std::vector<int64_t> getLiveBytes(llvm::ArrayRef<Lifetime> blocks);
 
+/// No arena can be smaller than what is alive, less what the outputs can hold.
+int64_t getLeastArenaBytes(llvm::ArrayRef<Lifetime> blocks,
+                           llvm::ArrayRef<Lifetime> outputs,
+                           llvm::ArrayRef<Slide> slides);
+
 } // namespace autochunk
 
 #endif // AUTOCHUNK_PLANNING_PACKING_H

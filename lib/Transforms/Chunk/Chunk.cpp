@@ -79,17 +79,19 @@ static llvm::Expected<Report> checkChunked(Block &body, const Target &target,
   if (limit.kind == Limit::Kind::Share || limit.kind == Limit::Kind::Min)
     return llvm::createStringError("the model is chunked already; give a size, "
                                    "or the model as it was exported");
-  Report report;
-  FailureOr<std::string> peak = measure(body, target, report);
-  if (failed(peak))
+  FailureOr<Buffers> buffers = insertCopies(body, target);
+  if (failed(buffers))
     return llvm::createStringError(
         "the model's loops cannot be laid out in memory");
+  MemoryEstimate estimate(*buffers, target);
+  Report report = measure(estimate);
   report.unchunkedBytes = report.peakBytes;
   if (llvm::Error error =
           resolve(limit, body, 0, options).moveInto(report.limitBytes))
     return error;
   if (report.limitBytes && report.peakBytes > *report.limitBytes)
-    return refuse(body, limit, *report.limitBytes, report.peakBytes, *peak);
+    return refuse(body, limit, *report.limitBytes, report.peakBytes,
+                  estimate.describePeak());
   return report;
 }
 

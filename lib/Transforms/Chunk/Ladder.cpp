@@ -2,8 +2,6 @@
 
 #include "../Allocate.h"
 
-#include "autochunk/Analysis/Memory.h"
-
 #include <cmath>
 
 using namespace mlir;
@@ -12,22 +10,15 @@ using namespace autochunk;
 constexpr Sliding kSlidings[] = {Sliding::None, Sliding::ByHalo,
                                  Sliding::ByChunk};
 
-FailureOr<std::string> autochunk::measure(Block &body, const Target &target,
-                                          Report &report) {
-  FailureOr<Buffers> buffers = insertCopies(body, target);
-  if (failed(buffers))
-    return failure();
-  MemoryEstimate estimate(*buffers, target);
+Report autochunk::measure(const MemoryEstimate &estimate) {
   Allocation allocation(estimate);
+  Report report;
   report.peakBytes = allocation.getChargedBytes();
   report.arenaBytes = allocation.getArenaBytes();
   report.outputBytes = estimate.getOutputBytes();
   report.gradientBytes = estimate.getWeightGradientBytes();
   report.liveBytes = allocation.getLiveBytes();
-  std::string peak;
-  llvm::raw_string_ostream os(peak);
-  estimate.printPeak(os);
-  return peak;
+  return report;
 }
 
 Ladder::Ladder(Block &body, const Target &target)
@@ -50,26 +41,35 @@ const std::optional<Plan> &Ladder::getPlan(Rung rung) {
 
 Ladder::Trial Ladder::build(Rung rung) {
   Block &original = program.getBody();
-  Trial trial{original.getParentOp()->cloneWithoutRegions(), {}, {}};
-  Block &body = trial.function.get()->getRegion(0).emplaceBlock();
+  OwningOpRef<Operation *> function =
+      original.getParentOp()->cloneWithoutRegions();
+  Block &body = function.get()->getRegion(0).emplaceBlock();
   for (BlockArgument input : original.getArguments())
     body.addArgument(input.getType(), input.getLoc());
   buildLoops(program, *getPlan(rung), body);
-  FailureOr<std::string> peak = measure(body, target, trial.report);
-  if (failed(peak))
+  FailureOr<Buffers> buffers = insertCopies(body, target);
+  if (failed(buffers))
     llvm::reportFatalInternalError("a plan could not be laid out in memory");
-  trial.peak = *peak;
-  return trial;
+  return {std::move(function), std::move(*buffers)};
 }
 
-int64_t Ladder::getNeed(Rung rung) {
+int64_t Ladder::getNeed(Rung rung, int64_t ceiling) {
   SweepCost cost = getPlan(rung)->cost;
-  auto [entry, isNew] = chargedBytes.try_emplace({cost.bytes, cost.seconds});
-  if (isNew)
-    entry->second = build(rung).report.peakBytes;
+  Charge &charge = charges[{cost.bytes, cost.seconds}];
+  if (!charge.isPacked && charge.bytes <= ceiling) {
+    Trial trial = build(rung);
+    MemoryEstimate estimate(trial.buffers, target);
+    charge = {estimate.getLeastChargedBytes()};
+    if (charge.bytes <= ceiling)
+      charge = {Allocation(estimate).getChargedBytes(), /*isPacked=*/true};
+  }
   if (rung.depth == 0)
-    return entry->second;
-  return std::max({entry->second, cost.bytes, getBudget(rung.depth + 1) + 1});
+    return charge.bytes;
+  return std::max({charge.bytes, cost.bytes, getBudget(rung.depth + 1) + 1});
+}
+
+std::string Ladder::describePeak(Rung rung) {
+  return MemoryEstimate(build(rung).buffers, target).describePeak();
 }
 
 std::optional<Ladder::Rung> Ladder::findFitting(int64_t limit) {
@@ -84,7 +84,7 @@ std::optional<Ladder::Rung> Ladder::findFitting(int64_t limit) {
       SweepCost cost = getPlan(rung)->cost;
       if (best && cost.seconds >= getPlan(*best)->cost.seconds)
         break;
-      if (cost.bytes <= limit && getNeed(rung) <= limit) {
+      if (cost.bytes <= limit && getNeed(rung, limit) <= limit) {
         best = rung;
         break;
       }
@@ -116,17 +116,14 @@ Ladder::Rung Ladder::findSmallest(double slowdown) {
     for (Rung rung{findDeepest(sliding, seconds), sliding};
          rung.depth > 0 && getBudget(rung.depth + 1) < getNeed(best);
          --rung.depth)
-      if (getNeed(rung) < getNeed(best))
+      if (int64_t least = getNeed(best); getNeed(rung, least - 1) < least)
         best = rung;
   return best;
 }
 
 Timeline Ladder::getTimeline(Rung rung) {
   Trial trial = build(rung);
-  Buffers buffers =
-      Buffers::analyze(trial.function.get()->getRegion(0).front(), target)
-          .value_or(Buffers());
-  MemoryEstimate estimate(buffers, target);
+  MemoryEstimate estimate(trial.buffers, target);
   return Allocation(estimate).getTimeline();
 }
 
@@ -155,7 +152,7 @@ Survey Ladder::survey(Rung chosen) {
 
 Report Ladder::commit(Rung rung) {
   Trial trial = build(rung);
-  Report &report = trial.report;
+  Report report = measure(MemoryEstimate(trial.buffers, target));
   report.unchunkedBytes = getNeed({});
   report.seconds = getPlan(rung)->cost.seconds;
   report.unchunkedSeconds = getPlan({})->cost.seconds;

@@ -13,7 +13,7 @@
 
 #include "Program.h"
 
-#include "autochunk/Analysis/Report.h"
+#include "autochunk/Analysis/Memory.h"
 
 #include <map>
 
@@ -36,9 +36,10 @@ public:
   /// The rung that needs the least, of those within `slowdown` of the top.
   Rung findSmallest(double slowdown);
 
-  /// The least limit that the plan of `rung` can be chosen for.
-  int64_t getNeed(Rung rung);
-  std::string describePeak(Rung rung) { return build(rung).peak; }
+  /// The least limit that the plan of `rung` can be chosen for. If that is
+  /// above `ceiling`, so is the result, but it may be only a lower bound.
+  int64_t getNeed(Rung rung, int64_t ceiling = INT64_MAX);
+  std::string describePeak(Rung rung);
   Survey survey(Rung chosen);
   /// Replaces the function's body by that of `rung`. Nothing may follow.
   Report commit(Rung rung);
@@ -46,8 +47,12 @@ public:
 private:
   struct Trial {
     mlir::OwningOpRef<mlir::Operation *> function;
-    Report report;
-    std::string peak;
+    Buffers buffers;
+  };
+  /// Packing is dear, and most plans are ruled out by what they keep alive.
+  struct Charge {
+    int64_t bytes = 0;
+    bool isPacked = false;
   };
 
   int64_t getBudget(int depth) const;
@@ -62,13 +67,11 @@ private:
   int64_t top;
   std::map<Rung, std::optional<Plan>> plans;
   /// By estimated bytes and seconds, as neighbouring rungs often share a plan.
-  std::map<std::pair<int64_t, double>, int64_t> chargedBytes;
+  std::map<std::pair<int64_t, double>, Charge> charges;
 };
 
-/// Fills in the memory figures of the program in `body`. Returns what is at its
-/// peak, as text.
-mlir::FailureOr<std::string> measure(mlir::Block &body, const Target &target,
-                                     Report &report);
+/// Packs a program, and gives a report with only its memory figures.
+Report measure(const MemoryEstimate &estimate);
 
 } // namespace autochunk
 
