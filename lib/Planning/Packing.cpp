@@ -30,8 +30,8 @@ public:
   Packer(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
          int64_t alignment, ArrayRef<Slide> slides);
 
-  /// Places the blocks from the highest priority down, each as low as it fits.
-  Packing placeBy(ArrayRef<double> priorities) const;
+  /// Places the blocks in turn, each as low as it fits.
+  Packing place(ArrayRef<size_t> order) const;
   /// The work of one placing.
   int64_t countPairs() const {
     int64_t pairs = 0;
@@ -46,8 +46,7 @@ private:
     const Slide *slide = slideOfResult[lower];
     return slide && slide->input == upper ? slide->lead : blocks[lower].bytes;
   }
-  int64_t findGap(size_t block, int64_t space, ArrayRef<Place> places,
-                  const std::vector<bool> &isPlaced) const;
+  int64_t findGap(size_t block, int64_t space, ArrayRef<Place> places) const;
 
   ArrayRef<Lifetime> blocks, outputs;
   int64_t alignment;
@@ -78,14 +77,22 @@ Packer::Packer(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
   }
 }
 
-int64_t Packer::findGap(size_t block, int64_t space, ArrayRef<Place> places,
-                        const std::vector<bool> &isPlaced) const {
+int64_t Packer::findGap(size_t block, int64_t space,
+                        ArrayRef<Place> places) const {
+  // Which of them are here is too random for a branch.
+  llvm::SmallVector<unsigned, 64> here;
+  here.resize_for_overwrite(aliveTogether[block].size());
+  size_t count = 0;
+  for (unsigned other : aliveTogether[block]) {
+    here[count] = other;
+    count += places[other].space == space;
+  }
+  here.truncate(count);
   // The open intervals in which the block may not begin.
   llvm::SmallVector<std::pair<int64_t, int64_t>, 32> taken;
-  for (unsigned other : aliveTogether[block])
-    if (isPlaced[other] && places[other].space == space)
-      taken.emplace_back(places[other].offset - getClearance(block, other),
-                         places[other].offset + getClearance(other, block));
+  for (unsigned other : here)
+    taken.emplace_back(places[other].offset - getClearance(block, other),
+                       places[other].offset + getClearance(other, block));
   llvm::sort(taken);
   int64_t gap = 0;
   for (auto [after, before] : taken) {
@@ -96,12 +103,9 @@ int64_t Packer::findGap(size_t block, int64_t space, ArrayRef<Place> places,
   return gap;
 }
 
-Packing Packer::placeBy(ArrayRef<double> priorities) const {
-  auto order = llvm::to_vector(llvm::seq<size_t>(blocks.size()));
-  llvm::stable_sort(
-      order, [&](size_t a, size_t b) { return priorities[a] > priorities[b]; });
-  Packing packing{std::vector<Place>(blocks.size())};
-  std::vector<bool> isPlaced(blocks.size());
+Packing Packer::place(ArrayRef<size_t> order) const {
+  constexpr Place kNowhere{Place::kArena - 1};
+  Packing packing{std::vector<Place>(blocks.size(), kNowhere)};
   for (size_t block : order) {
     Place &place = packing.places[block];
     int64_t bytes = blocks[block].bytes;
@@ -109,17 +113,16 @@ Packing Packer::placeBy(ArrayRef<double> priorities) const {
       if (blocks[block].last >= outputs[space].first ||
           bytes > outputs[space].bytes)
         continue;
-      int64_t offset = findGap(block, space, packing.places, isPlaced);
+      int64_t offset = findGap(block, space, packing.places);
       if (offset + bytes <= outputs[space].bytes) {
         place = {space, offset};
         break;
       }
     }
-    if (place.space == Place::kArena) {
-      place.offset = findGap(block, Place::kArena, packing.places, isPlaced);
+    if (place == kNowhere) {
+      place = {Place::kArena, findGap(block, Place::kArena, packing.places)};
       packing.arenaBytes = std::max(packing.arenaBytes, place.offset + bytes);
     }
-    isPlaced[block] = true;
   }
   return packing;
 }
@@ -159,13 +162,25 @@ static Packing packWithin(int64_t goodEnough, ArrayRef<Lifetime> blocks,
     for (auto [result, input, lead] : llvm::reverse(slides))
       priorities[input] =
           std::min(priorities[input], priorities[result] * 0.999);
+    auto isBefore = [&](size_t a, size_t b) {
+      return std::pair(priorities[b], a) < std::pair(priorities[a], b);
+    };
+    auto order = llvm::to_vector(llvm::seq(blocks.size()));
+    llvm::sort(order, isBefore);
     for (int64_t round = 0; round < rounds; ++round) {
-      Packing packing = packer.placeBy(priorities);
-      for (auto [block, place, priority] :
-           llvm::zip(blocks, packing.places, priorities))
-        if (place.space == Place::kArena &&
-            place.offset + block.bytes > (goodEnough + packing.arenaBytes) / 2)
-          priority *= kPromotion;
+      Packing packing = packer.place(order);
+      auto *promoted =
+          std::stable_partition(order.begin(), order.end(), [&](size_t block) {
+            auto [space, offset] = packing.places[block];
+            return space != Place::kArena ||
+                   offset + blocks[block].bytes <=
+                       (goodEnough + packing.arenaBytes) / 2;
+          });
+      for (size_t block : ArrayRef(promoted, order.end()))
+        priorities[block] *= kPromotion;
+      // Rounding may have made ties among them.
+      llvm::sort(promoted, order.end(), isBefore);
+      std::inplace_merge(order.begin(), promoted, order.end(), isBefore);
       if (!best || packing.arenaBytes < best->arenaBytes)
         best = std::move(packing);
       if (best->arenaBytes <= goodEnough)
