@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -55,6 +56,7 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=10)
     parser.add_argument("--size", type=int, default=192)
     parser.add_argument("--limits", nargs="+", default=["70%", "35%", "min"])
+    parser.add_argument("--repeats", type=int, default=5, help="of which the median is taken")
     options = parser.parse_args()
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -62,7 +64,11 @@ def main() -> int:
         for count, path in paths.items():
             export_chain(count, options.size, path)
         for limit in options.limits:
-            one, many = (plan(paths[count], limit) for count in (1, options.count))
+            runs = [
+                [plan(paths[count], limit) for count in (1, options.count)]
+                for _ in range(options.repeats)
+            ]
+            one, many = map(statistics.median_low, zip(*runs, strict=True))
             rows.append(
                 {
                     "limit": limit,
