@@ -185,8 +185,11 @@ class Harness:
     def _start_together(self, method: str, of: Callable[[Workload], Iterable[object]]) -> None:
         if self._settings.starts_together:
             self._announce("warming up")
-            calls = ((self._workers[w, False].call, method, *of(w)) for w in self._workloads)
-            self._side_by_side([functools.partial(*call) for call in calls])
+            jobs = [
+                functools.partial(self._workers[workload, False].call, method, *of(workload))
+                for workload in self._workloads
+            ]
+            self._side_by_side(jobs)
 
     def _measure_pytorch(self) -> None:
         self._announce("measuring PyTorch")
