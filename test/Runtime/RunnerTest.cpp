@@ -54,6 +54,16 @@ TEST_F(Runner, PoisonExposesAnUninitialisedArena) {
               HasSubstr("relative L2 error inf"));
 }
 
+TEST_F(Runner, TellsTheLibrariesShareApartOnlyAfterAWarmUp) {
+  for (bool isCold : {true, false}) {
+    const char *warmup = isCold ? "--warmup=0" : "--warmup=1";
+    Json results = Json::parse(run({"model", warmup, "--json"}));
+    EXPECT_EQ(results["memory"].at("library_bytes").is_null(), isCold);
+    EXPECT_EQ(run({"model", warmup}).find("no warm-up") != std::string::npos,
+              isCold);
+  }
+}
+
 TEST_F(Runner, ProfilesAndScales) {
   Json results = Json::parse(
       run({"model", "--profile", "--trace=t.json", "--streams=3", "--json"}));

@@ -138,7 +138,8 @@ std::vector<rt::HostTensor> Bench::measure(Results &results) {
 
   results["memory"]["measured_bytes"] =
       std::max<int64_t>(getUsedBytes() - warm, 0);
-  results["memory"]["library_bytes"] = std::max<int64_t>(warm - cold, 0);
+  results["memory"]["library_bytes"] =
+      options.warmup > 0 ? Results(std::max<int64_t>(warm - cold, 0)) : nullptr;
   results["time"] = {
       {"iterations", options.iterations},
       {"device_ms", getMedian(device)},

@@ -69,6 +69,9 @@ static void printMeasurements(std::ostream &os, const Results &results) {
       printCells(label, format(*ours), other ? format(*other) : "",
                  other && *other > 0 ? asRatio(*ours / *other) : "");
   }
+  if (results["memory"]["library_bytes"].is_null())
+    os << "With no warm-up, the measured memory includes the libraries' share, "
+          "which is outside the limit.\n";
 }
 
 static std::string text(const Results &value) {
