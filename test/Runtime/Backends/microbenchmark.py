@@ -98,6 +98,8 @@ def run_pytorch(call):
 
 
 def main(filters):
+    if not torch.cuda.is_available():
+        sys.exit("PyTorch sees no GPU, and this times the CUDA backend")
     torch.set_default_device("cuda")
     print(f"{'':26} {'ms':>8} {'PyTorch':>8} {'grant MiB':>10} {'tuning s':>9} {'difference':>11}")
     for name, make in CASES.items():
