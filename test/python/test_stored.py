@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import autochunk
 from autochunk import _native
-from support import assert_matches
+from support import assert_matches, needs_gpu
 
 VERSIONS = sorted(Path(__file__).with_name("stored").glob("v*"))
 only_on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it is x86-64 code")
@@ -74,3 +74,10 @@ def test_a_saved_model_runs_each_of_its_shapes(folder):
 @only_on_x86
 def test_a_compiled_training_step_runs(folder):
     assert_trains(autochunk.load(folder / "step.compiled"), read_tensors(folder))
+
+
+@only_on_x86
+@needs_gpu
+@pytest.mark.parametrize(("name", "check"), [("model", assert_infers), ("step", assert_trains)])
+def test_a_model_compiled_for_cuda_runs(name, check, folder):
+    check(autochunk.load(folder / f"{name}.cuda.compiled"), read_tensors(folder, "cuda"))

@@ -41,6 +41,11 @@ class Model(nn.Module):
         return {"y": y.scatter_add(0, rows, y[:3]), "more": [image[0, 0, 0].argsort(), y.dtype]}
 
 
+def compile_with_the_tool(folder, source, output, architecture):
+    flags = [architecture, "--max-memory=70%", "-o", output]
+    subprocess.run([_native.find("bin/autochunk-compile"), source, *flags], cwd=folder, check=True)
+
+
 def write_inference(folder):
     model, image, ids = Model().eval(), torch.randn(1, 2, 8, 6), torch.tensor([[4, 0, 2]])
     kwargs = {"ids": ids, "scale": 0.5}
@@ -61,10 +66,7 @@ def write_training(folder):
     model = nn.Sequential(nn.Conv1d(2, 8, 3), nn.Tanh(), nn.Conv1d(8, 1, 3))
     x, gradient = torch.randn(2, 2, 64), torch.randn(2, 1, 60)
     autochunk.export(model, (x,), folder / "step.mlir", training=True)
-    flags = ["--target=cpu", PORTABLE, "--max-memory=70%", "-o", "step.compiled"]
-    subprocess.run(
-        [_native.find("bin/autochunk-compile"), "step.mlir", *flags], cwd=folder, check=True
-    )
+    compile_with_the_tool(folder, "step.mlir", "step.compiled", PORTABLE)
 
     (result := model(x)).backward(gradient)
     results = {"result": result, "filter_gradient": model[0].weight.grad.mT}
@@ -80,8 +82,10 @@ if __name__ == "__main__":
     save_file(
         {k: x.detach().contiguous() for k, x in tensors.items()}, root / "pytorch.safetensors"
     )
+    for name in ("model", "step"):
+        compile_with_the_tool(root, f"{name}.mlir", f"{name}.cuda.compiled", "--arch=sm_80")
     # Nothing opens the source, or needs the scratch folder's path.
-    for source in root.rglob("program.cpp"):
+    for source in [*root.rglob("program.cpp"), *root.rglob("program.cu")]:
         source.unlink()
     for module in root.rglob("program.mlir"):
         module.write_text(re.sub(r'loc\("/[^"]*/', 'loc("', module.read_text()))
