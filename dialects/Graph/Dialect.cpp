@@ -104,14 +104,7 @@ bool graph::isModelTensor(Type type) {
   double elements = 1;
   for (int64_t size : tensor.getShape())
     elements *= static_cast<double>(std::max<int64_t>(size, 1));
-  if (elements > kMaxElements)
-    return false;
-  Type element = tensor.getElementType();
-  if (auto integer = dyn_cast<IntegerType>(element))
-    return integer.isSignlessInteger(1) ||
-           (!integer.isSigned() &&
-            llvm::is_contained({8U, 16U, 32U, 64U}, integer.getWidth()));
-  return isHalf(element) || element.isF32() || element.isF64();
+  return elements <= kMaxElements && findDType(tensor.getElementType());
 }
 
 StringRef graph::getModulePath(Location location) {

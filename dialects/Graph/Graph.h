@@ -4,7 +4,7 @@
 #define AUTOCHUNK_GRAPH_GRAPH_H
 
 #include "autochunk/Planning/Rule.h"
-#include "autochunk/Runtime/Problems.h"
+#include "autochunk/Runtime/Types.h"
 #include "mlir/Bytecode/BytecodeOpInterface.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/IR/BuiltinTypes.h"
@@ -47,6 +47,12 @@ Gradient getGradient(mlir::Block &body, unsigned result);
 /// Whether `value` is an argument that brings the gradient of a result.
 bool isGradientArgument(mlir::Value value);
 bool isTrainingStep(mlir::Block &body);
+
+/// Nothing if `element` is not in the runtime's table of types.
+std::optional<rt::DType> findDType(mlir::Type element);
+/// For the element of a model's tensor.
+rt::DType getDType(mlir::Type element);
+mlir::Type getElementType(mlir::MLIRContext *context, rt::DType type);
 
 /// Whether a model may hold a tensor of this type.
 bool isModelTensor(mlir::Type type);
@@ -127,6 +133,10 @@ struct Tile {
   bool isPartial = false;
   mlir::Value accumulator;
 };
+
+/// See Library.h.
+struct CallSite;
+struct LibraryCall;
 
 template <typename ConcreteType>
 class Fusible : public mlir::OpTrait::TraitBase<ConcreteType, Fusible> {};

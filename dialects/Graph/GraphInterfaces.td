@@ -56,4 +56,17 @@ def Graph_StepOpInterface : OpInterface<"StepOpInterface"> {
   ];
 }
 
+def Graph_LibraryOpInterface : OpInterface<"LibraryOpInterface"> {
+  let cppNamespace = "::autochunk::graph";
+  let description = [{
+    A step that a backend runs. Its cost, its workspace and its entry in a
+    schedule all follow from the problem that it describes.
+  }];
+  let methods = [
+    InterfaceMethod<"Fills in the call that computes one tile of the op.",
+      "void", "describe", (ins "const ::autochunk::graph::CallSite &":$site,
+                               "::autochunk::graph::LibraryCall &":$call)>,
+  ];
+}
+
 #endif // AUTOCHUNK_GRAPH_INTERFACES_TD

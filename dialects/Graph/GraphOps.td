@@ -238,11 +238,15 @@ def Graph_SoftmaxOp : Graph_Op<"softmax", [
 // Library calls
 //===----------------------------------------------------------------------===//
 
+class Graph_LibraryOp<string mnemonic, list<Trait> traits>
+    : Graph_Op<mnemonic, !listconcat(
+          [DeclareOpInterfaceMethods<Graph_LibraryOpInterface>], traits)>;
+
 defvar EpilogueArguments = (ins
     Optional<Graph_FloatTensor>:$bias, Optional<Graph_FloatTensor>:$residual,
     DefaultValuedAttr<Graph_Activation, "Activation::None">:$activation);
 
-def Graph_ConvOp : Graph_Op<"conv", [
+def Graph_ConvOp : Graph_LibraryOp<"conv", [
     AttrSizedOperandSegments, SameOperandsAndResultElementType,
     Ruled<["adaptToTile"]>, Step<["acceptsStrides", "canOverwrite"]>]> {
   let summary = "A channels-last convolution in 1, 2 or 3 dimensions";
@@ -276,7 +280,7 @@ def Graph_ConvTransposeOp : Graph_Op<"conv_transpose", [
                        "`dilations` $dilations `low` $low" # Types;
 }
 
-def Graph_FilterGradientOp : Graph_Op<"filter_gradient", [
+def Graph_FilterGradientOp : Graph_LibraryOp<"filter_gradient", [
     Ruled<["adaptToTile"]>, Step<["canOverwrite"]>]> {
   let summary = "The gradient of a `graph.conv`'s filter";
   let description = [{
@@ -293,7 +297,7 @@ def Graph_FilterGradientOp : Graph_Op<"filter_gradient", [
   let extraClassDeclaration = "int64_t getGroups();";
 }
 
-def Graph_MatmulOp : Graph_Op<"matmul", [
+def Graph_MatmulOp : Graph_LibraryOp<"matmul", [
     AttrSizedOperandSegments, Ruled<["adaptToTile"]>,
     Step<["acceptsStrides", "canOverwrite"]>]> {
   let summary = "`[batch..., m, k]` times `[batch..., k, n]`";
@@ -307,7 +311,7 @@ def Graph_MatmulOp : Graph_Op<"matmul", [
   let assemblyFormat = "$lhs `,` $rhs" # Epilogue # Types;
 }
 
-def Graph_AttentionOp : Graph_Op<"attention", [
+def Graph_AttentionOp : Graph_LibraryOp<"attention", [
     SameOperandsAndResultElementType, Ruled<>, Step<["acceptsStrides"]>]> {
   let summary = "`softmax(scale * query * key' + biases) * value`";
   let description = [{
@@ -326,7 +330,7 @@ def Graph_AttentionOp : Graph_Op<"attention", [
       # Types;
 }
 
-def Graph_ScanOp : Graph_Op<"scan", [
+def Graph_ScanOp : Graph_LibraryOp<"scan", [
     AllTypesMatch<["input", "result"]>, Ruled<>, Step<>]> {
   let summary = "The running `sum`, `product`, `max` or `min` along `dim`";
   let arguments = (ins Graph_Combiner:$combiner, Graph_Tensor:$input,
@@ -334,7 +338,7 @@ def Graph_ScanOp : Graph_Op<"scan", [
   let assemblyFormat = "$combiner $input `dim` $dim" # ResultType;
 }
 
-def Graph_ArgsortOp : Graph_Op<"argsort", [
+def Graph_ArgsortOp : Graph_LibraryOp<"argsort", [
     SameOperandsAndResultShape, Ruled<>, Step<>]> {
   let summary = "The positions that stably sort `dim`; NaN is the largest";
   let arguments = (ins Graph_Tensor:$input, I64Attr:$dim, UnitAttr:$descending);
@@ -342,7 +346,7 @@ def Graph_ArgsortOp : Graph_Op<"argsort", [
   let assemblyFormat = "$input `dim` $dim (`descending` $descending^)?" # Types;
 }
 
-def Graph_ScatterOp : Graph_Op<"scatter", [
+def Graph_ScatterOp : Graph_LibraryOp<"scatter", [
     AllTypesMatch<["input", "result"]>, AllShapesMatch<["indices", "updates"]>,
     AllElementTypesMatch<["input", "updates"]>, Ruled<>, Step<>]> {
   let summary = "Combines `updates` into the input at `indices` along `dim`";

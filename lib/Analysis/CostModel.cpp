@@ -1,6 +1,6 @@
 #include "autochunk/Analysis/CostModel.h"
 
-#include "autochunk/Analysis/Problems.h"
+#include "Graph/Library.h"
 #include "autochunk/Runtime/Workspaces.h"
 
 #include <cmath>
@@ -87,6 +87,14 @@ static Rule getRuleOfTile(KernelOp kernel) {
   return rule;
 }
 
+int64_t autochunk::getReductionSplits(int64_t outputs, int64_t length) {
+  constexpr int64_t kLeastPerSplit = 128, kPartials = 1 << 17,
+                    kMostSplits = 1024;
+  int64_t splits =
+      std::min({length / kLeastPerSplit, kPartials / outputs, kMostSplits});
+  return splits < 8 ? 1 : splits;
+}
+
 CostModel::CostModel(Operation *step, const Target &target)
     : step(step), target(target) {
   auto kernel = dyn_cast<KernelOp>(step);
@@ -163,5 +171,6 @@ StepCost CostModel::getCost(ArrayRef<Interval> loops) const {
                         times(p.batch, p.rows, p.columns, p.depth, 2),
                         rt::workspaceBytes(problem, target.device)};
       },
-      getProblem(step, rule, loops, target));
+      LibraryCall::of(step, {rule, loops, target.convTF32, target.matmulTF32})
+          .problem);
 }

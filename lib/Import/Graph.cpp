@@ -251,23 +251,7 @@ Graph::Graph(MLIRContext &context)
 }
 
 Type Graph::getElementType(DType type) const {
-  Builder types(context());
-  switch (type) {
-  case DType::F16:
-    return types.getF16Type();
-  case DType::BF16:
-    return types.getBF16Type();
-  case DType::F32:
-    return types.getF32Type();
-  case DType::F64:
-    return types.getF64Type();
-  case DType::Bool:
-    return types.getI1Type();
-  default:
-    return IntegerType::get(context(), 8 * byteWidth(type),
-                            type >= DType::U8 ? IntegerType::Unsigned
-                                              : IntegerType::Signless);
-  }
+  return graph::getElementType(context(), type);
 }
 
 void Graph::checkShape(Ints shape) {

@@ -76,7 +76,7 @@ std::pair<Number, Number> getLimits(DType type) {
   if (type == DType::Bool)
     return {0, 1};
   Number count = std::ldexp(Number{1}, 8 * static_cast<int>(byteWidth(type)));
-  Number lowest = type >= DType::U8 ? 0 : -count / 2;
+  Number lowest = getKind(type) == rt::Kind::Unsigned ? 0 : -count / 2;
   return {lowest, lowest + count - 1};
 }
 
@@ -95,7 +95,9 @@ static Number decode(DType type, uint64_t bits) {
   case DType::F64:
     return asFloat(APFloat::IEEEdouble());
   default:
-    return type >= DType::U8 ? Number(bits) : Number(SignExtend64(bits, width));
+    return getKind(type) == rt::Kind::Unsigned
+               ? Number(bits)
+               : Number(SignExtend64(bits, width));
   }
 }
 

@@ -18,6 +18,7 @@ class TensorProto;
 namespace autochunk::importer {
 
 using rt::DType;
+using rt::isFloat;
 
 /// Holds any element of any type exactly.
 using Number = long double;
@@ -28,7 +29,6 @@ DType fromOnnxType(int64_t code);
 /// ONNX's name for the type.
 llvm::StringRef getName(DType type);
 
-inline bool isFloat(DType type) { return type <= DType::F64; }
 /// The least and the greatest value of an integer type.
 std::pair<Number, Number> getLimits(DType type);
 

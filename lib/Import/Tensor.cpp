@@ -62,12 +62,7 @@ static Shape completeSizes(Ints sizes, int64_t total) {
 // Queries
 //===----------------------------------------------------------------------===//
 
-DType Tensor::type() const {
-  auto type = DType::F16;
-  while (owner->getElementType(type) != graph::elementOf(*this))
-    type = static_cast<DType>(to_underlying(type) + 1);
-  return type;
-}
+DType Tensor::type() const { return graph::getDType(graph::elementOf(*this)); }
 
 int64_t Tensor::axis(int64_t index) const {
   return normalizeAxis(index, rank());

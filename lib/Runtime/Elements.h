@@ -3,7 +3,7 @@
 #ifndef AUTOCHUNK_LIB_RUNTIME_ELEMENTS_H
 #define AUTOCHUNK_LIB_RUNTIME_ELEMENTS_H
 
-#include "autochunk/Runtime/Problems.h"
+#include "autochunk/Runtime/Types.h"
 
 #include <bit>
 #include <type_traits>
@@ -43,39 +43,15 @@ T narrow(Wide<T> value) {
   }
 }
 
-constexpr bool isFloat(DType type) { return type <= DType::F64; }
-
 /// Calls `visitor` with a zero of the C++ type that stands for `type`.
 template <typename Visitor>
 auto visitElement(DType type, Visitor &&visitor) {
   // NOLINTBEGIN(bugprone-branch-clone): each branch has its own type.
   switch (type) {
-  case DType::F16:
-    return visitor(Half{});
-  case DType::BF16:
-    return visitor(BFloat16{});
-  case DType::F32:
-    return visitor(float{});
-  case DType::F64:
-    return visitor(double{});
-  case DType::Bool:
-    return visitor(bool{});
-  case DType::I8:
-    return visitor(int8_t{});
-  case DType::I16:
-    return visitor(int16_t{});
-  case DType::I32:
-    return visitor(int32_t{});
-  case DType::I64:
-    return visitor(int64_t{});
-  case DType::U8:
-    return visitor(uint8_t{});
-  case DType::U16:
-    return visitor(uint16_t{});
-  case DType::U32:
-    return visitor(uint32_t{});
-  case DType::U64:
-    return visitor(uint64_t{});
+#define AUTOCHUNK_ELEMENT_TYPE(Id, ID, KIND, bytes, Class, Cpp, ...)           \
+  case DType::Id:                                                              \
+    return visitor(Cpp{});
+#include "autochunk/Runtime/ElementTypes.def"
   }
   // NOLINTEND(bugprone-branch-clone)
   __builtin_unreachable();

@@ -9,31 +9,10 @@
 
 namespace autochunk::rt {
 
-/// Indexed by DType, then by Spelling. NumPy stores a bfloat16 as raw bytes.
-static constexpr std::array<std::array<std::string_view, 3>, 13> kTypeNames = {{
-    {"f16", "F16", "f2"},
-    {"bf16", "BF16", "V2"},
-    {"f32", "F32", "f4"},
-    {"f64", "F64", "f8"},
-    {"bool", "BOOL", "b1"},
-    {"i8", "I8", "i1"},
-    {"i16", "I16", "i2"},
-    {"i32", "I32", "i4"},
-    {"i64", "I64", "i8"},
-    {"u8", "U8", "u1"},
-    {"u16", "U16", "u2"},
-    {"u32", "U32", "u4"},
-    {"u64", "U64", "u8"},
-}};
-
-std::string_view spell(DType type, Spelling spelling) {
-  return kTypeNames[static_cast<size_t>(type)][static_cast<size_t>(spelling)];
-}
-
 std::optional<DType> parseDType(std::string_view name, Spelling spelling) {
-  for (size_t i = 0; i < kTypeNames.size(); ++i)
-    if (auto type = static_cast<DType>(i); spell(type, spelling) == name)
-      return type;
+  for (const ElementType &element : kElementTypes)
+    if (spell(element.type, spelling) == name)
+      return element.type;
   return std::nullopt;
 }
 

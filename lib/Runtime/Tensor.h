@@ -3,7 +3,7 @@
 #ifndef AUTOCHUNK_LIB_RUNTIME_TENSOR_H
 #define AUTOCHUNK_LIB_RUNTIME_TENSOR_H
 
-#include "autochunk/Runtime/Problems.h"
+#include "autochunk/Runtime/Types.h"
 
 #include <iosfwd>
 #include <optional>
@@ -18,10 +18,6 @@ using Shape = std::vector<int64_t>;
 
 constexpr size_t kMaxRank = 64;
 
-/// The formats that each have their own names for the element types.
-enum class Spelling : uint8_t { Manifest, Safetensors, Npy };
-
-std::string_view spell(DType type, Spelling spelling = Spelling::Manifest);
 std::optional<DType> parseDType(std::string_view name, Spelling spelling);
 
 /// An element type and a shape, whose size in bytes is known to fit an int64_t.

@@ -3,7 +3,7 @@
 #ifndef AUTOCHUNK_LIB_TARGET_DEVICES_H
 #define AUTOCHUNK_LIB_TARGET_DEVICES_H
 
-#include "autochunk/Runtime/Problems.h"
+#include "autochunk/Runtime/Types.h"
 #include "llvm/Support/Error.h"
 
 #include <exception>

@@ -5,7 +5,6 @@
 #include "Printers.h"
 
 #include "autochunk/Analysis/Memory.h"
-#include "autochunk/Analysis/Problems.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 

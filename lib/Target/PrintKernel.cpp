@@ -8,7 +8,7 @@
 #include "KernelBody.h"
 #include "Printers.h"
 
-#include "autochunk/Analysis/Problems.h"
+#include "autochunk/Analysis/CostModel.h"
 
 #include <numeric>
 

@@ -2,8 +2,8 @@
 
 #include "Printers.h"
 
+#include "Graph/Library.h"
 #include "autochunk/Analysis/Memory.h"
-#include "autochunk/Analysis/Problems.h"
 
 using namespace mlir;
 using namespace autochunk;
@@ -18,10 +18,7 @@ static std::string spellField(double value) {
 }
 
 static std::string spellField(rt::DType type) {
-  static constexpr StringLiteral kNames[] = {
-      "F16", "BF16", "F32", "F64", "Bool", "I8", "I16",
-      "I32", "I64",  "U8",  "U16", "U32",  "U64"};
-  return formatv("DType::{0}", kNames[static_cast<int>(type)]);
+  return formatv("DType::{0}", spell(type, rt::Spelling::Enumerator));
 }
 
 static std::string spellField(rt::Activation activation) {
@@ -154,11 +151,13 @@ static std::string spellInitializer(ArrayRef<std::string> fields) {
 
 void autochunk::printLibraryCall(Operation *step, ProgramSource &source) {
   Rule rule = cast<RuleOpInterface>(step).getRule();
-  Problem problem = getProblem(step, rule, rule.wholeLoops(), source.target);
   SmallVector<Shape> strides;
   for (Value operand : step->getOperands())
     strides.push_back(source.buffers.getView(operand).strides);
-  setStrides(problem, step, strides);
+  auto problem =
+      LibraryCall::of(step, {rule, rule.wholeLoops(), source.target.convTF32,
+                             source.target.matmulTF32, strides})
+          .problem;
 
   Call call =
       std::visit([&](const auto &p) { return describe(p, step); }, problem);

@@ -1,6 +1,5 @@
 #include "Source.h"
 
-#include "autochunk/Analysis/Problems.h"
 #include "llvm/ADT/StringExtras.h"
 
 #include <charconv>
@@ -10,11 +9,7 @@ using namespace mlir;
 using namespace autochunk;
 
 StringRef autochunk::spellType(Type element) {
-  static constexpr StringLiteral kNames[] = {
-      "Half",     "BFloat16", "float",   "double",  "bool",
-      "int8_t",   "int16_t",  "int32_t", "int64_t", "uint8_t",
-      "uint16_t", "uint32_t", "uint64_t"};
-  return kNames[static_cast<int>(getDType(element))];
+  return spell(graph::getDType(element), rt::Spelling::Cpp);
 }
 
 std::string autochunk::spellNumber(double number, Type element) {

@@ -27,6 +27,10 @@ private:
   Rule rule;
 };
 
+/// How many partial results of each of `outputs` reductions of `length`
+/// elements a kernel may keep, so as to spread them over the device.
+int64_t getReductionSplits(int64_t outputs, int64_t length);
+
 } // namespace autochunk
 
 #endif // AUTOCHUNK_ANALYSIS_COSTMODEL_H

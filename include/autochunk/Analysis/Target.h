@@ -3,7 +3,7 @@
 #ifndef AUTOCHUNK_ANALYSIS_TARGET_H
 #define AUTOCHUNK_ANALYSIS_TARGET_H
 
-#include "autochunk/Runtime/Problems.h"
+#include "autochunk/Runtime/Types.h"
 #include "mlir/IR/BuiltinOps.h"
 
 namespace autochunk {

@@ -12,32 +12,9 @@
 #ifndef AUTOCHUNK_RUNTIME_PROBLEMS_H
 #define AUTOCHUNK_RUNTIME_PROBLEMS_H
 
-#include <cstdint>
+#include "autochunk/Runtime/Types.h"
 
 namespace autochunk::rt {
-
-enum class Device : int32_t { Cpu, Cuda };
-
-enum class DType : int32_t {
-  F16,
-  BF16,
-  F32,
-  F64,
-  Bool,
-  I8,
-  I16,
-  I32,
-  I64,
-  U8,
-  U16,
-  U32,
-  U64
-};
-
-constexpr int64_t byteWidth(DType type) {
-  constexpr int64_t widths[] = {2, 2, 4, 8, 1, 1, 2, 4, 8, 1, 2, 4, 8};
-  return widths[static_cast<int>(type)];
-}
 
 enum class Activation : int32_t { None, Relu, GeluTanh };
 

@@ -3,7 +3,7 @@
 #ifndef AUTOCHUNK_TARGET_EMIT_H
 #define AUTOCHUNK_TARGET_EMIT_H
 
-#include "autochunk/Runtime/Problems.h"
+#include "autochunk/Runtime/Types.h"
 #include "mlir/IR/BuiltinOps.h"
 
 #include <string>

@@ -4,7 +4,7 @@
 #define AUTOCHUNK_TRANSFORMS_PIPELINE_H
 
 #include "autochunk/Analysis/Report.h"
-#include "autochunk/Runtime/Problems.h"
+#include "autochunk/Runtime/Types.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "llvm/Support/Error.h"
 

@@ -1,7 +1,6 @@
 #include "Program.h"
 
 #include "autochunk/Analysis/CostModel.h"
-#include "autochunk/Analysis/Problems.h"
 
 using namespace mlir;
 using namespace autochunk;

@@ -12,7 +12,7 @@ using namespace autochunk::rt;
 
 namespace {
 
-enum class Kind : int32_t {
+enum class CallKind : int32_t {
   Conv,
   Matmul,
   Attention,
@@ -23,7 +23,7 @@ enum class Kind : int32_t {
 };
 
 struct Call {
-  Kind kind;
+  CallKind kind;
   const void *problem;
   int64_t workspaceBytes;
 };
@@ -33,17 +33,17 @@ constexpr Arity kArity{/*inputs=*/5, /*weights=*/1, /*outputs=*/1};
 template <typename Visit>
 auto visitProblem(const Call &call, Visit visit) {
   switch (call.kind) {
-  case Kind::Conv:
+  case CallKind::Conv:
     return visit(*static_cast<const ConvProblem *>(call.problem));
-  case Kind::Matmul:
+  case CallKind::Matmul:
     return visit(*static_cast<const MatmulProblem *>(call.problem));
-  case Kind::Attention:
+  case CallKind::Attention:
     return visit(*static_cast<const AttentionProblem *>(call.problem));
-  case Kind::Scan:
+  case CallKind::Scan:
     return visit(*static_cast<const ScanProblem *>(call.problem));
-  case Kind::Argsort:
+  case CallKind::Argsort:
     return visit(*static_cast<const ArgsortProblem *>(call.problem));
-  case Kind::FilterGradient:
+  case CallKind::FilterGradient:
     return visit(*static_cast<const FilterGradientProblem *>(call.problem));
   default:
     return visit(*static_cast<const ScatterProblem *>(call.problem));

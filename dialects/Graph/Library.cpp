@@ -1,0 +1,247 @@
+//===- Library.cpp - The call that each library op makes ------------------===//
+
+#include "Graph/Library.h"
+
+#include "Graph/Builder.h"
+
+// A field that is added to a problem must be given a value here.
+#pragma GCC diagnostic error "-Wmissing-field-initializers"
+
+using namespace mlir;
+using namespace autochunk;
+using namespace autochunk::graph;
+
+static_assert(static_cast<int>(Activation::GeluTanh) ==
+                      static_cast<int>(rt::Activation::GeluTanh) &&
+                  static_cast<int>(Combiner::Min) ==
+                      static_cast<int>(rt::Combiner::Min),
+              "the dialect's enums are the runtime's");
+
+LibraryCall LibraryCall::of(Operation *step, const CallSite &site) {
+  auto op = dyn_cast<LibraryOpInterface>(step);
+  if (!op)
+    llvm::reportFatalInternalError(step->getName().getStringRef() +
+                                   " is a step that describes no library call");
+  LibraryCall call{{}, step->getOperands()};
+  op.describe(site, call);
+  return call;
+}
+
+static rt::DType getTypeOf(Value value) { return getDType(elementOf(value)); }
+
+/// The shape of the part of an operand that the tile reads.
+static Shape getNeeded(const CallSite &site, unsigned operand) {
+  return sizesOf(site.rule.needed(operand, site.loops));
+}
+
+/// Gives each dimension of size 1, whose stride means nothing, the stride that
+/// it would have around the dimensions after it.
+static Shape settleUnitStrides(ArrayRef<int64_t> shape, Shape strides) {
+  int64_t span = 1;
+  for (int64_t dim = std::ssize(shape) - 1; dim >= 0; --dim) {
+    if (shape[dim] == 1)
+      strides[dim] = span;
+    span = std::max(span, strides[dim] * shape[dim]);
+  }
+  return strides;
+}
+
+static Shape zeroUnitStrides(ArrayRef<int64_t> shape, Shape strides) {
+  for (auto [size, stride] : llvm::zip(shape, strides))
+    stride *= size != 1;
+  return strides;
+}
+
+static Shape getSettledStrides(Operation *op, const CallSite &site,
+                               unsigned operand) {
+  return settleUnitStrides(shapeOf(op->getOperand(operand)),
+                           site.strides[operand]);
+}
+
+//===----------------------------------------------------------------------===//
+// Convolutions
+//===----------------------------------------------------------------------===//
+
+/// A problem without an epilogue.
+template <typename OpT>
+static rt::ConvProblem describeWindows(OpT op, const CallSite &site,
+                                       ArrayRef<int64_t> filter,
+                                       ArrayRef<int64_t> output) {
+  Shape input = getNeeded(site, 0);
+  rt::ConvProblem problem{.type = getTypeOf(op.getInput()),
+                          .rank = static_cast<int32_t>(input.size() - 2),
+                          .batch = input.front(),
+                          .inChannels = input.back(),
+                          .outChannels = output.back(),
+                          .groups = input.back() / filter.back(),
+                          .input = {},
+                          .output = {},
+                          .window = {},
+                          .strides = {},
+                          .dilations = {},
+                          .padLow = {},
+                          .padHigh = {},
+                          .filterStrides = {},
+                          .hasBias = false,
+                          .hasResidual = false,
+                          .activation = rt::Activation::None,
+                          .allowTF32 = site.convTF32};
+  for (int i = 0; i < problem.rank; ++i) {
+    Interval padding = site.rule.reads[0].dims[i + 1].getPadding(site.loops);
+    problem.input[i] = input[i + 1];
+    problem.output[i] = output[i + 1];
+    problem.window[i] = filter[i + 1];
+    problem.strides[i] = op.getStrides()[i];
+    problem.dilations[i] = op.getDilations()[i];
+    problem.padLow[i] = padding.begin;
+    problem.padHigh[i] = padding.end;
+    // Padding that no window reaches changes nothing, but libraries like it
+    // even.
+    if (problem.output[i] == countWindows(input[i + 1] + 2 * padding.begin,
+                                          filter[i + 1], problem.strides[i],
+                                          problem.dilations[i]))
+      problem.padHigh[i] = padding.begin;
+  }
+  return problem;
+}
+
+void ConvOp::describe(const CallSite &site, LibraryCall &call) {
+  rt::ConvProblem problem =
+      describeWindows(*this, site, shapeOf(getFilter()), sizesOf(site.loops));
+  problem.hasBias = static_cast<bool>(getBias());
+  problem.hasResidual = static_cast<bool>(getResidual());
+  problem.activation = static_cast<rt::Activation>(getActivation());
+  if (!site.strides.empty())
+    llvm::copy(getSettledStrides(*this, site, 1), problem.filterStrides);
+  call = {problem, {getInput(), getFilter(), getBias(), getResidual()}};
+}
+
+void FilterGradientOp::describe(const CallSite &site, LibraryCall &call) {
+  call.problem = rt::FilterGradientProblem{
+      .conv = describeWindows(*this, site, shapeOf(*this), getNeeded(site, 1)),
+      .outputType = getTypeOf(*this),
+      .hasAccumulator = static_cast<bool>(getAccumulator())};
+}
+
+//===----------------------------------------------------------------------===//
+// Products
+//===----------------------------------------------------------------------===//
+
+static void setMatmulStrides(rt::MatmulProblem &problem, MatmulOp op,
+                             ArrayRef<Shape> strides) {
+  auto settle = [&](unsigned operand) {
+    ArrayRef<int64_t> shape = shapeOf(op.getOperand(operand));
+    Shape result = zeroUnitStrides(shape, strides[operand]);
+    llvm::copy(settleUnitStrides(shape.take_back(2),
+                                 Shape(ArrayRef(result).take_back(2))),
+               result.end() - 2);
+    return result;
+  };
+  Shape lhs = settle(0), rhs = settle(1);
+
+  // A batch of products with one right-hand matrix is one taller product.
+  while (problem.batchRank > 0) {
+    int dim = problem.batchRank - 1;
+    int64_t size = problem.batch[dim], &rowStride = lhs[dim + 1];
+    if (size != 1) {
+      int64_t needed = problem.m == 1 ? lhs[dim] : rowStride;
+      if (rhs[dim] != 0 || lhs[dim] != problem.m * needed || lhs.back() != 1 ||
+          needed < problem.k)
+        break;
+      rowStride = needed;
+    }
+    problem.m *= size;
+    problem.batch[--problem.batchRank] = 0;
+    lhs.erase(lhs.begin() + dim);
+    rhs.erase(rhs.begin() + dim);
+  }
+  llvm::copy(lhs, problem.lhsStrides);
+  llvm::copy(rhs, problem.rhsStrides);
+}
+
+void MatmulOp::describe(const CallSite &site, LibraryCall &call) {
+  ArrayRef<Interval> batch = site.loops.drop_back(3);
+  rt::MatmulProblem problem{.type = getTypeOf(getLhs()),
+                            .outputType = getTypeOf(*this),
+                            .batchRank = static_cast<int32_t>(batch.size()),
+                            .batch = {},
+                            .m = site.loops[batch.size()].size(),
+                            .n = site.loops[batch.size() + 1].size(),
+                            .k = site.loops.back().size(),
+                            .lhsStrides = {},
+                            .rhsStrides = {},
+                            .hasBias = static_cast<bool>(getBias()),
+                            .hasResidual = static_cast<bool>(getResidual()),
+                            .activation =
+                                static_cast<rt::Activation>(getActivation()),
+                            .allowTF32 = site.matmulTF32};
+  llvm::copy(sizesOf(batch), problem.batch);
+  if (!site.strides.empty())
+    setMatmulStrides(problem, *this, site.strides);
+  call = {problem, {getLhs(), getRhs(), getBias(), getResidual()}};
+}
+
+void AttentionOp::describe(const CallSite &site, LibraryCall &call) {
+  Shape key = getNeeded(site, 1);
+  rt::AttentionProblem problem{.type = getTypeOf(*this),
+                               .batch = site.loops[0].size(),
+                               .heads = site.loops[2].size(),
+                               .keyHeads = key[2],
+                               .queries = site.loops[1].size(),
+                               .keys = key[1],
+                               .headSize = key[3],
+                               .valueSize = site.loops[3].size(),
+                               .queryStrides = {},
+                               .keyStrides = {},
+                               .valueStrides = {},
+                               .numBiases =
+                                   static_cast<int32_t>(getBiases().size()),
+                               .biasStrides = {},
+                               .scale = getScale().convertToDouble(),
+                               .causal = getCausal(),
+                               .zeroMaskedRows = getZeroMasked(),
+                               .allowTF32 = site.matmulTF32};
+  if (!site.strides.empty()) {
+    unsigned operand = 0;
+    for (int64_t *strides :
+         {problem.queryStrides, problem.keyStrides, problem.valueStrides})
+      std::copy_n(getSettledStrides(*this, site, operand++).begin(), 3,
+                  strides);
+    for (auto [bias, strides] : llvm::zip(getBiases(), problem.biasStrides))
+      llvm::copy(zeroUnitStrides(shapeOf(bias), site.strides[operand++]),
+                 strides);
+  }
+  call.problem = problem;
+}
+
+//===----------------------------------------------------------------------===//
+// Lines
+//===----------------------------------------------------------------------===//
+
+/// Sees a tile as [outer, length, inner], around the dimension `dim`.
+static std::array<int64_t, 3> getLines(const CallSite &site, int64_t dim) {
+  return {volume(site.loops.take_front(dim)), site.loops[dim].size(),
+          volume(site.loops.drop_front(dim + 1))};
+}
+
+void ScanOp::describe(const CallSite &site, LibraryCall &call) {
+  auto [outer, length, inner] = getLines(site, getDim());
+  call.problem = rt::ScanProblem{getTypeOf(*this), outer, length, inner,
+                                 static_cast<rt::Combiner>(getCombiner())};
+}
+
+void ArgsortOp::describe(const CallSite &site, LibraryCall &call) {
+  auto [outer, length, inner] = getLines(site, getDim());
+  call.problem = rt::ArgsortProblem{getTypeOf(getInput()), outer, length, inner,
+                                    getDescending()};
+}
+
+void ScatterOp::describe(const CallSite &site, LibraryCall &call) {
+  auto [outer, length, inner] = getLines(site, getDim());
+  call.problem = rt::ScatterProblem{getTypeOf(*this),
+                                    outer,
+                                    length,
+                                    shapeOf(getUpdates())[getDim()],
+                                    inner,
+                                    static_cast<rt::Combiner>(getCombiner())};
+}

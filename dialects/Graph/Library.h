@@ -1,0 +1,37 @@
+//===- Library.h - Library ops in the runtime's terms ---------------------===//
+
+#ifndef AUTOCHUNK_GRAPH_LIBRARY_H
+#define AUTOCHUNK_GRAPH_LIBRARY_H
+
+#include "Graph/Graph.h"
+#include "autochunk/Runtime/Problems.h"
+
+#include <variant>
+
+namespace autochunk::graph {
+
+/// One tile of a library op.
+struct CallSite {
+  const Rule &rule;
+  llvm::ArrayRef<Interval> loops;
+  bool convTF32, matmulTF32;
+  /// Those of each operand. There are none until buffers have their places.
+  llvm::ArrayRef<Shape> strides = {};
+};
+
+struct LibraryCall {
+  /// Any step but a kernel must be a LibraryOpInterface.
+  static LibraryCall of(mlir::Operation *step, const CallSite &site);
+
+  std::variant<rt::ConvProblem, rt::FilterGradientProblem, rt::MatmulProblem,
+               rt::AttentionProblem, rt::ScanProblem, rt::ArgsortProblem,
+               rt::ScatterProblem>
+      problem;
+  /// What it reads, in the order of the problem's Operands. An absent one is
+  /// null, or left off the end. They begin as the op's own operands.
+  llvm::SmallVector<mlir::Value> operands;
+};
+
+} // namespace autochunk::graph
+
+#endif // AUTOCHUNK_GRAPH_LIBRARY_H
