@@ -1,24 +1,12 @@
 #include "autochunk/Planning/Limit.h"
 
-#include "llvm/ADT/StringExtras.h"
+#include "autochunk/Support/Sizes.h"
 #include "llvm/Support/FormatVariadic.h"
 
 #include <cmath>
 
 using namespace autochunk;
 using llvm::StringRef;
-
-/// The bytes in one `unit`, which is in lower case, or 0 if it is not one.
-static double getUnitBytes(StringRef unit) {
-  if (unit.empty() || unit == "b")
-    return 1;
-  size_t prefix = StringRef("kmgt").find(unit.front());
-  StringRef rest = unit.drop_front();
-  if (prefix == StringRef::npos ||
-      !(rest.empty() || rest == "b" || rest == "ib"))
-    return 0;
-  return std::pow(rest == "b" ? 1000.0 : 1024.0, prefix + 1);
-}
 
 llvm::Expected<Limit> Limit::parse(StringRef text) {
   auto refuse = [&](const char *reason) {
@@ -31,21 +19,18 @@ llvm::Expected<Limit> Limit::parse(StringRef text) {
   if (lower == "min" || lower == "auto")
     return Limit{lower == "min" ? Kind::Min : Kind::Auto};
 
-  StringRef digits = StringRef(lower).take_while(
-      [](char c) { return llvm::isDigit(c) || c == '.'; });
-  StringRef unit = StringRef(lower).drop_front(digits.size()).ltrim();
-  double number = 0;
-  if (digits.empty() || digits == "." || digits.getAsDouble(number) ||
-      (unit != "%" && getUnitBytes(unit) == 0))
+  std::optional<Quantity> size = Quantity::parse(lower);
+  if (!size || (size->unit != "%" && size->getUnitBytes() == 0))
     return refuse("expected a size such as 512MiB or 1.5GB, a share such as "
                   "40%, min or auto");
+  const auto &[number, unit] = *size;
   if (number == 0)
     return refuse("it must be above zero");
   if (unit == "%")
     return Limit{.kind = Kind::Share, .share = number / 100};
-  if (getUnitBytes(unit) == 1 && number != std::floor(number))
+  if (size->getUnitBytes() == 1 && number != std::floor(number))
     return refuse("bytes are whole; add a unit, such as GiB, or %");
-  double bytes = number * getUnitBytes(unit);
+  double bytes = number * size->getUnitBytes();
   if (bytes >= 0x1p62)
     return refuse("it is too large");
   // A decimal fraction of a decimal unit may fall a hair short of its integer.

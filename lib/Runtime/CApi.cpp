@@ -1,4 +1,6 @@
-//===- CApi.cpp - The C API, which turns exceptions into statuses ---------===//
+//===- CApi.cpp - The C API -----------------------------------------------===//
+
+#include "CApi.h"
 
 #include "Model.h"
 
@@ -17,25 +19,11 @@ static_assert(AUTOCHUNK_CUDA == static_cast<int>(Device::Cuda) &&
 /// A plain array, so that reporting a lack of memory needs none.
 static thread_local char lastError[2048];
 
-static autochunk_status fail(autochunk_status status, const char *message) {
+autochunk_status autochunk::rt::fail(autochunk_status status,
+                                     const char *message, int cause) {
   std::snprintf(lastError, sizeof lastError, "%s", message);
+  errno = cause;
   return status;
-}
-
-template <typename Body>
-static autochunk_status guard(Body &&body) noexcept {
-  try {
-    body();
-    return AUTOCHUNK_OK;
-  } catch (const Error &error) {
-    return fail(error.getStatus(), error.what());
-  } catch (const std::bad_alloc &) {
-    return fail(AUTOCHUNK_OUT_OF_MEMORY, "the host is out of memory");
-  } catch (const std::filesystem::filesystem_error &error) {
-    return fail(AUTOCHUNK_IO_ERROR, error.what());
-  } catch (const std::exception &error) {
-    return fail(AUTOCHUNK_INTERNAL_ERROR, error.what());
-  }
 }
 
 template <typename T>

@@ -10,11 +10,13 @@ find_package(Threads REQUIRED)
 # All of the runtime but its backends and its C API. The tools link it too.
 add_library(
   AutoChunkRuntimeCore STATIC
+  Cache.cpp
   Files.cpp
   Host.cpp
   Libraries.cpp
   Manifest.cpp
   Model.cpp
+  ModelFolder.cpp
   Npy.cpp
   Process.cpp
   Safetensors.cpp
@@ -31,7 +33,7 @@ set_target_properties(
   AutoChunkRuntimeCore PROPERTIES POSITION_INDEPENDENT_CODE ON
                                   CXX_VISIBILITY_PRESET hidden)
 
-add_library(autochunk SHARED CApi.cpp)
+add_library(autochunk SHARED CApi.cpp PythonApi.cpp)
 add_library(AutoChunk::Runtime ALIAS autochunk)
 target_include_directories(
   autochunk PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>

@@ -57,6 +57,11 @@ std::string getCpuName() {
   return name.empty() ? "CPU" : name;
 }
 
+std::string_view getSetting(const char *name) {
+  const char *value = std::getenv(name);
+  return value ? value : "";
+}
+
 int64_t getHostFreeBytes() {
   int64_t bytes = readKibibytes("/proc/meminfo", "MemAvailable");
   // Control groups of version 2, then 1. Cached files can be evicted, so only

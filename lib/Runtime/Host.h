@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <string_view>
 
 namespace autochunk::rt {
 
@@ -14,6 +15,9 @@ namespace autochunk::rt {
 const std::map<std::string, bool> &getCpuFeatures();
 
 std::string getCpuName();
+
+/// The value of an environment variable; empty if it is not set.
+std::string_view getSetting(const char *name);
 
 /// The memory that this process can still take without swapping, within the
 /// limit of its container.

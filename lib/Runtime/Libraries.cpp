@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 #include <map>
 #include <mutex>
+#include <sys/mman.h>
 
 namespace autochunk::rt {
 
@@ -47,8 +48,8 @@ Backend &getBackend(Device device, int index) {
 }
 
 /// Spells `path` as this process has not done before. The dynamic loader knows
-/// a library by its name, so a model that was compiled again would otherwise
-/// get the code of a predecessor that is still loaded.
+/// a library by its name, so a model would otherwise get the code of an earlier
+/// one that is still loaded.
 static std::string makeUniqueAlias(const Path &path) {
   static std::atomic<uint64_t> uses;
   std::string alias = std::filesystem::absolute(path).parent_path() / "";
@@ -57,25 +58,23 @@ static std::string makeUniqueAlias(const Path &path) {
   return alias + path.filename().string();
 }
 
-static void verify(const Path &path, const Fingerprint &expected) {
-  if (Fingerprint::of(MappedFile(path).getBytes()) != expected)
-    throw Error(AUTOCHUNK_INVALID_FILE, path.string(),
-                " is truncated, or does not belong with its manifest");
-}
-
 void ProgramLibrary::Close::operator()(void *library) const {
   dlclose(library);
 }
 
 ProgramLibrary::ProgramLibrary(const Path &path, const Fingerprint &expected) {
-  // The dynamic loader would crash on a truncated file.
-  verify(path, expected);
-  handle.reset(dlopen(makeUniqueAlias(path).c_str(), RTLD_NOW | RTLD_LOCAL));
+  // The loader maps a copy, since the file may be changed while it is in use.
+  Descriptor memory(memfd_create(path.filename().c_str(), MFD_CLOEXEC), path);
+  Path copy = "/proc/self/fd/" + std::to_string(memory.get());
+  if (!writeAll(memory.get(), MappedFile(path).getBytes()))
+    throwSystemError("load", path);
+  if (Fingerprint::of(MappedFile(copy).getBytes()) != expected)
+    throw Error(AUTOCHUNK_INVALID_FILE, path.string(),
+                " is truncated, or does not belong with its manifest");
+  handle.reset(dlopen(makeUniqueAlias(copy).c_str(), RTLD_NOW | RTLD_LOCAL));
   if (!handle)
     throw Error(AUTOCHUNK_INCOMPATIBLE, "cannot load ", path.string(), ": ",
                 dlerror());
-  // A compiler may have replaced the folder meanwhile.
-  verify(path, expected);
   program =
       reinterpret_cast<Program *>(dlsym(handle.get(), "autochunk_program"));
   if (!program)

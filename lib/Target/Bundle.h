@@ -10,9 +10,6 @@ namespace autochunk {
 
 /// The contents of a compiled model. Failures throw rt::Error.
 struct Bundle {
-  /// Throws if `write` would refuse `folder`, so that it can be known early.
-  static void checkDestination(const rt::Path &folder);
-
   /// Fills in the program's fingerprint, and writes the folder whole or not at
   /// all. It replaces only a compiled model or an empty folder.
   void write(const rt::Path &folder);

@@ -1,25 +1,20 @@
 """Runs autochunk-compile, and keeps what it builds in a cache on disk."""
 
-import atexit
 import contextlib
 import dataclasses
-import fcntl
 import functools
 import hashlib
 import json
 import os
 import platform
 import re
-import shutil
 import signal
 import subprocess
-import tempfile
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from autochunk import _native, _runtime
+from autochunk import _cache, _host, _native, _runtime
 from autochunk._options import Budget, Target, automatic_limit
 from autochunk._progress import Progress
 from autochunk._runtime import Program
@@ -59,30 +54,33 @@ def build(job: Job, progress: Progress) -> tuple[Program, Report]:
     """Compiles the module without its weights, unless the cache has it."""
     text, target, budget, _ = job
     flags = job.flags()
-    key = json.dumps([text, flags, budget.limit, _toolchain()])
-    entry = _cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
+    entry = _cache.Entry(json.dumps([text, flags, budget.limit, _toolchain()]))
     is_auto = budget.limit == "auto"
     free = max(automatic_limit(target.device) - budget.reserve, 1) if is_auto else None
     if budget.limit:
         flags.append(f"--max-memory={free or budget.limit}")
 
-    def opened(folder: Path) -> tuple[Program, Report]:
-        report = read_report(folder)
-        report = dataclasses.replace(report, limit_bytes=free) if free else report
-        return Program(folder, target.device.index or 0), report
-
-    with _locked(entry, progress):
+    with entry.locked(progress):
         progress.stage("looking in the cache")
-        # An entry has one plan, or for `auto` one for each amount of free memory met so far.
-        for folder in sorted(entry.glob("plan*")):
-            try:
-                if free is None or _suits(read_report(folder), free):
-                    return opened(folder)
-            except DamagedModelError:
-                shutil.rmtree(folder, ignore_errors=True)
-        folder = entry / (f"plan-{free}" if free else "plan")
-        _run_compiler(text, [*flags, "-o", str(folder)], progress)
-        return opened(folder)
+        program = _find(entry, target, free)
+        if program is None:
+            with _host.temporary_folder() as scratch:
+                _run_compiler(text, [*flags, "-o", str(scratch / "model")], progress)
+                program = Program(scratch / "model", target.device.index or 0)
+            entry.add(f"plan-{free}" if free else "plan", program)
+    report = program.report
+    return program, dataclasses.replace(report, limit_bytes=free) if free else report
+
+
+def _find(entry: _cache.Entry, target: Target, free: int | None) -> Program | None:
+    for folder in entry.plans():
+        with contextlib.suppress(DamagedModelError):
+            if free is None or _suits(read_report(folder), free):
+                program = Program(folder, target.device.index or 0)
+                if program.has_sources():  # The folder may be in the middle of its removal.
+                    _host.mark_used(folder)
+                    return program
+    return None
 
 
 def _suits(report: Report, free: int) -> bool:
@@ -94,7 +92,7 @@ def _suits(report: Report, free: int) -> bool:
 def _run_compiler(text: str, flags: Sequence[str], progress: Progress, name: str = "model") -> None:
     progress.stage("compiling")
     log = []
-    with tempfile.TemporaryDirectory(prefix="autochunk-") as scratch:
+    with _host.temporary_folder() as scratch:
         source, answer = (
             Path(scratch, re.sub(r"\W", "_", name) + ".mlir"),
             Path(scratch, "answer.json"),
@@ -151,40 +149,3 @@ def _processor() -> str:
     with Path("/proc/cpuinfo").open() as lines:
         features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     return platform.machine() + features
-
-
-def _cache_folder() -> Path:
-    chosen = os.environ.get("AUTOCHUNK_CACHE_DIR")
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    folder = Path(chosen or Path(base, "autochunk")).absolute()
-    with contextlib.suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if folder.is_dir() and os.access(folder, os.W_OK):
-        return folder
-    return _temporary_cache(folder)
-
-
-@functools.cache
-def _temporary_cache(instead_of: Path) -> Path:
-    warnings.warn(
-        f"cannot write to {instead_of}, so compiled models will not outlast this process; "
-        "set AUTOCHUNK_CACHE_DIR to another folder",
-        stacklevel=1,
-    )
-    folder = tempfile.mkdtemp(prefix="autochunk-cache-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
-
-
-@contextlib.contextmanager
-def _locked(entry: Path, progress: Progress) -> Iterator[None]:
-    """Lets one process at a time look into `entry`. The lock dies with its holder."""
-    entry.mkdir(exist_ok=True)
-    with (entry / "lock").open("w") as lock:
-        with contextlib.suppress(OSError):  # Without locks, work is at worst done twice.
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                progress.stage("waiting for another compilation of the same model")
-                fcntl.flock(lock, fcntl.LOCK_EX)
-        yield

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autochunk._files import StrPath, staging_folder, write_weights
+from autochunk import _host
+from autochunk._files import StrPath, write_weights
 from autochunk._frontend.capture import capture, example_call
 from autochunk._frontend.joint import capture_step
 from autochunk._weights import TRACING_LOCK
@@ -41,7 +42,8 @@ def export(
         raise IsADirectoryError(f"{path} is a folder; give the name of a .mlir file")
     with TRACING_LOCK, torch.set_grad_enabled(training):
         graph = (capture_step if training else capture)(model, example_call(model, args, kwargs))
-    with staging_folder(path) as folder:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _host.temporary_folder(path.parent) as folder:
         (folder / path.name).write_text(graph.text(weights_path.name), encoding="ascii")
         if weights:
             write_weights(graph.weights | graph.constants, folder / weights_path.name)

@@ -1,10 +1,7 @@
-"""Writes files so that a failure leaves the earlier ones whole."""
+"""Writes weights."""
 
-import contextlib
-import ctypes
 import os
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
 
@@ -12,36 +9,6 @@ import safetensors.torch
 from torch import Tensor
 
 StrPath: TypeAlias = str | os.PathLike[str]
-
-
-@contextlib.contextmanager
-def staging_folder(destination: Path) -> Iterator[Path]:
-    """A temporary folder from which a file can be renamed to `destination`."""
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".autochunk-", dir=destination.parent) as folder:
-        yield Path(folder)
-
-
-def _exchange(a: Path, b: Path) -> bool:
-    """Swaps two paths in one step, if both exist and the file system can."""
-    at_cwd, exchange = -100, 2
-    renameat2 = ctypes.CDLL(None).renameat2
-    return bool(renameat2(at_cwd, os.fsencode(a), at_cwd, os.fsencode(b), exchange) == 0)
-
-
-def replace_folder(new: Path, path: Path) -> None:
-    """Moves `new`, from a staging folder, to `path`. What was there goes to the staging folder."""
-    if _exchange(new, path):
-        return
-    old = new.with_name(f"{new.name}.old")
-    if path.exists():
-        path.rename(old)
-    try:
-        new.rename(path)
-    except BaseException:
-        if old.exists():
-            old.rename(path)
-        raise
 
 
 def write_weights(weights: Mapping[str, Tensor], path: Path) -> None:

@@ -21,7 +21,6 @@ from autochunk._saving import WEIGHTS_FILE, SavedProgram, Signature, read_signat
 from autochunk._structure import TENSOR, Call, Structure
 from autochunk._weights import BorrowedWeights, StaleProgramError
 from autochunk.errors import AutoChunkError
-from autochunk.report import read_report
 
 
 def load(path: StrPath, *, device_index: int | None = None) -> CompiledModule:
@@ -40,7 +39,22 @@ def load(path: StrPath, *, device_index: int | None = None) -> CompiledModule:
         device_index = (
             torch.cuda.current_device() if _is_for_cuda(root) and torch.cuda.is_available() else 0
         )
-    return LoadedModule(root, root / WEIGHTS_FILE, device_index)
+    while True:  # A save may replace the folder meanwhile, and the files of two must not mix.
+        before = _identity(root)
+        try:
+            first = Program(root, device_index)
+            module = LoadedModule(first, root / WEIGHTS_FILE, root)
+        except AutoChunkError:
+            if _identity(root) == before:
+                raise
+        else:
+            if _identity(root) == before:
+                return module
+
+
+def _identity(folder: Path) -> tuple[int, int]:
+    status = folder.stat()
+    return status.st_ino, status.st_ctime_ns
 
 
 def load_mlir(
@@ -52,7 +66,7 @@ def load_mlir(
         program, report = build(
             Job(text, Target.current(device), budget, keep_weight_layout=False), progress
         )
-    module = LoadedModule(program.folder, weights, device.index or 0)
+    module = LoadedModule(program, weights)
     module._report = next(iter(module._variants.values())).report = report
     return module
 
@@ -102,18 +116,18 @@ def _describe(names: Sequence[str], call: Call) -> str:
 class LoadedModule(CompiledModule):
     """Programs with weights of their own, and no model to trace for other shapes."""
 
-    def __init__(self, root: Path, weights_file: Path, device_index: int) -> None:
-        first = Program(root, device_index)
-        names, saved = read_signatures(root) or (
+    def __init__(self, first: Program, weights_file: Path, root: Path | None = None) -> None:
+        """`root` is the folder of `first`, where there may be more programs."""
+        names, saved = (root and read_signatures(root)) or (
             [spec.name for spec in first.inputs],
-            [SavedProgram(root, _flat_signature(first), {})],
+            [SavedProgram(Path(), _flat_signature(first), {})],
         )
         super().__init__(names)
         self.training = False
         self.device = first.device
         weights: dict[str, Tensor] = {}
-        for folder, signature, renamed in saved:
-            program = first if folder == root else Program(folder, device_index)
+        for number, (folder, signature, renamed) in enumerate(saved):
+            program = Program(folder, self.device.index or 0) if number else first
             used = [*(spec.name for spec in program.weights), *signature.updates]
             slots = {k: (weights, renamed.get(k, k)) for k in used if isinstance(k, str)}
             missing = [key for _, key in slots.values() if key not in weights]
@@ -123,7 +137,7 @@ class LoadedModule(CompiledModule):
                 borrowed.arrange()
             except StaleProgramError as error:
                 raise AutoChunkError(f"{weights_file} does not match the model: {error}") from None
-            variant = Variant(program, read_report(folder), signature, borrowed)
+            variant = Variant(program, program.report, signature, borrowed)
             self._variants.setdefault(_example_call(variant).key(), variant)
         self._report = next(iter(self._variants.values())).report
 

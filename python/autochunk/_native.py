@@ -1,5 +1,6 @@
 """Finds the compiler's tools and the runtime library."""
 
+import ctypes
 import os
 import sys
 from pathlib import Path
@@ -22,6 +23,15 @@ def find(relative: str) -> Path:
         f"{relative} is not in {' or '.join(map(str, roots))}. Install the wheel, run "
         "`./dev build` in a checkout, or set AUTOCHUNK_HOME to a build or install folder."
     )
+
+
+def open_runtime(*, use_errno: bool = False) -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(find("lib/libautochunk.so")), use_errno=use_errno)
+    except OSError as error:
+        raise AutoChunkError(f"cannot load the runtime: {error}") from error
+    library.autochunk_last_error.restype = ctypes.c_char_p
+    return library
 
 
 def run_tool() -> NoReturn:

@@ -1,11 +1,11 @@
 """What a program is compiled for, other than its graph."""
 
-import contextlib
 import numbers
-from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import torch
+
+from autochunk import _host
 
 #: A size such as "2GiB", a number of bytes, a percentage, "min", "auto", or None for no limit.
 MemoryLimit: TypeAlias = str | int | None
@@ -57,7 +57,7 @@ class Budget(NamedTuple):
 
 
 def automatic_limit(device: torch.device) -> int:
-    """95% of free memory, counting what PyTorch's allocator has cached and can give back."""
+    """The limit for "auto". What PyTorch's allocator has cached and can give back is free too."""
     if device.type == "cuda":
         stats = torch.cuda.memory_stats(device)
         reserved, active, trapped = (
@@ -68,17 +68,5 @@ def automatic_limit(device: torch.device) -> int:
         free, total = torch.cuda.mem_get_info(device)
         free = min(free, int(allowed * total) - reserved) + reserved - active - trapped
     else:
-        free = _free_host_bytes()
-    return max(int(free) * 95 // 100, 1)
-
-
-def _free_host_bytes() -> int:
-    def table(path: Path) -> dict[str, int]:
-        return {row[0]: int(row[1]) for row in map(str.split, path.read_text().splitlines())}
-
-    free = table(Path("/proc/meminfo"))["MemAvailable:"] * 1024
-    group = Path("/sys/fs/cgroup")
-    with contextlib.suppress(OSError, ValueError, KeyError):  # There may be no container limit.
-        allowed = int((group / "memory.max").read_text())
-        free = min(free, allowed - table(group / "memory.stat")["anon"])
-    return free
+        free = _host.free_bytes()
+    return max(_host.automatic_limit(int(free)), 1)

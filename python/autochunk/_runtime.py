@@ -1,5 +1,6 @@
 """Runs a compiled model on PyTorch's tensors, through the runtime's C API."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -13,8 +14,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from autochunk import _native
+from autochunk import _host, _native
 from autochunk.errors import AutoChunkError, DamagedModelError
+from autochunk.report import Report, parse_report
 
 # These mirror include/autochunk/Runtime/autochunk.h.
 _DTYPES = (
@@ -59,13 +61,9 @@ class _Call(ctypes.Structure):
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    try:
-        library = ctypes.CDLL(str(_native.find("lib/libautochunk.so")))
-    except OSError as error:
-        raise AutoChunkError(f"cannot load the runtime: {error}") from error
+    library = _native.open_runtime()
     prototypes: dict[str, tuple[Any, ...]] = {
         "version": (c_char_p,),
-        "last_error": (c_char_p,),
         "model_open": (c_int, c_char_p, c_int, POINTER(c_void_p)),
         "model_close": (None, c_void_p),
         "model_target": (c_int, c_void_p),
@@ -122,11 +120,19 @@ def _close(handle: c_void_p, device: torch.device) -> None:
     _library().autochunk_model_close(handle)
 
 
+def _read_program_files(folder: Path) -> dict[str, bytes]:
+    files = {}
+    for name in _host.program_files():
+        with contextlib.suppress(OSError):  # Whatever needs one says that it is missing.
+            files[name] = (folder / name).read_bytes()
+    return files
+
+
 class Program:
-    """An open compiled model, without weights."""
+    """An open compiled model, without weights. It needs its folder no longer."""
 
     def __init__(self, folder: Path, device_index: int) -> None:
-        self.folder = folder
+        self._files = _read_program_files(folder)
         self._handle = c_void_p()
         library = _library()
         _check(library.autochunk_model_open(os.fsencode(folder), device_index, byref(self._handle)))
@@ -135,6 +141,21 @@ class Program:
         weakref.finalize(self, _close, self._handle, self.device).atexit = False
         self.inputs, self.outputs, self.weights = map(self._specs, (_INPUT, _OUTPUT, _WEIGHT))
         self.arena_bytes: int = library.autochunk_model_arena_bytes(self._handle)
+        self.report: Report = parse_report(self._files.get("report.json"), folder)
+        if self._files != _read_program_files(folder):
+            raise DamagedModelError(f"{folder} changed while it was being opened")
+
+    def has_sources(self) -> bool:
+        """Whether `write` gives the files too that running does not need."""
+        return {"program.mlir", "program.cu" if self._on_cuda else "program.cpp"} <= set(
+            self._files
+        )
+
+    def write(self, folder: Path) -> None:
+        """Writes the program's files, as they were when it was opened."""
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, contents in self._files.items():
+            (folder / name).write_bytes(contents)
 
     def _specs(self, role: int) -> list[TensorSpec]:
         specs = []

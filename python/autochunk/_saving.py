@@ -8,14 +8,14 @@ file, and a description of each program's Python arguments and results.
 from __future__ import annotations
 
 import json
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
 
-from autochunk._files import replace_folder, staging_folder, write_weights
+from autochunk import _host
+from autochunk._files import write_weights
 from autochunk._runtime import Program
 from autochunk._structure import Structure
 from autochunk._weights import Slot
@@ -24,12 +24,6 @@ from autochunk.errors import AutoChunkError
 WEIGHTS_FILE = "weights.safetensors"
 _SIGNATURES_FILE = "python.json"
 _OTHER_SHAPES = "shapes"
-_PROGRAM_FILES = (
-    "manifest.json",
-    "report.json",
-    *(f"program.{x}" for x in ("so", "cu", "cpp", "mlir")),
-)
-_OUR_FILES = (*_PROGRAM_FILES, WEIGHTS_FILE, _SIGNATURES_FILE)
 _FORMAT_VERSION = 1
 
 
@@ -53,37 +47,16 @@ def _folder_of(root: Path, number: int) -> Path:
     return root / _OTHER_SHAPES / str(number) if number else root
 
 
-def _check_replaceable(path: Path) -> None:
-    """Only an empty folder or a compiled model to which nothing was added may be lost."""
-    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
-        return
-    try:
-        is_model = json.loads((path / "manifest.json").read_bytes())["format"] == "autochunk-model"
-    except (OSError, ValueError, KeyError, TypeError):
-        is_model = False
-    if not is_model:
-        raise FileExistsError(f"{path} exists and is not a compiled model; it was left as it is")
-    for file in path.rglob("*"):
-        if not file.is_dir() and file.name not in _OUR_FILES:
-            raise FileExistsError(f"{file} is no part of the model; {path} was left as it is")
-
-
 def save_programs(
     path: Path,
     parameter_names: Sequence[str],
     programs: Sequence[tuple[Program, Signature, Mapping[str, Slot]]],
 ) -> None:
-    path = path.resolve()
-    _check_replaceable(path)
     weights: dict[str, Tensor] = {}
     entries = []
-    with staging_folder(path) as staging:
-        root = staging / "model"
+    with _host.new_model(path) as root:
         for number, (program, signature, slots) in enumerate(programs):
-            (folder := _folder_of(root, number)).mkdir(parents=True)
-            for source in program.folder.iterdir():
-                if source.name in _PROGRAM_FILES:
-                    shutil.copy(source, folder)
+            program.write(_folder_of(root, number))
             renamed = {}
             for key, (holder, name) in slots.items():
                 # Each program has its own constants, under names that may repeat.
@@ -105,7 +78,6 @@ def save_programs(
             "programs": entries,
         }
         (root / _SIGNATURES_FILE).write_text(json.dumps(description, indent=1))
-        replace_folder(root, path)
 
 
 def read_signatures(root: Path) -> tuple[list[str], list[SavedProgram]] | None:

@@ -91,6 +91,15 @@ class Report:
 
 def read_report(folder: Path) -> Report:
     """The report of the compiled model in `folder`."""
+    try:
+        text = (folder / "report.json").read_bytes()
+    except OSError:
+        text = None
+    return parse_report(text, folder)
+
+
+def parse_report(text: bytes | None, folder: Path) -> Report:
+    """`text` is that of the report in `folder`, or None if that could not be read."""
 
     def make(cls: type[_T], stored: Mapping[str, Any], **parsed: object) -> _T:
         return cls(**{name: stored[name] for name in inspect.signature(cls).parameters} | parsed)
@@ -99,10 +108,12 @@ def read_report(folder: Path) -> Report:
         return make(Region, stored, axes=[make(Axis, axis) for axis in stored["axes"]])
 
     path = folder / "report.json"
+    if text is None:
+        raise DamagedModelError(f"cannot read {path}")
     try:
-        stored = {"limit_bytes": None} | json.loads(path.read_bytes())
+        stored = {"limit_bytes": None} | json.loads(text)
         return make(Report, stored, regions=list(map(region, stored["regions"])))
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError) as error:
         raise DamagedModelError(f"cannot read {path}: {error!r}") from error
 
 

@@ -92,12 +92,28 @@ TEST_F(Bundles, FailedWriteKeepsTheEarlierModel) {
   EXPECT_EQ(read(modelPath / files::kProgram), "first");
 }
 
-TEST_F(Bundles, RemovesTheDraftOfAKilledCompiler) {
-  Path draft = folder / ".autochunk-draft-1";
-  fs::create_directory(draft);
-  fs::last_write_time(draft,
-                      fs::last_write_time(draft) - std::chrono::hours(1));
+TEST_F(Bundles, RemovesTheDraftOfAKilledCompilerButNoLiveOne) {
+  {
+    TemporaryFolder live(folder);
+    EXPECT_EXIT(
+        {
+          TemporaryFolder killed(folder);
+          raise(SIGKILL);
+        },
+        testing::KilledBySignal(SIGKILL), "");
+    EXPECT_EQ(listFolder(folder).size(), 2);
+    makeBundle("first").write(modelPath);
+    EXPECT_TRUE(fs::exists(live.getPath()));
+  }
+  expectOnlyAWholeModel();
+}
+
+TEST_F(Bundles, RestoresAModelThatAKilledCompilerHadMovedAside) {
   makeBundle("first").write(modelPath);
+  Path aside = folder / ".autochunk-draft-1" / "displaced";
+  fs::create_directories(aside);
+  fs::rename(modelPath, aside / "model");
+  TemporaryFolder::removeAbandoned(folder);
   expectOnlyAWholeModel();
 }
 

@@ -9,7 +9,8 @@ foreach(program test_program test_forgetful_program)
                                               ${CMAKE_CURRENT_BINARY_DIR})
 endforeach()
 
-add_executable(runtime-tests ApiTest.cpp FormatsTest.cpp RunnerTest.cpp)
+add_executable(runtime-tests ApiTest.cpp CacheTest.cpp FormatsTest.cpp
+                             RunnerTest.cpp)
 target_link_libraries(runtime-tests PRIVATE autochunk AutoChunkRuntimeCore
                                             GTest::gmock_main)
 target_compile_options(runtime-tests PRIVATE -O0 -Wno-sign-compare)

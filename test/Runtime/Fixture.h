@@ -74,9 +74,10 @@ protected:
     return execute(arguments, exitCode);
   }
 
-  TemporaryFolder temporary{fs::temp_directory_path() /
-                            "autochunk \"tést\" $x "};
-  const Path folder = temporary.getPath();
+  FolderTest() { fs::create_directory(folder); }
+
+  TemporaryFolder temporary;
+  const Path folder = temporary.getPath() / "autochunk \"tést\" $x";
   const Path modelPath = folder / "model";
 };
 

@@ -1,7 +1,9 @@
 """Each program is compiled once, and then found in memory or on disk."""
 
+import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -54,13 +56,20 @@ def test_auto_follows_free_memory(cache, compilations, monkeypatch):
 
 
 def test_a_damaged_entry_is_rebuilt(cache, compilations):
+    def build():
+        return autochunk.compile(model, (x,), max_memory=None)
+
     model, x = mlp()
-    autochunk.compile(model, (x,))
+    build()
+    from_the_cache = build()
     (program,) = cache.glob("*/*/program.so")
-    program.unlink()
     program.write_bytes(b"not a library")
-    assert_matches(autochunk.compile(model, (x,))(x), model(x))
+    assert_matches(from_the_cache(x), model(x))
+    assert_matches(build()(x), model(x))
     assert len(compilations) == 2
+    program.with_suffix(".mlir").unlink()
+    build()
+    assert len(compilations) == 3
 
 
 def test_works_without_a_usable_cache_folder(cache):
@@ -87,3 +96,45 @@ def test_a_long_compile_shows_progress(quiet, monkeypatch, capsys):
 def test_the_tools_start_without_importing_pytorch():
     script = "import sys, autochunk._native; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True, cwd=f"{autochunk.__path__[0]}/..")
+
+
+def test_the_least_recently_used_program_goes_first(cache, compilations, monkeypatch):
+    def use(factor):
+        x = torch.randn(4)
+        assert_matches(autochunk.compile(Function(lambda x: x * factor), (x,))(x), x * factor)
+        return len(compilations)
+
+    def bytes_on_disk():
+        return sum(path.stat().st_blocks * 512 for path in cache.glob("*/plan*/*"))
+
+    use(2)
+    (cache / "notes.txt").write_text("mine")
+    bound = int(2.8 * bytes_on_disk())
+    monkeypatch.setenv("AUTOCHUNK_CACHE_SIZE", str(bound))
+    assert [use(factor) for factor in (3, 2, 4, 2, 4)] == [2, 2, 3, 3, 3]
+    assert bytes_on_disk() <= bound
+    assert len(list(cache.glob("*/lock"))) == 2
+    assert (cache / "notes.txt").exists()
+
+
+def test_a_bad_bound_is_named(cache, monkeypatch):
+    monkeypatch.setenv("AUTOCHUNK_CACHE_SIZE", "plenty")
+    with pytest.raises(ValueError, match=r"AUTOCHUNK_CACHE_SIZE.*plenty"):
+        autochunk.compile(*mlp())
+
+
+def test_a_cache_that_is_emptied_all_the_time_costs_only_time(cache, tmp_path):
+    model, x = mlp()
+    done = threading.Event()
+
+    def empty():
+        while not done.wait(0.002):
+            shutil.rmtree(cache, ignore_errors=True)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(empty)
+        try:
+            autochunk.compile(model, (x,)).save(tmp_path / "model")
+        finally:
+            done.set()
+    assert_matches(autochunk.load(tmp_path / "model")(x), model(x))

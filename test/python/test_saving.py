@@ -2,14 +2,17 @@
 
 import dataclasses
 import json
+import multiprocessing
+import os
 import shutil
+import signal
 import subprocess
 
 import pytest
 import torch
 
 import autochunk
-from autochunk import _native
+from autochunk import _native, _saving
 from support import Function, assert_matches, convnet, needs_gpu
 
 
@@ -112,6 +115,57 @@ def test_files_that_were_added_to_a_model_are_not_lost(saved, tmp_path):
     with pytest.raises(FileExistsError, match=r"notes\.txt"):
         saved[0].save(tmp_path / "model")
     assert (tmp_path / "model/notes.txt").read_text() == "mine"
+
+
+@pytest.fixture(scope="module")
+def other_model(device):
+    return autochunk.compile(Function(lambda x: x * 3), (torch.ones(2, device=device),))
+
+
+def cut_short(folder):
+    for path in folder.rglob("*.*"):
+        os.truncate(path, 10)
+
+
+@pytest.mark.parametrize("fate", ["kept", "deleted", "cut short", "replaced"])
+def test_a_loaded_model_needs_its_folder_no_longer(fate, saved, other_model, tmp_path):
+    _, model, x, bias, original = saved
+    folder = shutil.copytree(original, tmp_path / "model")
+    loaded = autochunk.load(folder)
+    fates = {"deleted": shutil.rmtree, "cut short": cut_short, "replaced": other_model.save}
+    fates.get(fate, id)(folder)
+    loaded.save(folder)
+    for module in (loaded, autochunk.load(folder)):
+        for y in (x, x[:1]):
+            assert_matches(module(y, bias=bias), model(y, bias=bias))
+    assert (folder / "program.mlir").read_bytes() == (original / "program.mlir").read_bytes()
+
+
+def test_a_killed_save_keeps_the_earlier_model_and_the_next_tidies_up(tmp_path):
+    x = torch.ones(2)
+    fast = autochunk.compile(Function(lambda x: x * 3), (x,))
+    fast.save(tmp_path / "model")
+
+    def die_while_saving():
+        _saving.write_weights = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        fast.save(tmp_path / "model")
+
+    saver = multiprocessing.get_context("fork").Process(target=die_while_saving)
+    saver.start()
+    saver.join()
+    assert saver.exitcode == -signal.SIGKILL
+    assert_matches(autochunk.load(tmp_path / "model")(x), x * 3)
+    fast.save(tmp_path / "another")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["another", "model"]
+
+
+def test_saving_through_a_link_replaces_what_it_names(other_model, tmp_path):
+    (tmp_path / "latest").symlink_to("model")
+    (tmp_path / "model").mkdir()
+    for _ in range(2):
+        other_model.save(tmp_path / "latest")
+    assert (tmp_path / "latest").is_symlink()
+    assert (tmp_path / "model/manifest.json").exists()
 
 
 @needs_gpu

@@ -10,6 +10,7 @@
 #include "Graph/Graph.h"
 #include "Progress.h"
 #include "Runtime/Libraries.h"
+#include "Runtime/ModelFolder.h"
 #include "Target/Bundle.h"
 #include "Target/ToolFiles.h"
 #include "Target/Toolchain.h"
@@ -66,7 +67,7 @@ public:
     // What can fail at once does, before any long step.
     std::optional<Toolchain> toolchain;
     if (!options.planOnly) {
-      Bundle::checkDestination(options.output);
+      rt::checkReplaceable(options.output);
       toolchain.emplace(options.pipeline.device, options.arch,
                         options.deviceIndex);
     }

@@ -76,7 +76,7 @@ target_link_libraries(autochunk_cuda PRIVATE AutoChunkHopperKernels)
 # PyTorch has, shares its copies. Otherwise the search tries NVIDIA's wheels
 # beside our own, and then the copies that the build used.
 target_link_libraries(
-  autochunk_cuda PRIVATE ${AUTOCHUNK_CUDNN_LIBRARY}
+  autochunk_cuda PRIVATE AutoChunkRuntimeCore ${AUTOCHUNK_CUDNN_LIBRARY}
                          ${AUTOCHUNK_CUBLASLT_LIBRARY} ${CMAKE_DL_LIBS})
 target_link_options(autochunk_cuda PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(

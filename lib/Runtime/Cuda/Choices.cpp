@@ -6,59 +6,81 @@
 //===----------------------------------------------------------------------===//
 
 #include "Choices.h"
-#include "Driver.h"
+#include "Cache.h"
 
 #include <algorithm>
 #include <fstream>
+#include <map>
+#include <mutex>
+#include <unordered_map>
 
 namespace autochunk::rt::cuda {
 
-namespace fs = std::filesystem;
+struct Choices::Table {
+  /// Reads what was added to the file since the last time.
+  void catchUp() {
+    std::ifstream lines(file);
+    std::string line;
+    if (!std::getline(lines.seekg(lastStart), line) || line != lastLine)
+      lines = std::ifstream(file); // It has been removed and begun again.
+    std::unordered_map<std::string, std::string> added;
+    // A line without its end may still be being written.
+    for (std::streamoff start = lines.tellg();
+         std::getline(lines, line) && !lines.eof();
+         start += std::ssize(line) + 1) {
+      lastStart = start;
+      lastLine = line;
+      if (size_t tab = line.find('\t'); tab != std::string::npos)
+        added[line.substr(0, tab)] = line.substr(tab + 1);
+    }
+    names.merge(added);
+  }
 
-/// Empty if the user has no home.
-static fs::path getCacheFolder() {
-  if (fs::path folder = getSetting("AUTOCHUNK_CACHE_DIR"); !folder.empty())
-    return folder;
-  if (fs::path folder = getSetting("XDG_CACHE_HOME"); !folder.empty())
-    return folder / "autochunk";
-  if (fs::path folder = getSetting("HOME"); !folder.empty())
-    return folder / ".cache" / "autochunk";
-  return {};
-}
+  std::mutex mutex;
+  Path file;
+  std::streamoff lastStart = 0;
+  std::string lastLine;
+  std::unordered_map<std::string, std::string> names;
+};
 
 Choices::Choices(std::string platform) {
-  fs::path folder = getCacheFolder();
-  if (folder.empty())
-    return;
   std::ranges::replace_if(
       platform, [](unsigned char c) { return !std::isalnum(c); }, '-');
-  file = folder / "engines" / (platform + ".tsv");
-}
+  Path file = getCacheFolder();
+  if (!file.empty())
+    file = file / "engines" / (platform + ".tsv");
+  markUsed(file);
 
-void Choices::catchUp() {
-  std::ifstream lines(file);
-  lines.seekg(bytesRead);
-  // A line without its end may still be being written.
-  for (std::string line; std::getline(lines, line) && !lines.eof();) {
-    bytesRead = lines.tellg();
-    if (size_t tab = line.find('\t'); tab != std::string::npos)
-      names[line.substr(0, tab)] = line.substr(tab + 1);
-  }
+  // Never destroyed, as a model may be in use while the process exits.
+  static auto &tables = *new std::map<std::pair<Path, std::string>, Table>;
+  static std::mutex mutex;
+  std::scoped_lock lock(mutex);
+  auto [found, isNew] = tables.try_emplace({file, platform});
+  table = &found->second;
+  if (isNew)
+    table->file = file;
 }
 
 std::string Choices::find(const std::string &key) {
-  catchUp();
-  auto found = names.find(key);
-  return found == names.end() ? "" : found->second;
+  std::scoped_lock lock(table->mutex);
+  if (!table->names.contains(key))
+    table->catchUp();
+  auto found = table->names.find(key);
+  return found == table->names.end() ? "" : found->second;
 }
 
 void Choices::remember(const std::string &key, const std::string &name) {
-  names[key] = name;
-  if (file.empty())
+  std::scoped_lock lock(table->mutex);
+  table->names[key] = name;
+  if (table->file.empty())
     return;
+  getCacheFolder(); // Creates it again, if need be.
   std::error_code ignored;
-  fs::create_directories(file.parent_path(), ignored);
-  std::ofstream(file, std::ios::app) << key + '\t' + name + '\n';
+  std::filesystem::create_directory(table->file.parent_path(), ignored);
+  int64_t before = getBytesOnDisk(table->file);
+  std::ofstream(table->file, std::ios::app) << key + '\t' + name + '\n';
+  if (int64_t added = getBytesOnDisk(table->file) - before; added > 0)
+    noteAdded(added);
 }
 
 } // namespace autochunk::rt::cuda

@@ -3,9 +3,7 @@
 #ifndef AUTOCHUNK_LIB_RUNTIME_CUDA_CHOICES_H
 #define AUTOCHUNK_LIB_RUNTIME_CUDA_CHOICES_H
 
-#include <filesystem>
 #include <string>
-#include <unordered_map>
 
 namespace autochunk::rt::cuda {
 
@@ -22,12 +20,10 @@ public:
   void remember(const std::string &key, const std::string &name);
 
 private:
-  /// Reads what was added to the file since the last time.
-  void catchUp();
-
-  std::filesystem::path file;
-  std::streamoff bytesRead = 0;
-  std::unordered_map<std::string, std::string> names;
+  /// One for each file, so that the models of a process agree whatever happens
+  /// to the file.
+  struct Table;
+  Table *table;
 };
 
 } // namespace autochunk::rt::cuda

@@ -4,6 +4,7 @@
 #define AUTOCHUNK_LIB_RUNTIME_CUDA_DRIVER_H
 
 #include "Error.h"
+#include "Host.h"
 
 #include <cuda_runtime_api.h>
 
@@ -127,12 +128,6 @@ public:
 private:
   int device, previous;
 };
-
-/// The value of an environment variable; empty if it is not set.
-inline std::string_view getSetting(const char *name) {
-  const char *value = std::getenv(name);
-  return value ? value : "";
-}
 
 /// Prints a line on standard error if AUTOCHUNK_CUDA_LOG is 1.
 template <typename... Parts>

@@ -7,6 +7,7 @@
 
 #include "Graph/Builder.h"
 #include "autochunk/Planning/Limit.h"
+#include "autochunk/Support/Sizes.h"
 #include "autochunk/Transforms/Passes.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -69,7 +70,7 @@ resolve(const Limit &limit, Block &body, int64_t unchunkedBytes,
   if (!free)
     return free.takeError();
   return std::max<int64_t>(
-      *free - *free / 20 - sumResults(body, /*ofWeights=*/true), 0);
+      getAutomaticLimit(*free) - sumResults(body, /*ofWeights=*/true), 0);
 }
 
 /// A program that is planned already is only held against the limit.
