@@ -176,6 +176,8 @@ std::optional<int64_t> ResizeOp::getRepeats() {
 
 Value KernelOp::getRoot() { return getBody()->getTerminator()->getOperand(0); }
 
+bool KernelOp::isAssertion() { return getRoot().getDefiningOp<AssertOp>(); }
+
 //===----------------------------------------------------------------------===//
 // Folders
 //===----------------------------------------------------------------------===//

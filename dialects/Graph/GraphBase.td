@@ -67,11 +67,13 @@ def Graph_Function : Graph_Enum<"Function", "a scalar function", [
   ["Atan", "atan"], ["Sinh", "sinh"], ["Cosh", "cosh"], ["Tanh", "tanh"],
   ["Asinh", "asinh"], ["Acosh", "acosh"], ["Atanh", "atanh"], ["Erf", "erf"],
   ["Erfc", "erfc"], ["Sigmoid", "sigmoid"], ["Silu", "silu"], ["Gelu", "gelu"],
-  ["GeluTanh", "gelu_tanh"], ["IsNan", "isnan"], ["IsInf", "isinf"],
+  ["GeluTanh", "gelu_tanh"], ["Lgamma", "lgamma"], ["IsNan", "isnan"],
+  ["IsInf", "isinf"],
   ["Eq", "eq"], ["Ne", "ne"], ["Lt", "lt"], ["Le", "le"], ["Gt", "gt"],
   ["Ge", "ge"], ["Add", "add"], ["Sub", "sub"], ["Mul", "mul"], ["Div", "div"],
   ["FloorDiv", "floordiv"], ["Rem", "rem"], ["Mod", "mod"], ["Pow", "pow"],
-  ["Max", "max"], ["Min", "min"], ["Atan2", "atan2"], ["And", "and"],
+  ["Max", "max"], ["Min", "min"], ["Atan2", "atan2"], ["Hypot", "hypot"],
+  ["CopySign", "copysign"], ["NextAfter", "nextafter"], ["And", "and"],
   ["Or", "or"], ["Xor", "xor"], ["Shl", "shl"], ["Shr", "shr"],
   ["Select", "select"]]>;
 

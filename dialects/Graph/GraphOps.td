@@ -72,7 +72,8 @@ def Graph_MapOp : Graph_Op<"map", [Fusible, Ruled<>]> {
     `round` breaks ties to even. `max`, `min` and `relu` pass NaN on. On
     integers `div` truncates, and division by zero gives zero. `rem` has the
     dividend's sign and `mod` the divisor's. `not`, `and`, `or` and `xor` are
-    bitwise. The functions from `floor` to `isinf`, and `atan2`, need floats.
+    bitwise. The functions from `floor` to `isinf`, and from `atan2` to
+    `nextafter`, need floats.
   }];
   let arguments = (ins Graph_Function:$function, Variadic<Graph_Tensor>:$inputs);
   let assemblyFormat = "$function $inputs" # Types;
@@ -85,6 +86,21 @@ def Graph_CastOp : Graph_Op<"cast", [
   let assemblyFormat = "$input" # Types;
   let hasVerifier = 0;
   let hasFolder = 1;
+}
+
+def Graph_AssertOp : Op<Graph_Dialect, "assert", [
+    Fusible, Ruled<>, AllTypesMatch<["condition", "result"]>]> {
+  let summary = "Fails the call unless the condition holds";
+  let description = [{
+    The call fails with `message`; given `index`, as for an index out of range.
+    The result is the condition again, for the kernel that runs the op to store.
+    Nothing needs to use it.
+  }];
+  let arguments = (ins 0DTensorOf<[I1]>:$condition, StrAttr:$message,
+                       UnitAttr:$ofIndex);
+  let results = (outs 0DTensorOf<[I1]>:$result);
+  let assemblyFormat = "$condition `else` (`index` $ofIndex^)? $message "
+                       "attr-dict `:` type($result)";
 }
 
 //===----------------------------------------------------------------------===//
@@ -148,7 +164,8 @@ def Graph_GatherOp : Graph_Op<"gather", [Fusible, Ruled<>]> {
     `dims` has an entry for each dimension of the input: the result dimension
     that it follows, or -1 if the next tensor of `indices` picks its position.
     Indices broadcast to the result as `graph.map`'s operands do. A negative one
-    counts from the end, and one out of range fails the call.
+    counts from the end, and one out of range fails the call. With `clamped`,
+    each is moved to the nearest position instead, so the op cannot fail.
 
     ```mlir
     // An embedding: result[b, t, c] = table[ids[b, t, 0], c]
@@ -157,8 +174,9 @@ def Graph_GatherOp : Graph_Op<"gather", [Fusible, Ruled<>]> {
     ```
   }];
   let arguments = (ins Graph_Tensor:$input, Variadic<Graph_IndexTensor>:$indices,
-                       DenseI64ArrayAttr:$dims);
-  let assemblyFormat = "$input `[` $indices `]` `dims` $dims" # Types;
+                       DenseI64ArrayAttr:$dims, UnitAttr:$clamped);
+  let assemblyFormat =
+      "$input `[` $indices `]` `dims` $dims (`clamped` $clamped^)?" # Types;
 }
 
 def Graph_ResizeOp : Graph_Op<"resize", [
@@ -394,6 +412,8 @@ def Graph_KernelOp : Graph_Op<"kernel", [
   let extraClassDeclaration = [{
     /// The value that the body yields.
     ::mlir::Value getRoot();
+    /// Whether it must run even if nothing uses its result.
+    bool isAssertion();
   }];
 }
 

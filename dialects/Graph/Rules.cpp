@@ -56,6 +56,7 @@ Rule ConstantOp::getRule() { return alignedRule(*this); }
 Rule IotaOp::getRule() { return alignedRule(*this); }
 Rule MapOp::getRule() { return alignedRule(*this); }
 Rule CastOp::getRule() { return alignedRule(*this); }
+Rule AssertOp::getRule() { return alignedRule(*this); }
 Rule BroadcastOp::getRule() { return alignedRule(*this); }
 Rule ScanOp::getRule() { return ruleBlockedAt(*this, getDim()); }
 Rule ArgsortOp::getRule() { return ruleBlockedAt(*this, getDim()); }

@@ -139,7 +139,7 @@ LogicalResult MapOp::verify() {
                          << " cannot give " << elementOf(*this);
 
   bool needsFloats =
-      function == Function::Atan2 ||
+      (function >= Function::Atan2 && function <= Function::NextAfter) ||
       (function >= Function::Floor && function <= Function::IsInf);
   bool needsIntegers = function == Function::Not ||
                        (function >= Function::And && function <= Function::Shr);

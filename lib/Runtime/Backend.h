@@ -36,6 +36,16 @@ struct StepProfile {
 };
 using Profile = std::vector<StepProfile>;
 
+/// A fault word that is not zero, and the module that set it, if that is known.
+struct AUTOCHUNK_API Fault : std::exception {
+  explicit Fault(int32_t word, std::string_view module = {})
+      : word(word), module(module) {}
+
+  int32_t word;
+  /// It lies in the program's static storage.
+  std::string_view module;
+};
+
 /// Runs one program, and keeps its library plans.
 class Executor {
 public:
@@ -43,12 +53,12 @@ public:
 
   /// Runs or enqueues one call. The executor supplies `arguments.indexFault`.
   /// Given a `profile`, it appends each step and waits for the call to finish.
-  /// A backend whose calls are synchronous throws if the fault word was set.
+  /// A backend whose calls are synchronous throws the Fault that it meets.
   virtual void run(Arguments arguments, Stream stream, Profile *profile) = 0;
 
-  /// Whether a kernel of an enqueued call has met an index out of range since
-  /// the last time that this was asked. It does not wait for the device.
-  virtual bool takeIndexFault() = 0;
+  /// The fault word of the enqueued calls since the last time that this was
+  /// asked. It does not wait for the device.
+  virtual int32_t takeFault() = 0;
 };
 
 /// How many tensors of each kind a program takes.

@@ -67,6 +67,7 @@ Manifest Manifest::parse(std::string_view text) {
     program.at("checksum").get_to(manifest.program.checksum);
     manifest.arenaBytes = toSize(root.at("arena_bytes"));
     root.at("checks_indices").get_to(manifest.checksIndices);
+    manifest.faults = root.value("faults", manifest.faults);
     manifest.inputs = parseSlots(root.at("inputs"));
     manifest.weights = parseSlots(root.at("weights"));
     manifest.outputs = parseSlots(root.at("outputs"));
@@ -102,6 +103,8 @@ std::string Manifest::print() const {
       {"inputs", printSlots(inputs)},
       {"weights", printSlots(weights)},
       {"outputs", printSlots(outputs)}};
+  if (!faults.empty())
+    root["faults"] = faults;
   return toText(root, /*indent=*/2) + '\n';
 }
 

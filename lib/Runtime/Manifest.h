@@ -59,6 +59,7 @@ struct Manifest {
   Fingerprint program;
   int64_t arenaBytes = 0;
   bool checksIndices = false;
+  std::vector<std::string> faults;
   std::vector<TensorSlot> inputs, weights, outputs;
 };
 

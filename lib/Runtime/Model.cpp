@@ -231,14 +231,25 @@ void Model::run(const autochunk_call &call, Profile *profile, Phase phase) {
                 "or pass them with the call");
 
   check();
-  executor->run(arguments, call.stream, profile);
+  try {
+    executor->run(arguments, call.stream, profile);
+  } catch (const Fault &fault) {
+    throw explain(fault);
+  }
 }
 
 void Model::check() {
-  if (manifest.checksIndices && executor->takeIndexFault())
-    throw Error(AUTOCHUNK_INDEX_OUT_OF_RANGE,
-                "an earlier call met an index out of range, so its outputs are "
-                "wrong");
+  if (int32_t word = manifest.checksIndices ? executor->takeFault() : 0)
+    throw explain(Fault(word));
+}
+
+Error Model::explain(const Fault &fault) const {
+  autochunk_status status = fault.word % 2 ? AUTOCHUNK_INDEX_OUT_OF_RANGE
+                                           : AUTOCHUNK_ASSERTION_FAILED;
+  if (size_t number = fault.word / 2 - 1; number < manifest.faults.size())
+    return Error(status, manifest.faults[number]);
+  return Error(status, "an index is out of range",
+               fault.module.empty() ? "" : " in ", fault.module);
 }
 
 } // namespace autochunk::rt

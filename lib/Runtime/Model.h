@@ -48,6 +48,8 @@ public:
   void check();
 
 private:
+  Error explain(const Fault &fault) const;
+
   Path folder;
   Manifest manifest;
   Backend &backend;

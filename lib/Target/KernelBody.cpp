@@ -2,6 +2,7 @@
 
 #include "KernelBody.h"
 
+#include "autochunk/Runtime/Program.h"
 #include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/SaveAndRestore.h"
 
@@ -48,7 +49,7 @@ Expression KernelBody::compute(Value value, const Position &position) {
 
 Expression KernelBody::computeOp(Operation *op, const Position &position) {
   return TypeSwitch<Operation *, Expression>(op)
-      .Case<ConstantOp, IotaOp, MapOp, CastOp, ReshapeOp, TransposeOp,
+      .Case<ConstantOp, IotaOp, MapOp, CastOp, AssertOp, ReshapeOp, TransposeOp,
             BroadcastOp, SliceOp, ConcatOp, PadOp, GatherOp, ResizeOp, PoolOp>(
           [&](auto op) { return emit(op, position); });
 }
@@ -102,6 +103,22 @@ std::string KernelBody::addParameter(StringRef type, StringRef name,
       return parameter.name;
   parameters.push_back({type.str(), name.str(), argument.str()});
   return name.str();
+}
+
+/// The word is a parameter, so that layers still share their kernels.
+std::string KernelBody::addFault(Operation *op, std::string cause,
+                                 bool isIndex) {
+  usesFault = true;
+  if (StringRef path = getModulePath(op->getLoc()); !path.empty())
+    cause += ", in " + path.str();
+  if (std::string line = getSourceLine(op->getLoc()); !line.empty())
+    cause += " (" + line + ")";
+  auto message = static_cast<int32_t>(definitions.faults.insert(cause));
+  std::string word =
+      addParameter("Index ", formatv("word{0}", parameters.size()).str(),
+                   std::to_string(rt::encodeFault(message, isIndex)));
+  return word + ", " +
+         addParameter("int32_t *", "fault", "arguments.indexFault");
 }
 
 std::string KernelBody::spell(const Index &index) {

@@ -72,6 +72,7 @@ private:
   Expression emit(graph::IotaOp op, const Position &position);
   Expression emit(graph::MapOp op, const Position &position);
   Expression emit(graph::CastOp op, const Position &position);
+  Expression emit(graph::AssertOp op, const Position &position);
   Expression emit(graph::ReshapeOp op, const Position &position);
   Expression emit(graph::TransposeOp op, const Position &position);
   Expression emit(graph::BroadcastOp op, const Position &position);
@@ -95,6 +96,8 @@ private:
                      bool isWritten);
   std::string addParameter(llvm::StringRef type, llvm::StringRef name,
                            llvm::StringRef argument);
+  /// The arguments with which a check reports that `op` met `cause`.
+  std::string addFault(mlir::Operation *op, std::string cause, bool isIndex);
   Expression bind(const Expression &value);
   Index bindIndex(const llvm::Twine &text, int64_t extent);
   /// Declares a variable that can hold `element` for the lanes of `position`.

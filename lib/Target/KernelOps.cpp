@@ -85,6 +85,12 @@ Expression KernelBody::emit(CastOp op, const Position &position) {
   return bind(call("cast<" + spellType(elementOf(op)) + ">", input));
 }
 
+Expression KernelBody::emit(AssertOp op, const Position &position) {
+  Expression holds = compute(op.getCondition(), position);
+  return bind({formatv("require({0}, {1})", holds.text,
+                       addFault(op, op.getMessage().str(), op.getOfIndex()))});
+}
+
 //===----------------------------------------------------------------------===//
 // Data movement
 //===----------------------------------------------------------------------===//
@@ -216,12 +222,16 @@ Expression KernelBody::emit(GatherOp op, const Position &position) {
       from.push_back(position[dim]);
       continue;
     }
-    usesFault = true;
     Expression picked = computeBroadcast(*indices++, position);
-    from.push_back(bindIndex(
-        formatv("checkIndex<Index>({0}, {1}, {2})", picked.text, extent,
-                addParameter("int32_t *", "fault", "arguments.indexFault")),
-        extent));
+    std::string inside =
+        formatv("clampIndex<int64_t>({0}, {1})", picked.text, extent);
+    if (!op.getClamped()) {
+      std::string cause = formatv(
+          "an index is out of range for a dimension of size {0}", extent);
+      inside = formatv("checkIndex<Index>({0}, {1}, {2})", picked.text, extent,
+                       addFault(op, cause, /*isIndex=*/true));
+    }
+    from.push_back(bindIndex(inside, extent));
   }
   return compute(op.getInput(), from);
 }

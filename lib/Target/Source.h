@@ -6,6 +6,7 @@
 #include "Graph/Graph.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringMap.h"
+#include "llvm/ADT/UniqueVector.h"
 #include "llvm/Support/FormatVariadic.h"
 
 namespace autochunk {
@@ -73,6 +74,8 @@ public:
   const std::string &str() const { return text; }
 
   Namer namer;
+  /// The messages with which kernels can fail.
+  llvm::UniqueVector<std::string> faults;
 
 private:
   std::string text;

@@ -53,10 +53,25 @@ static int64_t countTaps(Operation *op) {
   return 1;
 }
 
+/// Whether the least change to an operand can change the result by much.
+static bool isDiscontinuous(Operation *op) {
+  using enum Function;
+  if (auto map = dyn_cast<MapOp>(op))
+    return isPredicate(map.getFunction()) ||
+           llvm::is_contained(
+               {Sign, Floor, Ceil, Round, Trunc, FloorDiv, Rem, Mod},
+               map.getFunction());
+  return isa<CastOp, ReduceOp, PoolOp>(op) &&
+         !isa<FloatType>(elementOf(op->getResult(0)));
+}
+
 static void eraseUnused(Block &body) {
-  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body)))
-    if (op.use_empty() && op.getNumResults() != 0)
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body))) {
+    auto kernel = dyn_cast<KernelOp>(op);
+    bool asserts = kernel ? kernel.isAssertion() : isa<AssertOp>(op);
+    if (op.use_empty() && op.getNumResults() != 0 && !asserts)
       op.erase();
+  }
 }
 
 namespace {
@@ -83,7 +98,7 @@ public:
     for (Operation &op : body)
       if (goesInKernel(&op))
         decide(&op);
-    roundForks();
+    roundHalves();
     for (Operation &op : llvm::make_early_inc_range(body))
       if (stored.contains(&op))
         formKernel(&op);
@@ -98,7 +113,7 @@ private:
   void storeFor(OpOperand &use);
   void storeIfReread(Operation *op, Value operand);
   void decide(Operation *op);
-  void roundForks();
+  void roundHalves();
   void formKernel(Operation *root);
   void repeatGenerators();
 
@@ -263,7 +278,7 @@ void Fuser::storeIfReread(Operation *op, Value operand) {
 void Fuser::decide(Operation *op) {
   constexpr int64_t kMaxSize = 160, kMaxLeaves = 64, kMaxRepeatedArithmetic = 8;
   constexpr int64_t kLargestTable = 1 << 16;
-  if (isa<ReduceOp>(op)) {
+  if (isa<ReduceOp, AssertOp>(op)) {
     stored.insert(op);
     return;
   }
@@ -292,11 +307,21 @@ void Fuser::decide(Operation *op) {
     stored.insert(op);
 }
 
-/// Kernels keep half types in f32. One that several compute is rounded as if it
-/// were stored, or it would not equal its own stored maximum.
-void Fuser::roundForks() {
+/// Kernels keep half types in f32. A value is rounded as if it were stored
+/// where that shows: if several kernels compute it, or it would not equal its
+/// own stored maximum; and on the way to a comparison or the like.
+void Fuser::roundHalves() {
+  DenseSet<Operation *> decisive;
+  for (Operation &op : llvm::reverse(body))
+    if (isDiscontinuous(&op) || decisive.contains(&op))
+      for (Value operand : op.getOperands())
+        if (isInlined(operand))
+          decisive.insert(operand.getDefiningOp());
+
   for (Operation &op : body) {
-    if (!forks.contains(&op) || stored.contains(&op) || isa<CastOp>(op))
+    bool shows =
+        forks.contains(&op) || (decisive.contains(&op) && !onlyMoves(&op));
+    if (!shows || stored.contains(&op) || isa<CastOp>(op))
       continue;
     Value value = op.getResult(0);
     if (!isHalf(elementOf(value)) || getExpression(value).arithmetic == 0)
@@ -338,7 +363,7 @@ void Fuser::formKernel(Operation *root) {
   IRRewriter rewriter(builder);
   DominanceInfo dominance;
   eliminateCommonSubExpressions(rewriter, dominance, kernel);
-  result.replaceAllUsesWith(kernel);
+  rewriter.replaceOp(root, kernel);
 }
 
 /// A tensor that is made from almost nothing, such as a mask, is made again for

@@ -13,6 +13,8 @@ from typing import TypeAlias
 
 import torch
 
+from autochunk._bounds import Bounds, of_map
+
 Shape: TypeAlias = Sequence[int]
 Scalar: TypeAlias = bool | int | float
 
@@ -56,6 +58,12 @@ class Value:
     dtype: torch.dtype
     #: Whether the text ends in the result's type alone, or in a function type.
     prints_operand_types: bool = True
+    _bounds: Bounds | None = None
+
+    @property
+    def bounds(self) -> Bounds:
+        """What is known of the elements, which are integers."""
+        return self._bounds or Bounds.of_type(self.dtype)
 
     @property
     def rank(self) -> int:
@@ -154,6 +162,17 @@ def _same_type(assembly: str, x: Value) -> Value:
     return Value(f"graph.{assembly}", (x,), x.shape, x.dtype, prints_operand_types=False)
 
 
+def _bounded(x: Value, bounds: Bounds | None) -> Value:
+    if bounds and not x.dtype.is_floating_point and bounds.lie_within(*x.bounds):
+        x._bounds = bounds
+    return x
+
+
+def _move(assembly: str, operands: Sequence[Value], shape: Shape) -> Value:
+    """An op whose elements are among those of its first operand."""
+    return _bounded(_op(assembly, operands, shape), operands[0]._bounds)
+
+
 # Sources
 
 
@@ -167,7 +186,8 @@ def weight(key: str, shape: Shape, dtype: torch.dtype) -> Value:
 
 def splat(number: Scalar, dtype: torch.dtype, shape: Shape = ()) -> Value:
     element = _literal(number, dtype) if math.prod(shape) else ""
-    return _source(f"constant dense<{element}>", shape, dtype)
+    bounds = Bounds.around([number]) if isinstance(number, int) else None
+    return _bounded(_source(f"constant dense<{element}>", shape, dtype), bounds)
 
 
 def table(tensor: torch.Tensor) -> Value:
@@ -177,12 +197,14 @@ def table(tensor: torch.Tensor) -> Value:
         return _literal(items, tensor.dtype)
 
     elements = nested(tensor.tolist()) if tensor.numel() else ""
-    return _source(f"constant dense<{elements}>", tensor.shape, tensor.dtype)
+    bounds = None if tensor.is_floating_point() else Bounds.around(tensor.flatten().tolist())
+    return _bounded(_source(f"constant dense<{elements}>", tensor.shape, tensor.dtype), bounds)
 
 
 def iota(size: int, dim: int = 0, rank: int = 1) -> Value:
     """0 to `size` along `dim` of a tensor whose other sizes are 1."""
-    return _source(f"iota dim {dim}", resized((1,) * rank, dim, size), torch.int64)
+    steps = _source(f"iota dim {dim}", resized((1,) * rank, dim, size), torch.int64)
+    return _bounded(steps, Bounds(0, max(size - 1, 0)))
 
 
 def addresses(shape: Shape, strides: Sequence[int], offset: int) -> Value:
@@ -207,13 +229,25 @@ def apply(function: str, *operands: Operand, dtype: torch.dtype | None = None) -
     shape = broadcast_shape(*(x.shape for x in values))
     values = [with_rank(x, len(shape)) if x.rank else x for x in values]
     result_type = torch.bool if function in PREDICATES else dtype
-    return _op(f"map {function} {_slots(values)}", values, shape, result_type)
+    result = _op(f"map {function} {_slots(values)}", values, shape, result_type)
+    if dtype.is_floating_point:
+        return result
+    return _bounded(result, of_map(function, [x.bounds for x in values]))
 
 
 def cast(x: Operand, dtype: torch.dtype) -> Value:
     if not isinstance(x, Value):
         return splat(x, dtype)
-    return x if x.dtype == dtype else _op("cast %", [x], x.shape, dtype)
+    if x.dtype == dtype:
+        return x
+    bounds = None if x.dtype.is_floating_point else x.bounds
+    return _bounded(_op("cast %", [x], x.shape, dtype), bounds)
+
+
+def assertion(condition: Value, message: str, *, of_index: bool = False) -> Value:
+    """Fails the call unless all of `condition` holds."""
+    holds = reshape(reduce("min", condition, range(condition.rank)), ())
+    return _same_type(f"assert % else {'index ' * of_index}{quote(message)}", holds)
 
 
 def widen(x: Value) -> Value:
@@ -230,7 +264,7 @@ def broadcast_shape(*shapes: Shape) -> tuple[int, ...]:
 
 
 def reshape(x: Value, shape: Shape) -> Value:
-    return x if x.shape == tuple(shape) else _op("reshape %", [x], shape)
+    return x if x.shape == tuple(shape) else _move("reshape %", [x], shape)
 
 
 def with_rank(x: Value, rank: int) -> Value:
@@ -241,7 +275,7 @@ def with_rank(x: Value, rank: int) -> Value:
 def transpose(x: Value, permutation: Sequence[int]) -> Value:
     if list(permutation) == list(range(x.rank)):
         return x
-    return _op(f"transpose % {list(permutation)}", [x], [x.shape[d] for d in permutation])
+    return _move(f"transpose % {list(permutation)}", [x], [x.shape[d] for d in permutation])
 
 
 def move_dim(x: Value, source: int, target: int) -> Value:
@@ -252,13 +286,13 @@ def move_dim(x: Value, source: int, target: int) -> Value:
 
 def broadcast(x: Value, shape: Shape) -> Value:
     x = with_rank(x, len(shape)) if x.rank else x
-    return x if x.shape == tuple(shape) else _op("broadcast %", [x], shape)
+    return x if x.shape == tuple(shape) else _move("broadcast %", [x], shape)
 
 
 def strided_slice(x: Value, starts: Sequence[int], steps: Sequence[int], shape: Shape) -> Value:
     if x.shape == tuple(shape) and not any(starts):
         return x
-    return _op(f"slice % {_arrays(starts=starts, steps=steps)}", [x], shape)
+    return _move(f"slice % {_arrays(starts=starts, steps=steps)}", [x], shape)
 
 
 def narrow(x: Value, dim: int, start: int, size: int, step: int = 1) -> Value:
@@ -271,7 +305,10 @@ def concat(pieces: Sequence[Value], dim: int) -> Value:
     if len(pieces) == 1:
         return pieces[0]
     shape = resized(pieces[0].shape, dim, sum(x.shape[dim] for x in pieces))
-    return _op(f"concat dim {dim} {_slots(pieces)}", pieces, shape)
+    whole = _op(f"concat dim {dim} {_slots(pieces)}", pieces, shape)
+    if whole.dtype.is_floating_point:
+        return whole
+    return _bounded(whole, Bounds.around(end for x in pieces for end in x.bounds))
 
 
 def pad(x: Value, mode: str, low: Sequence[int], high: Sequence[int], fill: Operand = 0) -> Value:
@@ -284,7 +321,10 @@ def pad(x: Value, mode: str, low: Sequence[int], high: Sequence[int], fill: Oper
 
 def gather(x: Value, indices: Sequence[Value], dims: Sequence[int], shape: Shape) -> Value:
     indices = [cast(index, torch.int64) for index in indices]
-    return _op(f"gather %[{_slots(indices)}] dims {list(dims)}", [x, *indices], shape)
+    sizes = (size for size, dim in zip(x.shape, dims, strict=True) if dim < 0)
+    is_safe = all(i.bounds.lie_within(0, n - 1) for i, n in zip(indices, sizes, strict=True))
+    assembly = f"gather %[{_slots(indices)}] dims {list(dims)}{' clamped' * is_safe}"
+    return _move(assembly, [x, *indices], shape)
 
 
 def resize(
@@ -302,8 +342,11 @@ def reduce(reducer: str, x: Value, dims: Iterable[int]) -> Value:
     if not dims:
         return x
     shape = [1 if d in dims else size for d, size in enumerate(x.shape)]
-    dtype = torch.int64 if reducer.startswith("arg") else x.dtype
-    return _op(f"reduce {reducer} % dims {dims}", [x], shape, dtype)
+    assembly = f"reduce {reducer} % dims {dims}"
+    if not reducer.startswith("arg"):
+        return _op(assembly, [x], shape)
+    count = math.prod(x.shape[d] for d in dims)
+    return _bounded(_op(assembly, [x], shape, torch.int64), Bounds(0, count - 1))
 
 
 def moments(x: Value, dims: Iterable[int]) -> tuple[Value, Value]:
@@ -389,7 +432,8 @@ def scan(combiner: str, x: Value, dim: int) -> Value:
 
 
 def argsort(x: Value, dim: int, *, descending: bool) -> Value:
-    return _op(f"argsort % dim {dim}{' descending' * descending}", [x], x.shape, torch.int64)
+    order = _op(f"argsort % dim {dim}{' descending' * descending}", [x], x.shape, torch.int64)
+    return _bounded(order, Bounds(0, x.shape[dim] - 1))
 
 
 def scatter(combiner: str, x: Value, indices: Value, updates: Value, dim: int) -> Value:

@@ -15,7 +15,12 @@ import torch
 from torch import Tensor
 
 from autochunk import _host, _native
-from autochunk.errors import AutoChunkError, DamagedModelError
+from autochunk.errors import (
+    AutoChunkError,
+    DamagedModelError,
+    FailedCheckError,
+    IndexOutOfRangeError,
+)
 from autochunk.report import Report, parse_report
 
 # These mirror include/autochunk/Runtime/autochunk.h.
@@ -31,7 +36,13 @@ _INPUT, _OUTPUT, _WEIGHT = range(3)
 Pointers: TypeAlias = "ctypes.Array[c_void_p]"
 
 
-_ERRORS = {2: DamagedModelError, 3: DamagedModelError, 6: torch.OutOfMemoryError, 7: IndexError}
+_ERRORS = {
+    2: DamagedModelError,
+    3: DamagedModelError,
+    6: torch.OutOfMemoryError,
+    7: IndexOutOfRangeError,
+    10: FailedCheckError,
+}
 
 
 class _TensorInfo(ctypes.Structure):

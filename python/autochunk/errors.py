@@ -12,6 +12,14 @@ class DamagedModelError(AutoChunkError):
     """A compiled model's files are missing or malformed."""
 
 
+class IndexOutOfRangeError(AutoChunkError, IndexError):
+    """A call met an index out of range. PyTorch raises either base, by operator and device."""
+
+
+class FailedCheckError(AutoChunkError, AssertionError):
+    """A call's values broke an assertion of the model, or a condition of an operator."""
+
+
 class MemoryLimitError(AutoChunkError):
     """No plan fits the limit. `minimum_bytes` is a limit that does compile."""
 

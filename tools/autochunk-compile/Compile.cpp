@@ -183,6 +183,7 @@ private:
       return mlir::failure();
     bundle.manifest.arenaBytes = signature->arenaBytes;
     bundle.manifest.checksIndices = signature->checksIndices;
+    bundle.manifest.faults = signature->faults;
     bundle.manifest.inputs = toSlots(signature->inputs);
     bundle.manifest.weights = toSlots(signature->weights);
     bundle.manifest.outputs = toSlots(signature->outputs);

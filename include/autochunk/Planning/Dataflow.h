@@ -80,7 +80,7 @@ struct Node {
 /// Nodes in the order in which they run. The given ones come first.
 struct Dataflow {
   std::vector<Node> nodes;
-  /// The node of each of the program's results.
+  /// The node of each of the program's results, and then of each assertion.
   std::vector<NodeId> results;
   std::function<double(int64_t bytes)> getCopySeconds;
   /// What counts from start to end, beside the nodes.

@@ -16,6 +16,12 @@ namespace autochunk::rt {
 /// The part of a training step that a call runs. Any other program runs whole.
 enum class Phase : int32_t { Whole, Forward, Backward };
 
+/// What a kernel writes to Arguments::indexFault. `message` counts from 1 in
+/// the manifest's list, and is 0 for none.
+constexpr int32_t encodeFault(int32_t message, bool isIndex) {
+  return 2 * message + isIndex;
+}
+
 /// The memory of one call. Every tensor is packed, and every pointer is aligned
 /// to 16 bytes at least; the arena and the outputs to 256.
 struct Arguments {
@@ -24,7 +30,8 @@ struct Arguments {
   void *const *outputs;
   void *arena;
   /// One word that the device can write, and that is zero before the call. A
-  /// kernel that meets an index out of range sets it and reads a valid element.
+  /// kernel that meets an index out of range sets it and reads a valid element,
+  /// and one whose assertion fails sets it and goes on.
   int32_t *indexFault;
   Phase phase = Phase::Whole;
 };

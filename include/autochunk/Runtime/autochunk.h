@@ -37,7 +37,10 @@ typedef enum autochunk_status {
   AUTOCHUNK_INDEX_OUT_OF_RANGE = 7,
   /** A kernel or a library call failed. */
   AUTOCHUNK_DEVICE_ERROR = 8,
-  AUTOCHUNK_INTERNAL_ERROR = 9
+  AUTOCHUNK_INTERNAL_ERROR = 9,
+  /** A value broke one of the model's assertions, such as that an integer
+   *  divisor is not zero. It is reported as an index out of range is. */
+  AUTOCHUNK_ASSERTION_FAILED = 10
 } autochunk_status;
 
 typedef enum autochunk_target {

@@ -29,6 +29,8 @@ struct ProgramSignature {
   int64_t arenaBytes;
   /// Whether any kernel can set rt::Arguments::indexFault.
   bool checksIndices;
+  /// The messages to which rt::encodeFault refers.
+  std::vector<std::string> faults;
 };
 
 /// Writes the allocated `module` as one CUDA or C++ source file, for the device

@@ -59,11 +59,10 @@ public:
                profile ? stopwatch.getSeconds() : 0};
   }
 
-  /// Fails the call if the step met an index out of range.
+  /// Fails the call if the step set the fault word.
   void finishStep() {
     if (indexFault != 0)
-      throw Error(AUTOCHUNK_INDEX_OUT_OF_RANGE, "an index is out of range",
-                  current.module.empty() ? "" : " in ", current.module);
+      throw Fault(indexFault, current.module);
     if (profile && !current.operation.empty())
       profile->push_back({std::string(current.module),
                           std::string(current.operation),
@@ -137,7 +136,7 @@ public:
     context.finishStep();
   }
 
-  bool takeIndexFault() override { return false; }
+  int32_t takeFault() override { return 0; }
 
 private:
   Program *program;

@@ -154,9 +154,9 @@ public:
            stream);
   }
 
-  bool takeIndexFault() override {
+  int32_t takeFault() override {
     std::atomic_ref word(faults->real);
-    return word.load() != 0 && word.exchange(0) != 0;
+    return word.load() != 0 ? word.exchange(0) : 0;
   }
 
 private:

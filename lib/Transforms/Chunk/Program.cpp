@@ -31,6 +31,13 @@ static bool isAlike(const Producer &a, const Producer &b) {
 void Program::add(Value value, Producer producer, ArrayRef<NodeId> operands) {
   Type element = elementOf(value);
   producer.isGradient = isGradientArgument(value) || gradients.contains(value);
+  if (isGradientArgument(value) ||
+      llvm::any_of(operands, [&](NodeId id) { return late.contains(id); })) {
+    late.insert(dataflow.size());
+    // As any other result, it would be wanted of the forward pass.
+    auto kernel = value.getDefiningOp<KernelOp>();
+    producer.isGradient |= kernel && kernel.isAssertion();
+  }
   producer.shape = Shape(shapeOf(value));
   producer.elementId = static_cast<unsigned>(getDType(element));
   producer.width = byteWidth(element);
@@ -126,8 +133,11 @@ Program::Program(Block &body, const Target &target)
     if (auto step = dyn_cast<StepOpInterface>(*op))
       addStep(step);
   }
-  for (Value result : body.getTerminator()->getOperands()) {
+  for (Value result : body.getTerminator()->getOperands())
     dataflow.results.push_back(getSource(result));
-    dataflow.nodes[dataflow.results.back()].isResult = true;
-  }
+  for (KernelOp kernel : body.getOps<KernelOp>())
+    if (kernel.isAssertion())
+      dataflow.results.push_back(getSource(kernel));
+  for (NodeId result : dataflow.results)
+    dataflow.nodes[result].isResult = true;
 }

@@ -49,6 +49,8 @@ private:
   llvm::DenseMap<mlir::Operation *, Rule> rules;
   /// The stored values that are returned as gradients.
   llvm::DenseSet<mlir::Value> gradients;
+  /// The nodes that depend on a gradient.
+  llvm::DenseSet<NodeId> late;
   /// One producer of each class, by the type of its tensor.
   llvm::DenseMap<mlir::Type, llvm::SmallVector<const Producer *>> classes;
 };

@@ -247,6 +247,14 @@ static Value simplifyMap(MapOp op, GraphBuilder &b) {
   }
 }
 
+/// Only the first assertion of a condition can fail.
+static Value assertOnce(AssertOp op, GraphBuilder &) {
+  for (Operation *user : op.getCondition().getUsers())
+    if (isa<AssertOp>(user) && user->isBeforeInBlock(op))
+      return op.getCondition();
+  return {};
+}
+
 void autochunk::addCanonicalRewrites(RewritePatternSet &patterns) {
   patterns.add<DropEmptyResult>(patterns.getContext());
   addRewrite(patterns, padNothing);
@@ -265,4 +273,5 @@ void autochunk::addCanonicalRewrites(RewritePatternSet &patterns) {
   addRewrite(patterns, mapBeforeBroadcast);
   addRewrite(patterns, simplifyCast);
   addRewrite(patterns, simplifyMap);
+  addRewrite(patterns, assertOnce);
 }

@@ -234,6 +234,8 @@ def assemble(
     results = [*outputs.values(), *gradients]
     for value in results:
         function.append(value, Location(type(model).__name__))
+    function.assertions = translator.assertions(results)
+    results += function.assertions
     if unsupported := translator.unsupported(results):
         raise UnsupportedOpError(list(dict.fromkeys(unsupported)))
     _check_outputs(list(outputs.values()), seen.result)

@@ -212,7 +212,8 @@ def _add_gradients(
 ) -> None:
     function = capture.function
     needed = set(function.needed_for(gradients.values()))
-    takes_seed = seed in needed or seed in function.needed_for(capture.outputs.values())
+    forward = [*capture.outputs.values(), *function.assertions]
+    takes_seed = seed in needed or seed in function.needed_for(forward)
     input_names, output_names = list(capture.inputs), list(capture.outputs)
     capture.inputs = named(
         [*input_names, *["seed"] * takes_seed, *(f"grad.{output_names[i]}" for i in tangents)],

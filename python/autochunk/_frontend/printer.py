@@ -6,6 +6,9 @@ from autochunk._graph import ELEMENT_TYPES, Location, Value, quote
 
 FORMAT_VERSION = 1
 
+#: These may leave elements of their first operand unread.
+_SELECTIVE = ("graph.slice", "graph.gather", "graph.pool", "graph.resize")
+
 
 def _type(value: Value) -> str:
     sizes = "".join(f"{size}x" for size in value.shape)
@@ -32,6 +35,8 @@ class Function:
         #: The arguments that are gradients, and by name the results, with what each is that of.
         self.gradient_arguments: set[Value] = set()
         self.gradient_results: dict[str, str] = {}
+        #: These run although no result depends on them.
+        self.assertions: list[Value] = []
 
     def append(self, value: Value, location: Location) -> None:
         """Adds `value`'s op, after those of its operands that are still missing."""
@@ -54,6 +59,14 @@ class Function:
                 needed.update(value.operands)
         return [value for value in self._ops if value in needed]
 
+    def computed_in_full(self, results: Iterable[Value]) -> set[Value]:
+        """The values of which `results` are sure to need every element."""
+        whole = set(results)
+        for value in reversed(self._ops):
+            if value in whole:
+                whole.update(value.operands[value.assembly.startswith(_SELECTIVE) :])
+        return whole
+
     def print(
         self, arguments: Mapping[str, Value], results: Mapping[str, Value], weights_file: str | None
     ) -> str:
@@ -74,7 +87,8 @@ class Function:
             f"module attributes {{{attributes}}} {{",
             f"  func.func @main({parameters}) -> ({result_types}) {{",
         ]
-        ops = [value for value in self.needed_for(results.values()) if value not in names]
+        needed = self.needed_for([*results.values(), *self.assertions])
+        ops = [value for value in needed if value not in names]
         for number, value in enumerate(ops):
             names[value] = f"%{number}"
             assembly = value.assembly.replace("%", "%s") % tuple(names[x] for x in value.operands)

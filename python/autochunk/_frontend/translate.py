@@ -18,6 +18,7 @@ from autochunk._frontend.decompose import Decomposer
 from autochunk._frontend.printer import Function
 from autochunk._graph import Location, Value
 from autochunk._lowerings import Result, UnsupportedError, find_lowering
+from autochunk._lowerings.checks import Check, find_checks
 from autochunk._lowerings.randomness import Randomness
 from autochunk.errors import AutoChunkError, UnsupportedOp
 
@@ -39,6 +40,7 @@ class Translator:
         self._expanding: list[OpOverload] = []
         #: Stand-ins for what could not be translated. None marks the mere consequence of another.
         self._stand_ins: dict[Value, UnsupportedOp | None] = {}
+        self._checks: list[Check] = []
 
     def translate(self, module: fx.GraphModule, inputs: Iterable[Any]) -> Any:
         """Returns the outputs of `module`, given a `Value` for each tensor among its inputs."""
@@ -63,8 +65,23 @@ class Translator:
         """The unsupported ops on which `results` depend."""
         return list(filter(None, map(self._stand_ins.get, self.function.needed_for(results))))
 
+    def assertions(self, results: Iterable[Value]) -> list[Value]:
+        """What a call must check beside computing `results`."""
+        whole = self.function.computed_in_full(results)
+        return [
+            check.assertion
+            for check in self._checks
+            if check.implied_by not in whole
+            # Code that is dead need not be supported.
+            and (check.is_explicit or not self._is_lacking(check.assertion))
+        ]
+
+    def _is_lacking(self, value: Value) -> bool:
+        stand_ins = self._stand_ins.keys()
+        return bool(stand_ins and stand_ins & self.function.needed_for([value]))
+
     def _record(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        location = self._locate(node)
+        location, known = self._locate(node), len(self._checks)
         try:
             results = self._call(node, args, kwargs)
         except UnsupportedError as error:
@@ -72,6 +89,8 @@ class Translator:
             operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Value)]
             stand_in = functools.partial(self._stand_in, node, str(error), operands)
             results = pytree.tree_map(stand_in, node.meta.get("val"))
+        for check in self._checks[known:]:
+            self.function.append(check.assertion, location)
         # A backward operator gives the input's gradient first. The others can free memory before.
         order = reversed if str(node.target).endswith("_backward.default") else iter
         for result in order(pytree.tree_leaves(results)):
@@ -105,6 +124,7 @@ class Translator:
         if not isinstance(op, OpOverload):
             raise UnsupportedError
         if not op._schema.returns:  # An assertion or a profiler's mark.
+            self._checks += find_checks(op, None, args, kwargs)
             return None
 
         example = node.meta.get("val")
@@ -125,7 +145,11 @@ class Translator:
                 return self._stand_in(node, "only its first result is supported", (), expected)
             return g.cast(g.reshape(value, expected.shape), expected.dtype)
 
-        return pytree.tree_map(conform, example)
+        conformed = pytree.tree_map(conform, example)
+        # PyTorch checks in the kernels that it runs, of which a composite operator has none.
+        if all(outer._can_decompose() for outer in self._expanding):
+            self._checks += find_checks(op, pytree.tree_leaves(conformed)[0], args, kwargs)
+        return conformed
 
     def _lower(
         self, node: fx.Node, op: OpOverload, first: Tensor, arguments: Any, examples: Any
@@ -148,7 +172,7 @@ class Translator:
                 )
         lowering = self._randomness.find_lowering(op) if self._randomness else None
         if lowering := lowering or find_lowering(op):
-            out = Result(tuple(first.shape), first.dtype)
+            out = Result(tuple(first.shape), first.dtype, device == "cpu")
             if node.meta.get("was_in_place") and torch.Tag.pointwise in op.tags:
                 out = out._replace(dtype=_out_of_place_type(op, examples))
             try:

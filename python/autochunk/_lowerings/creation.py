@@ -20,6 +20,9 @@ lowers("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided",
 )
 
 
+lowers("_make_dep_token", "_functional_assert_async")(partial(_filled, 0))
+
+
 @lowers("full", "full_like", "fill", "copy")
 def full(out: Result, _: object, fill: Operand, *__: object, **___: object) -> Value:
     return _filled(fill, out)

@@ -20,6 +20,7 @@ _COMBINERS = {
     "amax": "max",
     "amin": "min",
 }
+_NO_REDUCTION, _MEAN = 0, 1
 
 
 def _indexed_dims(indices: Sequence[Value | None]) -> dict[int, Value]:
@@ -53,14 +54,23 @@ def take(x: Value, dim: int, positions: Value) -> Value:
     return index(None, x, [*[None] * dim, g.cast(positions, torch.int64)])
 
 
+def _from_start(positions: Value, size: int) -> Value:
+    """Puts the negative ones out of range, for operators that do not count from the end."""
+    positions = g.cast(positions, torch.int64)
+    if positions.bounds.least >= 0:
+        return positions
+    return g.apply("select", positions < 0, size, positions)
+
+
 @lowers("embedding")
-def embedding(_: Result, table: Value, ids: Value, *__: object) -> Value:
-    return take(table, 0, ids)
+def embedding(_: Result, table: Value, ids: Value, *__: object, **___: object) -> Value:
+    return take(table, 0, _from_start(ids, table.shape[0]))
 
 
 @lowers("index_select")
 def index_select(_: Result, x: Value, dim: int, positions: Value) -> Value:
-    return take(x, dim % x.rank, positions) if x.rank else x
+    x = g.with_rank(x, max(x.rank, 1))
+    return take(x, dim % x.rank, _from_start(positions, x.shape[dim]))
 
 
 @lowers("take")
@@ -69,11 +79,36 @@ def take_flat(_: Result, x: Value, positions: Value) -> Value:
 
 
 @lowers("gather")
-def gather(_: Result | None, x: Value, dim: int, positions: Value, **__: object) -> Value:
+def gather_from_start(out: Result, x: Value, dim: int, positions: Value, **_: object) -> Value:
+    return gather(out, x, dim, _from_start(positions, (x.shape or (1,))[dim]))
+
+
+def gather(_: Result | None, x: Value, dim: int, positions: Value) -> Value:
     x, positions = g.with_rank(x, 1), g.with_rank(positions, 1)
     dim %= x.rank
     x = _corner(x, g.resized(positions.shape, dim, x.shape[dim]))
     return g.gather(x, [positions], g.resized(range(x.rank), dim, -1), positions.shape)
+
+
+@lowers("nll_loss_forward", "nll_loss2d_forward")
+def nll_loss(
+    out: Result, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int
+) -> tuple[Value, Value]:
+    """PyTorch's decomposition would sum and count in a half type."""
+    dim = min(x.rank - 1, 1)
+    target = g.reshape(g.cast(target, torch.int64), g.resized(x.shape, dim, 1))
+    counts = g.apply("ne", target, ignored)
+    target = g.apply("select", counts, target, 0)
+    losses = -g.widen(gather_from_start(out, x, dim, target))
+    weights = g.cast(counts, losses.dtype)
+    if weight is not None:
+        weights = g.apply("select", counts, g.widen(take(weight, 0, target)), 0)
+        losses *= weights
+    losses = g.apply("select", counts, losses, 0)
+    if reduction == _NO_REDUCTION and dim:
+        return losses, g.splat(0, x.dtype)
+    total, total_weight = (g.reduce("sum", v, range(x.rank)) for v in (losses, weights))
+    return total / total_weight if reduction == _MEAN else total, total_weight
 
 
 @lowers("unfold")
@@ -127,7 +162,7 @@ def _to_front(x: Value, dims: Sequence[int]) -> Value:
 
 @lowers("scatter")
 def scatter(
-    _: Result | None,
+    out: Result | None,
     x: Value,
     dim: int,
     positions: Value,
@@ -139,6 +174,9 @@ def scatter(
     x, positions = g.with_rank(x, 1), g.with_rank(positions, 1)
     dim %= x.rank
     updates = g.cast(updates, x.dtype)
+    # On a GPU, PyTorch too adds in the half type.
+    if reduce == "mean" or (_COMBINERS[reduce] == "sum" and out and out.is_on_cpu):
+        x, updates = g.widen(x), g.widen(updates)
     updates = (_corner if updates.rank else g.broadcast)(updates, positions.shape)
     # The indices may cover less than the input. Those added here are out of range, and skipped.
     missing = [a - b for a, b in zip(x.shape, positions.shape, strict=True)]
@@ -169,6 +207,23 @@ def scatter_reduce(
     counts = g.splat(int(include_self), g.compute_type(x.dtype), x.shape)
     counts = g.apply("max", scatter(out, counts, dim, positions, 1, "sum"), 1)
     return result / counts if x.dtype.is_floating_point else result // counts
+
+
+@lowers("index_reduce")
+def index_reduce(
+    out: Result,
+    x: Value,
+    dim: int,
+    positions: Value,
+    updates: Value,
+    reduce: str,
+    include_self: bool = True,
+) -> Value:
+    x, updates = g.with_rank(x, 1), g.with_rank(updates, 1)
+    dim %= x.rank
+    line = g.reshape(positions, g.resized((1,) * x.rank, dim, updates.shape[dim]))
+    positions = g.broadcast(line, updates.shape)
+    return scatter_reduce(out, x, dim, positions, updates, reduce, include_self)
 
 
 @lowers("index_put", "_unsafe_index_put")
@@ -207,6 +262,12 @@ def index_put(
     )
     order = [*picked, *(d for d in range(x.rank) if d not in picked)]
     return g.transpose(g.reshape(matrix, front.shape), [order.index(d) for d in range(x.rank)])
+
+
+@lowers("put")
+def put(out: Result, x: Value, positions: Value, updates: Value, accumulate: bool = False) -> Value:
+    x, positions, updates = (g.reshape(v, [math.prod(v.shape)]) for v in (x, positions, updates))
+    return index_put(out, x, [positions], updates, accumulate)
 
 
 @lowers("masked_scatter")

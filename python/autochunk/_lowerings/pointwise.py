@@ -1,5 +1,6 @@
 """Element-wise operators, with PyTorch's type promotion."""
 
+import itertools
 import math
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from autochunk._lowerings.registry import TRAINING_ADVICE, Result, UnsupportedEr
 
 _SAME_NAME = (
     "neg abs sign relu exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh "
-    "asinh acosh atanh erf erfc sigmoid silu atan2 mul"
+    "asinh acosh atanh erf erfc sigmoid silu lgamma atan2 hypot copysign mul"
 )
 _FUNCTIONS = {name: name for name in _SAME_NAME.split()} | {
     "sgn": "sign",
@@ -41,11 +42,25 @@ _FUNCTIONS = {name: name for name in _SAME_NAME.split()} | {
 _ON_BOOLEANS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
 
+def _stays_wide(function: str, out: Result, position: int, x: Operand) -> bool:
+    """Whether PyTorch computes with a scalar as it is, and not rounded to a half type."""
+    if isinstance(x, Value) and math.prod(x.shape) > 1:
+        return False
+    if function in ("mul", "div", "floordiv"):
+        return position == 1 or not out.is_on_cpu
+    return function in ("add", "sub") and not out.is_on_cpu and not isinstance(x, Value)
+
+
 def _promoted(function: str, out: Result, *operands: Operand) -> Value:
     if out.dtype == torch.bool:
         function = _ON_BOOLEANS.get(function, function)
-    promoted = (g.cast(x, out.dtype) if isinstance(x, Value) else x for x in operands)
-    return g.apply(function, *promoted, dtype=out.dtype)
+
+    def promote(position: int, x: Operand) -> Value:
+        is_promoted = isinstance(x, Value) and x.dtype == out.dtype
+        is_wide = not is_promoted and _stays_wide(function, out, position, x)
+        return g.cast(x, g.compute_type(out.dtype) if is_wide else out.dtype)
+
+    return g.apply(function, *itertools.starmap(promote, enumerate(operands)), dtype=out.dtype)
 
 
 def _common_type(*operands: Operand) -> torch.dtype:
@@ -76,7 +91,8 @@ def _logical(function: str, _: Result, *operands: Value) -> Value:
 
 def _scaled(function: str, out: Result, lhs: Operand, rhs: Operand, alpha: Scalar = 1) -> Value:
     if alpha != 1:
-        rhs = _promoted("mul", out, rhs, alpha) if isinstance(rhs, Value) else rhs * alpha
+        factor = g.cast(alpha, out.dtype) if out.is_on_cpu else alpha
+        rhs = _promoted("mul", out, rhs, factor)
     return _promoted(function, out, lhs, rhs)
 
 
@@ -137,25 +153,16 @@ def exp2(out: Result, x: Value) -> Value:
     return _promoted("pow", out, 2, x)
 
 
-@lowers("hypot")
-def hypot(out: Result, *sides: Value) -> Value:
-    a, b = (g.apply("abs", g.widen(g.cast(x, out.dtype))) for x in sides)
-    long, short = g.apply("max", a, b), g.apply("min", a, b)
-    ratio = g.apply("select", g.apply("eq", long, short), 1, short / long)
-    return long * g.apply("sqrt", ratio * ratio + 1)
-
-
 @lowers("signbit")
 def signbit(_: Result, x: Value) -> Value:
-    if not x.dtype.is_floating_point:
-        return x < 0
-    return g.apply("or", x < 0, g.apply("div", 1, x) < 0)  # The quotient tells -0 from 0.
+    return (g.apply("copysign", 1, x) if x.dtype.is_floating_point else x) < 0
 
 
-@lowers("copysign")
-def copysign(out: Result, x: Value, sign: Operand) -> Value:
-    magnitude = g.apply("abs", g.cast(x, out.dtype))
-    return g.apply("select", signbit(out, g.cast(sign, out.dtype)), -magnitude, magnitude)
+@lowers("nextafter", "prims::nextafter")
+def nextafter(out: Result, x: Value, toward: Value) -> Value:
+    if out.dtype != g.compute_type(out.dtype):
+        raise UnsupportedError(f"it steps through {out.dtype}")
+    return _promoted("nextafter", out, x, toward)
 
 
 @lowers("fmax")

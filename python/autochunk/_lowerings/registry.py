@@ -14,6 +14,8 @@ class Result(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    #: The CPU's kernels round half types in other places than a GPU's.
+    is_on_cpu: bool = False
 
     @property
     def rank(self) -> int:

@@ -25,12 +25,23 @@ constexpr float kNaN = __builtin_nanf("");
 
 namespace scalar {
 
+/// `x` in a type whose arithmetic wraps, where that of `T` would be undefined.
+template <typename T>
+AC_INLINE auto wrapping(T x) {
+  if constexpr (kIsFloat<T>)
+    return x;
+  else if constexpr (sizeof(T) <= 4)
+    return uint32_t(x);
+  else
+    return uint64_t(x);
+}
+
 template <typename T>
 AC_INLINE T divide(T x, T y) {
   if constexpr (kIsFloat<T>)
     return x / y;
   else if (kIsSigned<T> && y == T(-1))
-    return T(0 - uint64_t(x));
+    return T(-wrapping(x));
   else
     return y == 0 ? T(0) : T(x / y);
 }
@@ -59,10 +70,14 @@ template <typename T>
 AC_INLINE T floorDivide(T x, T y) {
   T rest = remainder(x, y);
   T quotient = T(divide(T(x - rest), y) - T(roundsUp(rest, y)));
-  if constexpr (kIsFloat<T>)
-    return y == 0 ? x / y : libm::rint(quotient);
-  else
+  if constexpr (kIsFloat<T>) {
+    if (y == 0 || quotient == 0)
+      return y == 0 ? x / y : libm::copysign(T(0), x / y);
+    T whole = libm::floor(quotient);
+    return quotient - whole > T(0.5) ? whole + 1 : whole;
+  } else {
     return quotient;
+  }
 }
 
 template <typename T>
@@ -84,7 +99,7 @@ AC_INLINE T absolute(T x) {
   if constexpr (kIsFloat<T>)
     return libm::fabs(x);
   else
-    return kIsSigned<T> && x < T(0) ? T(-x) : x;
+    return kIsSigned<T> && x < T(0) ? T(-wrapping(x)) : x;
 }
 
 template <typename T>
@@ -116,9 +131,10 @@ namespace op {
 #define AC_UNARY(name, ...) AC_FUNCTION(name, T, (T x), __VA_ARGS__)
 #define AC_BINARY(name, ...) AC_FUNCTION(name, T, (T x, T y), __VA_ARGS__)
 #define AC_COMPARISON(name, op) AC_FUNCTION(name, bool, (T x, T y), x op y)
-#define AC_FROM_LIBM(name) AC_UNARY(name, libm::name(x))
+#define AC_UNARY_FROM_LIBM(name) AC_UNARY(name, libm::name(x))
+#define AC_BINARY_FROM_LIBM(name) AC_BINARY(name, libm::name(x, y))
 
-AC_UNARY(neg, -x)
+AC_UNARY(neg, -scalar::wrapping(x))
 AC_UNARY(abs, scalar::absolute(x))
 AC_UNARY(sign, (x > T(0)) - (kIsSigned<T> && x < T(0)))
 AC_UNARY(relu, x < T(0) ? T(0) : x)
@@ -131,7 +147,7 @@ AC_UNARY(gelu, T(0.5) * x * (1 + libm::erf(x * T(0.70710678118654752440))))
 // 1 + tanh(u) is 2 * sigmoid(2 * u).
 AC_UNARY(gelu_tanh, scalar::timesSigmoid(x, T(1.59576912160573071176) * x *
                                                 (1 + T(0.044715) * x * x)))
-AC_LIBM_UNARY(AC_FROM_LIBM)
+AC_LIBM_UNARY(AC_UNARY_FROM_LIBM)
 AC_FUNCTION(is_nan, bool, (T x), x != x)
 AC_FUNCTION(is_inf, bool, (T x), libm::fabs(x) == T(kInfinity))
 
@@ -141,9 +157,9 @@ AC_COMPARISON(lt, <)
 AC_COMPARISON(le, <=)
 AC_COMPARISON(gt, >)
 AC_COMPARISON(ge, >=)
-AC_BINARY(add, x + y)
-AC_BINARY(sub, x - y)
-AC_BINARY(mul, (x) * (y))
+AC_BINARY(add, scalar::wrapping(x) + y)
+AC_BINARY(sub, scalar::wrapping(x) - y)
+AC_BINARY(mul, scalar::wrapping(x) * y)
 AC_BINARY(div, scalar::divide(x, y))
 AC_BINARY(floordiv, scalar::floorDivide(x, y))
 AC_BINARY(rem, scalar::remainder(x, y))
@@ -151,7 +167,7 @@ AC_BINARY(mod, scalar::modulo(x, y))
 AC_BINARY(pow, scalar::power(x, y))
 AC_BINARY(max, x > y || x != x ? x : y)
 AC_BINARY(min, x < y || x != x ? x : y)
-AC_BINARY(atan2, libm::atan2(x, y))
+AC_LIBM_BINARY(AC_BINARY_FROM_LIBM)
 AC_BINARY(bit_and, (x) & (y))
 AC_BINARY(bit_or, x | y)
 AC_BINARY(bit_xor, x ^ y)
@@ -162,7 +178,8 @@ AC_FUNCTION(select, T, (bool condition, T x, T y), condition ? x : y)
 /// Whether `x` takes the place of the largest value so far, `y`.
 AC_FUNCTION(exceeds, bool, (T x, T y), x > y || (x != x && y == y))
 
-#undef AC_FROM_LIBM
+#undef AC_BINARY_FROM_LIBM
+#undef AC_UNARY_FROM_LIBM
 #undef AC_COMPARISON
 #undef AC_BINARY
 #undef AC_UNARY
@@ -204,14 +221,20 @@ AC_INLINE Index reflectIndex(Index index, Index extent) {
   return index < 0 ? -index : index < extent ? index : 2 * (extent - 1) - index;
 }
 
+/// The first fault of a call stays, as later ones may only follow from it.
+AC_INLINE bool require(bool holds, int64_t word, int32_t *fault) {
+  if (!holds && *fault == 0)
+    *fault = int32_t(word);
+  return holds;
+}
+
 template <typename Index>
-AC_INLINE Index checkIndex(int64_t index, Index extent, int32_t *fault) {
+AC_INLINE Index checkIndex(int64_t index, Index extent, Index word,
+                           int32_t *fault) {
   if (index < 0)
     index += extent;
-  if (index >= 0 && index < extent)
-    return Index(index);
-  *fault = 1;
-  return 0;
+  bool isInside = index >= 0 && index < extent;
+  return require(isInside, word, fault) ? Index(index) : 0;
 }
 
 /// The place at which graph.resize samples: an element, and how far past it.

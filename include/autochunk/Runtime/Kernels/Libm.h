@@ -8,7 +8,8 @@
 #define AC_LIBM_UNARY(X)                                                       \
   X(floor) X(ceil) X(trunc) X(exp) X(expm1) X(log) X(log1p) X(sqrt) X(sin)     \
   X(cos) X(tan) X(asin) X(acos) X(atan) X(sinh) X(cosh) X(tanh) X(asinh)       \
-  X(acosh) X(atanh) X(erf) X(erfc)
+  X(acosh) X(atanh) X(erf) X(erfc) X(lgamma)
+#define AC_LIBM_BINARY(X) X(atan2) X(hypot) X(copysign) X(nextafter)
 // clang-format on
 
 #define AC_OVERLOAD_UNARY(name)                                                \
@@ -23,9 +24,9 @@ namespace autochunk::kernels::libm {
 AC_LIBM_UNARY(AC_OVERLOAD_UNARY)
 AC_OVERLOAD_UNARY(fabs)
 AC_OVERLOAD_UNARY(rint)
+AC_LIBM_BINARY(AC_OVERLOAD_BINARY)
 AC_OVERLOAD_BINARY(fmod)
 AC_OVERLOAD_BINARY(pow)
-AC_OVERLOAD_BINARY(atan2)
 
 // A target may overload these for float, giving up a few ulps for speed.
 template <typename T>
