@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, distributed, nn
 from torch._functorch import config as aot_config
 
-from autochunk import MemoryLimitError
-from autochunk._compile import Trace, TracedModule
-from autochunk._frontend.capture import example_call
-from autochunk._options import Budget, MemoryLimit, Target, automatic_limit
+import autochunk
+from autochunk import CompiledModule, MemoryLimitError
+from autochunk._options import MemoryLimit, automatic_limit
+from autochunk._proxy import Proxy
 from benchmarks import measure
 from benchmarks.workloads import CONVOLUTIONAL, Example, Workload, convert
 
@@ -43,8 +43,7 @@ class Session:
         self._device = method.device
         self._reference_file = scratch / f"{workload}.pt"
         self._cores = cores
-        self._traces: dict[bool, Trace] = {}
-        self._compiled: dict[tuple[MemoryLimit, bool], TracedModule] = {}
+        self._compiled: dict[tuple[MemoryLimit, bool], CompiledModule] = {}
         self._failures: dict[tuple[MemoryLimit, bool], Exception] = {}
         self._compile_seconds: dict[object, float] = {}
         torch.set_grad_enabled(workload.training)
@@ -68,7 +67,8 @@ class Session:
     def release_memory(self) -> None:
         """Leaves the device to the next process."""
         for compiled in self._compiled.values():
-            compiled._spare.release()
+            assert isinstance(compiled, Proxy)
+            compiled._autochunk.programs.spare.release()
         if self._device == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
@@ -157,33 +157,27 @@ class Session:
         return figures | {"compile_seconds": self._compile_seconds["torch"]}
 
     def compile_limits(self, requests: Sequence[tuple[MemoryLimit, bool]]) -> None:
-        """Traces once, and builds side by side for each limit and setting of TF32."""
+        """Compiles for each limit and setting of TF32, those with one setting side by side."""
         model, inputs = self._example
-        call, training = example_call(model, inputs, None), self._workload.training
         requests = [r for r in requests if r not in self._compiled and r not in self._failures]
-        if not requests:
-            return
-        start = time.perf_counter()
-        if not self._traces:
-            first = Trace(model, call, Target.current(inputs[0].device), is_step=training)
-            self._traces = {True: first, False: first.retargeted(Target(inputs[0].device))}
-        tracing_seconds = time.perf_counter() - start
 
         def build(request: tuple[MemoryLimit, bool]) -> None:
-            with self._cores, torch.set_grad_enabled(training):
+            with self._cores:
                 start = time.perf_counter()
                 try:
-                    compiled = TracedModule(model, Budget.of(request[0]), for_training=training)
-                    compiled.prepare(call, self._traces[request[1]])
-                    self._compiled[request] = compiled
+                    self._compiled[request] = autochunk.compile(
+                        model, inputs, max_memory=request[0], training=self._workload.training
+                    )
                 except Exception as error:
                     self._failures[request] = error
-                self._compile_seconds[request] = tracing_seconds + time.perf_counter() - start
+                self._compile_seconds[request] = time.perf_counter() - start
 
-        with ThreadPoolExecutor(len(requests)) as pool:
-            list(pool.map(build, dict.fromkeys(requests)))
+        for tf32 in (True, False):
+            if group := [request for request in dict.fromkeys(requests) if request[1] == tf32]:
+                with measure.tf32(tf32), ThreadPoolExecutor(len(group)) as pool:
+                    list(pool.map(build, group))
 
-    def _autochunk(self, limit: MemoryLimit, tf32: bool = True) -> TracedModule:
+    def _autochunk(self, limit: MemoryLimit, tf32: bool = True) -> CompiledModule:
         self.compile_limits([(limit, tf32)])
         if failure := self._failures.get((limit, tf32)):
             raise failure

@@ -1,4 +1,4 @@
-"""Runs a Stable Diffusion pipeline with its UNet and VAE decoder under a memory limit.
+"""Runs a Stable Diffusion pipeline with its UNet and VAE under a memory limit.
 
     python examples/diffusers_pipeline.py --model FOLDER_OR_NAME --size 2048 --max-memory 3GiB
 
@@ -18,7 +18,7 @@ import autochunk
 def limit_memory(pipeline: Any, max_memory: str) -> None:
     """The recipe. Each part compiles on its first call, and shares the pipeline's weights."""
     pipeline.unet = autochunk.compile(pipeline.unet, max_memory=max_memory)
-    pipeline.vae.decoder = autochunk.compile(pipeline.vae.decoder, max_memory=max_memory)
+    pipeline.vae = autochunk.compile(pipeline.vae, max_memory=max_memory)
 
 
 def small_pipeline() -> Any:
@@ -82,7 +82,7 @@ def main(argv: list[str]) -> int:
     limit_memory(pipeline, options.max_memory)
     difference = float((generate() - expected).abs().max()) * 255
 
-    print(f"UNet: {pipeline.unet.report}\nVAE decoder: {pipeline.vae.decoder.report}")
+    print(f"UNet: {pipeline.unet.report}\nVAE: {pipeline.vae.report}")
     print(f"The images differ by at most {difference:.3f} of 255 levels.")
     if pipeline.device.type == "cuda":
         after = torch.cuda.memory_allocated()

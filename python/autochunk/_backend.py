@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.passes.split_module import split_module
 
-from autochunk._compile import TracedModule
 from autochunk._frontend.capture import find_unsupported
-from autochunk._frontend.mutation import mutates
-from autochunk._module import without_backward
 from autochunk._options import Budget
+from autochunk._programs import Entry, Programs
 from autochunk._structure import Call, flatten
-from autochunk._weights import TRACING_LOCK
+from autochunk._tracing.locations import located_at, location_of
+from autochunk._tracing.trace import Request, Subject, trace
+from autochunk._variant import without_backward
 from autochunk.errors import UnsupportedOpError
 
 
@@ -54,14 +54,17 @@ class _WithWeights(nn.Module):
     def __init__(self, graph: fx.GraphModule, roles: Sequence[str] = ()) -> None:
         super().__init__()
         self.graph = graph
-        self.roles = roles
+        self.roles = tuple(roles)
 
     def forward(self, inputs: Sequence[Tensor], sizes: Sequence[object]) -> Any:
-        weights = (getattr(self, name) for name in self._parameters)
+        weights = iter(self._parameters.values())
         sources = {"weight": weights, "input": iter(inputs), "size": iter(sizes)}
-        args = [next(sources[role]) for role in self.roles]
-        with fx.traceback.preserve_node_meta():  # Keeps the model's own source lines.
-            return fx.Interpreter(self.graph).run(*args)
+        interpreter = fx.Interpreter(self.graph, garbage_collect_values=False)
+        interpreter.args_iter = (next(sources[role]) for role in self.roles)
+        for node in self.graph.graph.nodes:
+            with located_at(node.meta.get("location") or location_of(node)):
+                result = interpreter.env[node] = interpreter.run_node(node)
+        return result
 
 
 class _Segment(nn.Module):
@@ -71,8 +74,7 @@ class _Segment(nn.Module):
         super().__init__()
         self._model = _WithWeights(graph)
         # Code outside this graph may view a convolution's result, so strides must stay.
-        self._compiled = TracedModule(self._model, budget, may_restride=False)
-        self._budget = budget
+        self._programs = Programs(Subject(self._model, "graph", False), budget, may_restride=False)
         self._may_split = may_split
         self._splits: dict[Hashable, Callable[..., Any]] = {}
         # Modules of one class share a graph, and take turns to put their weights in.
@@ -88,21 +90,22 @@ class _Segment(nn.Module):
 
     def _run(self, args: Sequence[Any], tensors: list[Tensor]) -> Any:
         sizes = [x for x in args if _role(x) == "size"]
-        if self._splits and (split := self._splits.get(Call.of((), (tensors, sizes), {}).key())):
+        if self._splits and (split := self._splits.get(_key(tensors, sizes))):
             return split(tensors)
         weights = (x for x in tensors if isinstance(x, nn.Parameter))
         self._model._parameters.update({f"w{i}": x for i, x in enumerate(weights)})
-        vars(self._model)["roles"] = roles = list(map(_role, args))
+        vars(self._model)["roles"] = roles = tuple(map(_role, args))
+        call = Call((), ([x for x in tensors if _role(x) == "input"], sizes), {})
         try:
-            return self._compiled([x for x in tensors if _role(x) == "input"], sizes)
+            return self._programs.run(Entry("", self._model, ()), call)
         except UnsupportedOpError as error:
             if not self._may_split:
                 raise
             listing = "".join(f"  {op}\n" for op in error.ops)
-        with TRACING_LOCK:
-            call = Call.of((), (tensors, sizes), {})
-            roles = ["input" if role == "weight" else role for role in roles]
-            split = _split(_WithWeights(self._model.graph, roles), call, self._budget)
+        model = _WithWeights(
+            self._model.graph, ["input" if role == "weight" else role for role in roles]
+        )
+        split = _split(model, Call((), (tensors, sizes), {}), self._programs.budget)
         if not self._splits:
             warnings.warn(
                 f"these operators run in PyTorch, as AutoChunk lacks them:\n{listing}"
@@ -110,33 +113,51 @@ class _Segment(nn.Module):
                 "cover these operators, or tensors that are kept from one stretch to a later one.",
                 stacklevel=1,
             )
-        self._splits[call.key()] = split
+        self._splits[_key(tensors, sizes)] = split
         return split(tensors)
+
+
+def _key(tensors: Sequence[Tensor], sizes: Sequence[object]) -> Hashable:
+    return Request.of((), Call((), tensors, {}), training=False), repr(sizes)
 
 
 def _split(model: nn.Module, call: Call, budget: Budget) -> Callable[..., Any]:
     """Cuts the model at its unsupported ops, and compiles the stretches between them."""
-    graph, result, unsupported = find_unsupported(model, call)
-    in_pytorch = set()
-    for node in list(graph.graph.nodes):
-        if node.target is torch.ops.aten._assert_tensor_metadata.default:
-            graph.graph.erase_node(node)
-        elif node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+    request, values = Request.of((), call, training=False), (model, *call.holes)
+    traced, recording, binding = trace(Subject(model, "graph", False), request, values, None)
+    graph, in_pytorch = recording.graph, find_unsupported(recording.graph)
+    for node in graph.nodes:
+        if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
             node.target = torch.ops.aten.reshape.default  # A cut changes strides.
-        is_part = node.target is operator.getitem and node.args[0] in in_pytorch
-        if node.name in unsupported or mutates(node) or is_part:
+        if node.target is operator.getitem and node.args[0] in in_pytorch:
             in_pytorch.add(node)
 
     stretches: dict[fx.Node, int] = {}
     compiled = set()
-    calls = (node for node in graph.graph.nodes if node.op == "call_function")
+    calls = (node for node in graph.nodes if node.op == "call_function")
     for number, (is_foreign, nodes) in enumerate(itertools.groupby(calls, in_pytorch.__contains__)):
         stretches |= dict.fromkeys(nodes, number)
         if not is_foreign:
             compiled.add(f"submod_{number}")
-    parts = split_module(graph, graph, stretches.__getitem__, keep_original_order=True)
+    placeholders = [node for node in graph.nodes if node.op == "placeholder"]
+    roles = [node.meta["role"] for node in placeholders]
+    for node in placeholders:
+        node.target = node.name
+    whole = fx.GraphModule(nn.Module(), graph)
+    parts = split_module(whole, whole, stretches.__getitem__, keep_original_order=True)
     for name, part in list(parts.named_children()):
         if name in compiled and part.graph.output_node().all_input_nodes:
             setattr(parts, name, _Segment(part, budget, may_split=False))
+    held = dict(zip(traced.keys, binding.tensors(), strict=True))
+    result = traced.effects.result
 
-    return lambda tensors: result.fill(iter(parts(*tensors)))
+    def run(tensors: Sequence[Tensor]) -> Any:
+        sources: dict[Any, Tensor] = dict(enumerate(tensors)) | held
+        outputs, updates, _ = parts(
+            *(x.key if x.kind == "literal" else sources[x.key] for x in roles)
+        )
+        for source, value in updates.items():
+            sources[source].copy_(value)
+        return result.fill(iter(outputs))
+
+    return run

@@ -1,21 +1,24 @@
 """`autochunk.export`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from autochunk import _host
+from autochunk._compile import describe, example_call
 from autochunk._files import StrPath, write_weights
-from autochunk._frontend.capture import capture, example_call
-from autochunk._frontend.joint import capture_step
-from autochunk._weights import TRACING_LOCK
+from autochunk._frontend.capture import Capture
+from autochunk._state.sandbox import TRACING_LOCK
+from autochunk._tracing.trace import Request, trace
+from autochunk._tracing.tracer import check_is_plain
+from autochunk.errors import AutoChunkError, internal_errors
 
 
 def export(
-    model: nn.Module,
+    model: Callable[..., Any],
     args: Sequence[Any] | Tensor,
     path: StrPath,
     *,
@@ -40,12 +43,31 @@ def export(
         )
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; give the name of a .mlir file")
-    with TRACING_LOCK, torch.set_grad_enabled(training):
-        graph = (capture_step if training else capture)(model, example_call(model, args, kwargs))
+    graph, tensors = capture(model, args, kwargs, training=training)
     path.parent.mkdir(parents=True, exist_ok=True)
     with _host.temporary_folder(path.parent) as folder:
         (folder / path.name).write_text(graph.text(weights_path.name), encoding="ascii")
         if weights:
-            write_weights(graph.weights | graph.constants, folder / weights_path.name)
+            write_weights(tensors, folder / weights_path.name)
             (folder / weights_path.name).replace(weights_path)
         (folder / path.name).replace(path)
+
+
+def capture(
+    model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None, *, training: bool
+) -> tuple[Capture, dict[str, Tensor]]:
+    """The graph of one call, which stands alone, and its weights."""
+    subject, entry = describe(model, training=training)
+    call = example_call(entry, args, kwargs)
+    for name, x in zip(call.names(entry.parameters), call.tensors, strict=True):
+        check_is_plain(f"input {name}", x)
+    with TRACING_LOCK, torch.set_grad_enabled(training):
+        request = Request.of(entry.parameters, call, training=training)
+        traced, recording, binding = trace(subject, request, (entry.function, *call.holes), None)
+        traced.check_can_stand_alone()
+        with internal_errors():
+            graph = Capture(subject, request, traced, recording)
+    if not graph.outputs:
+        raise AutoChunkError("the model returns no tensor")
+    held = dict(zip(traced.keys, binding.tensors(), strict=True))
+    return graph, {key: held[key] for key in graph.weights} | graph.constants

@@ -58,6 +58,8 @@ class Value:
     dtype: torch.dtype
     #: Whether the text ends in the result's type alone, or in a function type.
     prints_operand_types: bool = True
+    #: The value of a constant whose elements are all one.
+    number: Scalar | None = None
     _bounds: Bounds | None = None
 
     @property
@@ -186,8 +188,9 @@ def weight(key: str, shape: Shape, dtype: torch.dtype) -> Value:
 
 def splat(number: Scalar, dtype: torch.dtype, shape: Shape = ()) -> Value:
     element = _literal(number, dtype) if math.prod(shape) else ""
-    bounds = Bounds.around([number]) if isinstance(number, int) else None
-    return _bounded(_source(f"constant dense<{element}>", shape, dtype), bounds)
+    constant = _source(f"constant dense<{element}>", shape, dtype)
+    constant.number = number
+    return _bounded(constant, Bounds.around([number]) if isinstance(number, int) else None)
 
 
 def table(tensor: torch.Tensor) -> Value:

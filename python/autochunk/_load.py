@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import safetensors
 import torch
@@ -13,14 +14,25 @@ from torch import Tensor
 
 from autochunk._compiler import Job, build
 from autochunk._files import StrPath
-from autochunk._module import CompiledModule, Variant, device_of
+from autochunk._module import CompiledModule
 from autochunk._options import Budget, MemoryLimit, Target
+from autochunk._programs import is_traced_now
 from autochunk._progress import Progress
 from autochunk._runtime import Program
-from autochunk._saving import WEIGHTS_FILE, SavedProgram, Signature, read_signatures
+from autochunk._saving import (
+    WEIGHTS_FILE,
+    SavedProgram,
+    Signature,
+    StoredProgram,
+    read_signatures,
+    save_programs,
+)
 from autochunk._structure import TENSOR, Call, Structure
-from autochunk._weights import BorrowedWeights, StaleProgramError
+from autochunk._tracing.script import Modes
+from autochunk._variant import Variant, device_of
+from autochunk._weights import BorrowedWeights
 from autochunk.errors import AutoChunkError
+from autochunk.report import Report
 
 
 def load(path: StrPath, *, device_index: int | None = None) -> CompiledModule:
@@ -66,9 +78,8 @@ def load_mlir(
         program, report = build(
             Job(text, Target.current(device), budget, keep_weight_layout=False), progress
         )
-    module = LoadedModule(program, weights)
-    module._report = next(iter(module._variants.values())).report = report
-    return module
+    program.report = report
+    return LoadedModule(program, weights)
 
 
 def _is_for_cuda(root: Path) -> bool:
@@ -85,7 +96,8 @@ def _flat_signature(program: Program) -> Signature:
     no_keywords = Structure("mapping", dict, ())
     arguments = sequence(sequence(*[TENSOR] * len(program.inputs)), no_keywords)
     outputs = [TENSOR] * len(program.outputs)
-    return Signature(arguments, TENSOR if len(outputs) == 1 else sequence(*outputs))
+    result = TENSOR if len(outputs) == 1 else sequence(*outputs)
+    return Signature("", [spec.name for spec in program.inputs], None, arguments, result)
 
 
 def _read_weights(path: Path, keys: Sequence[str], device: torch.device) -> dict[str, Tensor]:
@@ -99,18 +111,28 @@ def _read_weights(path: Path, keys: Sequence[str], device: torch.device) -> dict
         raise AutoChunkError(f"cannot read the weights in {path}: {error}") from error
 
 
-def _example_call(variant: Variant) -> Call:
-    inputs = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in variant.program.inputs]
-    return Call(variant.signature.arguments, inputs)
+def _example_call(saved: SavedProgram) -> Call:
+    inputs = (torch.empty(x.shape, dtype=x.dtype, device="meta") for x in saved.program.inputs)
+    return Call((), *saved.signature.arguments.fill(inputs))
+
+
+def _key(method: str, call: Call) -> Hashable:
+    types = [(x.shape, x.dtype, x.layout) for x in call.tensors]
+    return method, call.structure, repr(call.holes), *types
 
 
 def _describe(names: Sequence[str], call: Call) -> str:
     def show(x: Tensor) -> str:
         return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
 
-    args, kwargs = call.structure.fill(map(show, call.tensors))  # type: ignore[arg-type]
+    args, kwargs = call.structure.fill(map(show, call.tensors), iter(call.holes))
     given = [f"{names[i]}={x}" if i < len(names) else f"{x}" for i, x in enumerate(args)]
     return f"({', '.join([*given, *(f'{name}={x}' for name, x in kwargs.items())])})"
+
+
+class _Loaded(NamedTuple):
+    saved: SavedProgram
+    variant: Variant
 
 
 class LoadedModule(CompiledModule):
@@ -118,40 +140,84 @@ class LoadedModule(CompiledModule):
 
     def __init__(self, first: Program, weights_file: Path, root: Path | None = None) -> None:
         """`root` is the folder of `first`, where there may be more programs."""
-        names, saved = (root and read_signatures(root)) or (
-            [spec.name for spec in first.inputs],
-            [SavedProgram(Path(), _flat_signature(first), {})],
-        )
-        super().__init__(names)
+        super().__init__()
         self.training = False
         self.device = first.device
+        self._report = first.report
+        #: For each form of call, the program for each type of autocast.
+        self._programs: dict[Hashable, dict[torch.dtype | None, _Loaded]] = {}
+        self._parameter_names: dict[str, Sequence[str]] = {}
+        stored = (root and read_signatures(root)) or [
+            StoredProgram(Path(), _flat_signature(first), {})
+        ]
         weights: dict[str, Tensor] = {}
-        for number, (folder, signature, renamed) in enumerate(saved):
+        for number, (folder, signature, renamed) in enumerate(stored):
             program = Program(folder, self.device.index or 0) if number else first
             used = [*(spec.name for spec in program.weights), *signature.updates]
-            slots = {k: (weights, renamed.get(k, k)) for k in used if isinstance(k, str)}
-            missing = [key for _, key in slots.values() if key not in weights]
+            keys = {name: renamed.get(name, name) for name in used if isinstance(name, str)}
+            missing = [key for key in keys.values() if key not in weights]
             weights.update(_read_weights(weights_file, missing, self.device))
-            borrowed = BorrowedWeights(program, slots, self)
-            try:
-                borrowed.arrange()
-            except StaleProgramError as error:
-                raise AutoChunkError(f"{weights_file} does not match the model: {error}") from None
-            variant = Variant(program, program.report, signature, borrowed)
-            self._variants.setdefault(_example_call(variant).key(), variant)
-        self._report = next(iter(self._variants.values())).report
+            saved = SavedProgram(program, signature, {x: weights[key] for x, key in keys.items()})
+            self._add(saved, weights_file)
 
-    def _variant_for(self, call: Call) -> Variant:
+    def _add(self, saved: SavedProgram, weights_file: Path) -> None:
+        program, signature, weights = saved
+        for name, dtype, shape, _ in program.weights:
+            if (weights[name].shape, weights[name].dtype) != (shape, dtype):
+                raise AutoChunkError(
+                    f"{weights_file} does not match the model: {name} must be {dtype} {list(shape)}"
+                )
+        borrowed = BorrowedWeights(program, list(weights))
+        borrowed.arrange(list(weights.values()))
+        self._parameter_names[signature.method] = signature.parameters
+        by_autocast = self._programs.setdefault(_key(signature.method, _example_call(saved)), {})
+        by_autocast.setdefault(
+            signature.autocast, _Loaded(saved, Variant(program, borrowed, signature.updates))
+        )
+
+    def _all(self) -> list[SavedProgram]:
+        return [x.saved for by_autocast in self._programs.values() for x in by_autocast.values()]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run("", *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("_parameter_names", ()):
+            return functools.partial(self._run, name)
+        return super().__getattr__(name)
+
+    def _run(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # Inside a model given to torch.compile.
+            return torch.compiler.disable(self._run)(method, *args, **kwargs)
+        if is_traced_now():
+            raise AutoChunkError("a loaded model cannot be traced as part of another")
+        call = Call(self._parameter_names.get(method, ()), args, kwargs)
         if (device := device_of(call.tensors) or self.device) != self.device:
             raise AutoChunkError(f"the inputs are on {device}, but the model is on {self.device}")
-        if (variant := self._variants.get(call.key())) is None:
-            calls = map(_example_call, self._variants.values())
-            accepted = " and ".join(_describe(self._parameter_names, known) for known in calls)
-            raise AutoChunkError(
-                f"the model was compiled for {accepted}, "
-                f"but was called with {_describe(self._parameter_names, call)}"
-            )
-        return variant
+        by_autocast = self._programs.get(_key(method, call)) or self._refuse(method, call)
+        autocast = Modes.current().autocast[device.type == "cuda"]
+        saved, variant = by_autocast.get(autocast) or next(iter(by_autocast.values()))
+        vars(self)["_report"] = saved.program.report  # nn.Module's own assignment is slow.
+        outputs = variant.run(call.tensors, list(saved.weights.values()))
+        return saved.signature.result.fill(iter(outputs))
 
-    def _forget_programs(self) -> NoReturn:
-        raise AutoChunkError("the weights of a loaded model cannot change their shapes or types")
+    def _refuse(self, method: str, call: Call) -> NoReturn:
+        known = (
+            x.signature.method + _describe(x.signature.parameters, _example_call(x))
+            for x in self._all()
+        )
+        given = method + _describe(self._parameter_names.get(method, ()), call)
+        raise AutoChunkError(
+            f"the model was compiled for {' and '.join(dict.fromkeys(known))}, "
+            f"but was called with {given}"
+        )
+
+    @property
+    def report(self) -> Report:
+        return self._report
+
+    def save(self, path: StrPath) -> None:
+        save_programs(Path(path), self._all())
+
+    def save_report(self, path: StrPath) -> NoReturn:
+        raise AutoChunkError("a report needs a model from autochunk.compile, not a loaded one")

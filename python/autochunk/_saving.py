@@ -10,26 +10,32 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from autochunk import _host
 from autochunk._files import write_weights
 from autochunk._runtime import Program
 from autochunk._structure import Structure
-from autochunk._weights import Slot
 from autochunk.errors import AutoChunkError
 
 WEIGHTS_FILE = "weights.safetensors"
 _SIGNATURES_FILE = "python.json"
 _OTHER_SHAPES = "shapes"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 class Signature(NamedTuple):
     """How a program's flat tensors appear in Python."""
 
+    #: "" for a call of the model itself.
+    method: str
+    #: Those that can be passed by position or by name.
+    parameters: Sequence[str]
+    #: The type of the `torch.autocast` that it was traced under.
+    autocast: torch.dtype | None
     arguments: Structure
     result: Structure
     #: What each of the last outputs is copied to: an input's position, or a weight's key.
@@ -37,6 +43,12 @@ class Signature(NamedTuple):
 
 
 class SavedProgram(NamedTuple):
+    program: Program
+    signature: Signature
+    weights: Mapping[str, Tensor]
+
+
+class StoredProgram(NamedTuple):
     folder: Path
     signature: Signature
     #: The weights whose key in the weights file is not their name in the program.
@@ -47,24 +59,24 @@ def _folder_of(root: Path, number: int) -> Path:
     return root / _OTHER_SHAPES / str(number) if number else root
 
 
-def save_programs(
-    path: Path,
-    parameter_names: Sequence[str],
-    programs: Sequence[tuple[Program, Signature, Mapping[str, Slot]]],
-) -> None:
+def save_programs(path: Path, programs: Sequence[SavedProgram]) -> None:
     weights: dict[str, Tensor] = {}
     entries = []
     with _host.new_model(path) as root:
-        for number, (program, signature, slots) in enumerate(programs):
+        for number, (program, signature, held) in enumerate(programs):
             program.write(_folder_of(root, number))
             renamed = {}
-            for key, (holder, name) in slots.items():
+            for key, x in held.items():
                 # Each program has its own constants, under names that may repeat.
-                if weights.setdefault(key, holder[name]) is not holder[name]:
+                if weights.setdefault(key, x) is not x:
                     renamed[key] = f"{_OTHER_SHAPES}/{number}/{key}"
-                    weights[renamed[key]] = holder[name]
+                    weights[renamed[key]] = x
             entries.append(
                 {
+                    "method": signature.method,
+                    "parameters": list(signature.parameters),
+                    "autocast": signature.autocast
+                    and str(signature.autocast).removeprefix("torch."),
                     "arguments": signature.arguments.to_json(),
                     "result": signature.result.to_json(),
                     "updates": list(signature.updates),
@@ -72,16 +84,12 @@ def save_programs(
                 }
             )
         write_weights(weights, root / WEIGHTS_FILE)
-        description = {
-            "version": _FORMAT_VERSION,
-            "parameters": list(parameter_names),
-            "programs": entries,
-        }
+        description = {"version": _FORMAT_VERSION, "programs": entries}
         (root / _SIGNATURES_FILE).write_text(json.dumps(description, indent=1))
 
 
-def read_signatures(root: Path) -> tuple[list[str], list[SavedProgram]] | None:
-    """The parameter names and the programs, or None if the model was not saved from Python."""
+def read_signatures(root: Path) -> list[StoredProgram] | None:
+    """None if the model was not saved from Python."""
     path = root / _SIGNATURES_FILE
     if not path.exists():
         return None
@@ -92,15 +100,23 @@ def read_signatures(root: Path) -> tuple[list[str], list[SavedProgram]] | None:
                 f"{path} has format version {stored['version']}, and this AutoChunk reads up to "
                 f"{_FORMAT_VERSION}; upgrade it"
             )
-        programs = []
-        for number, entry in enumerate(stored["programs"]):
-            arguments, result = (Structure.from_json(entry[k]) for k in ("arguments", "result"))
-            signature = Signature(arguments, result, entry["updates"])
-            programs.append(
-                SavedProgram(_folder_of(root, number), signature, entry["renamed_weights"])
-            )
-        if not programs:
+        entries = stored["programs"]
+        if stored["version"] == 1:
+            common = {"method": "", "parameters": stored["parameters"], "autocast": None}
+            entries = [common | entry for entry in entries]
+        if not entries:
             raise ValueError("it lists no program")
-        return stored["parameters"], programs
-    except (ValueError, KeyError, TypeError) as error:
+        return [
+            StoredProgram(_folder_of(root, number), _signature(entry), entry["renamed_weights"])
+            for number, entry in enumerate(entries)
+        ]
+    except (AttributeError, ValueError, KeyError, TypeError) as error:
         raise AutoChunkError(f"{path} is damaged: {error!r}") from error
+
+
+def _signature(entry: Mapping[str, Any]) -> Signature:
+    arguments, result = (Structure.from_json(entry[key]) for key in ("arguments", "result"))
+    autocast = entry["autocast"] and getattr(torch, entry["autocast"])
+    return Signature(
+        entry["method"], entry["parameters"], autocast, arguments, result, entry["updates"]
+    )

@@ -10,41 +10,51 @@ from __future__ import annotations
 import dataclasses
 import enum
 import pkgutil
-import types
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from autochunk._state.code import PLAIN_OBJECTS, is_model_code
 from autochunk.errors import AutoChunkError
 
 _SCALARS = (type(None), bool, int, float, str)
-_OPAQUE = (enum.Enum, types.ModuleType, torch.SymInt, torch.SymFloat, torch.SymBool)
+_NONE: Iterator[Any] = iter(())
 
 
 class Structure(NamedTuple):
-    """A nested value with a hole where each tensor was."""
+    """A nested value without its tensors."""
 
-    #: "tensor", "constant", "sequence", "mapping" or "object".
+    #: "tensor", "constant", "sequence", "mapping" or "object". Never stored are "hole", for any
+    #: other value that was taken out, and "again", for a container that has come before.
     kind: str
     cls: type[Any]
-    #: A constant's value, or the keys of the children.
+    #: A constant's value, the keys of the children, or the number of the earlier container.
     data: Any = None
     children: tuple[Structure, ...] = ()
 
-    def fill(self, tensors: Iterator[Tensor]) -> Any:
-        """Rebuilds the value around the next of `tensors`."""
+    def fill(self, tensors: Iterator[Any], holes: Iterator[Any] = _NONE, built: Any = None) -> Any:
+        """Rebuilds the value around the next of `tensors` and of `holes`."""
         if self.kind == "tensor":
             return next(tensors)
         if self.kind == "constant":
             return self.data
-        items = [child.fill(tensors) for child in self.children]
+        if self.kind == "hole":
+            return next(holes)
+        if self.kind == "again":
+            return built[self.data]
+        built = [] if built is None else built
+        built.append(self._build([child.fill(tensors, holes, built) for child in self.children]))
+        return built[-1]
+
+    def _build(self, items: list[Any]) -> Any:
         if self.kind == "sequence":
             return self.cls(*items) if hasattr(self.cls, "_fields") else self.cls(items)
         fields = dict(zip(self.data, items, strict=True))
         if self.kind == "object":
-            result = object.__new__(self.cls)
+            result = self.cls() if self.cls is SimpleNamespace else object.__new__(self.cls)
             for name, item in fields.items():
                 object.__setattr__(result, name, item)
             return result
@@ -54,21 +64,27 @@ class Structure(NamedTuple):
         result.update(fields)
         return result
 
-    def paths(self, prefix: str) -> Iterator[str]:
-        """A dotted name for each tensor."""
-        if self.kind == "tensor":
-            yield prefix
-        if not self.children:
-            return
-        keys = self.data or getattr(self.cls, "_fields", range(len(self.children)))
-        for key, child in zip(keys, self.children, strict=True):
-            yield from child.paths(f"{prefix}.{key}" if prefix else str(key))
+    def with_constants(self, holes: Iterator[Any]) -> Structure:
+        """Has the next of `holes` in place of each hole."""
+        if self.kind == "hole":
+            return Structure("constant", type(value := next(holes)), value)
+        return self._replace(children=tuple([x.with_constants(holes) for x in self.children]))
+
+    def parts(self, prefix: str = "") -> Iterator[tuple[str, Structure]]:
+        """Each part with a dotted name, containers after their contents."""
+        if self.children:
+            keys = self.data or getattr(self.cls, "_fields", range(len(self.children)))
+            for key, child in zip(keys, self.children, strict=True):
+                yield from child.parts(f"{prefix}.{key}" if prefix else str(key))
+        yield prefix, self
 
     def to_json(self) -> dict[str, Any]:
         if self.kind == "tensor":
             return {"kind": "tensor"}
         if self.kind == "constant":
             return {"kind": "constant", **_constant_to_json(self.data)}
+        if self.kind in ("hole", "again"):
+            raise AutoChunkError("cannot save a result that is one of the model's own objects")
         return {
             "kind": self.kind,
             "class": _class_name(self.cls),
@@ -90,32 +106,57 @@ class Structure(NamedTuple):
 
 
 TENSOR = Structure("tensor", Tensor)
+_HOLE = Structure("hole", object)
+
+
+class Leaves:
+    """What has been taken out of nested values."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self.holes: list[Any] = []
+        #: In the order of `Structure.parts`.
+        self.containers: list[Any] = []
+
+    def flatten(self, value: Any) -> Structure:
+        cls = type(value)
+        if issubclass(cls, Tensor):
+            self.tensors.append(value)
+            return TENSOR
+        if cls in _SCALARS:
+            return self.leaf(value)
+        if issubclass(cls, tuple | list):
+            kind, keys, items = "sequence", None, value
+        elif issubclass(cls, dict):
+            kind, keys, items = "mapping", tuple(value), value.values()
+        elif (fields := fields_of(value)) is not None:
+            kind, keys, items = "object", tuple(fields), fields.values()
+        else:
+            return self.leaf(value)
+        children = tuple(map(self.flatten, items))
+        self.containers.append(value)
+        return Structure(kind, cls, keys, children)
+
+    def leaf(self, value: object) -> Structure:
+        return Structure("constant", type(value), value)
+
+    def hole(self, value: object) -> Structure:
+        self.holes.append(value)
+        return _HOLE
 
 
 def flatten(value: object, tensors: list[Tensor]) -> Structure:
     """Appends the tensors in `value` to `tensors`."""
-    if isinstance(value, Tensor):
-        tensors.append(value)
-        return TENSOR
-    cls = type(value)
-    if cls in _SCALARS:
-        return Structure("constant", cls, value)
-    if isinstance(value, tuple | list):
-        return Structure("sequence", cls, None, _flatten_all(value, tensors))
-    if isinstance(value, dict):
-        return Structure("mapping", cls, tuple(value), _flatten_all(value.values(), tensors))
-    if (fields := _fields(value)) is not None:
-        return Structure("object", cls, tuple(fields), _flatten_all(fields.values(), tensors))
-    return Structure("constant", cls, value)
+    leaves = Leaves()
+    leaves.tensors = tensors
+    return leaves.flatten(value)
 
 
-def _flatten_all(items: Any, tensors: list[Tensor]) -> tuple[Structure, ...]:
-    return tuple([flatten(item, tensors) for item in items])
-
-
-def _fields(value: object) -> Mapping[str, object] | None:
+def fields_of(value: object) -> Mapping[str, object] | None:
     """The attributes of an object that is plain data."""
-    if callable(value) or isinstance(value, _OPAQUE):
+    cls = type(value)
+    is_plain = issubclass(cls, PLAIN_OBJECTS) or is_model_code(cls.__module__)
+    if callable(value) or not is_plain or issubclass(cls, (enum.Enum, *_SCALARS)):
         return None
     if hasattr(value, "__dict__"):
         return vars(value)
@@ -162,35 +203,37 @@ def _constant_from_json(stored: Mapping[str, Any]) -> object:
     return _find_class(stored["class"]) if "class" in stored else stored["value"]
 
 
-class Call(NamedTuple):
-    """The arguments of one call, as tensors and the structure around them."""
+class Call(Leaves):
+    """The arguments of one call. Whatever is neither tensor, text, flag nor None is a hole."""
 
-    structure: Structure
-    tensors: list[Tensor]
-
-    @staticmethod
-    def of(parameters: Sequence[str], args: Sequence[object], kwargs: Mapping[str, object]) -> Call:
-        """Gives one structure whether or not `parameters` are passed by name."""
+    def __init__(
+        self, parameters: Sequence[str], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> None:
+        """Has one structure whether or not `parameters` are passed by name."""
+        super().__init__()
+        #: How many arguments were given by position.
+        self.positional = len(args)
         if kwargs:
             args, kwargs = list(args), dict(kwargs)
             while len(args) < len(parameters) and parameters[len(args)] in kwargs:
                 args.append(kwargs.pop(parameters[len(args)]))
             kwargs = {name: kwargs[name] for name in parameters if name in kwargs} | kwargs
-        tensors: list[Tensor] = []
-        return Call(flatten((tuple(args), kwargs), tensors), tensors)
-
-    def key(self) -> Hashable:
-        """Equal for the calls that one program can serve."""
         try:
-            hash(self.structure)
-        except TypeError as error:
-            raise TypeError(f"an argument is neither a tensor nor a constant: {error}") from None
-        return self.structure, *[(x.shape, x.dtype, x.layout) for x in self.tensors]
+            self.structure = self.flatten((tuple(args), kwargs))
+        except RecursionError:
+            raise AutoChunkError("an argument contains itself") from None
+
+    def leaf(self, value: object) -> Structure:
+        return super().leaf(value) if type(value) in (type(None), bool, str) else self.hole(value)
 
     def names(self, parameters: Sequence[str]) -> list[str]:
-        """A name for each tensor, after the parameter that takes it."""
-        args, kwargs = self.structure.children
-        names: list[str] = []
-        for i, argument in enumerate(args.children):
-            names.extend(argument.paths(parameters[i] if i < len(parameters) else f"input{i}"))
-        return [*names, *kwargs.paths("")]
+        return argument_names(self.structure, parameters, "tensor")
+
+
+def argument_names(structure: Structure, parameters: Sequence[str], *kinds: str) -> list[str]:
+    """A name for each part of a call that is of one of these kinds, after its parameter."""
+    args, kwargs = structure.children
+    names = [*parameters, *(f"input{i}" for i in range(len(parameters), len(args.children)))]
+    keys = tuple(names[: len(args.children)])
+    parts = (*args._replace(data=keys).parts(), *kwargs.parts(), ("", structure))
+    return [name for name, part in parts if part.kind in kinds]

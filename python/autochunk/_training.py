@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from autochunk._frontend.capture import Differentiation
-from autochunk._module import Variant
 from autochunk._runtime import Program, pointers_to
+from autochunk._variant import Variant
 from autochunk.errors import AutoChunkError
 
 
@@ -45,9 +45,6 @@ class SpareArena:
     def release(self) -> None:
         self._by_stream = {}
 
-    def __reduce__(self) -> tuple[type[SpareArena], tuple[()]]:
-        return SpareArena, ()
-
 
 @dataclass
 class TrainingVariant(Variant):
@@ -57,13 +54,15 @@ class TrainingVariant(Variant):
     spare: SpareArena
     is_tuned: bool = False
 
-    def run(self, tensors: Sequence[Tensor]) -> Any:
+    def run(self, inputs: Sequence[Tensor], held: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.differentiation.takes_seed:
-            tensors = [*tensors, torch.randint(2**63 - 1, (), device=self.program.device)]
-        sources = [self.find(source, tensors) for source in self.differentiation.sources]
+            inputs = [*inputs, torch.randint(2**63 - 1, (), device=self.program.device)]
+        sources = [self.find(source, inputs, held) for source in self.differentiation.sources]
         if not sources:
-            return super().run(tensors)
-        return self.signature.result.fill(iter(_Step.apply(self, tensors, *sources)))  # type: ignore[no-untyped-call]
+            return super().run(inputs, held)
+        self.check_updates(inputs, held)
+        results: Sequence[Tensor] = _Step.apply(self, (inputs, held), *sources)  # type: ignore[no-untyped-call]
+        return results
 
     @property
     def _first_gradient(self) -> int:
@@ -75,10 +74,12 @@ class TrainingVariant(Variant):
             return torch.zeros(shape, dtype=dtype, device=self.program.device)
         return gradient
 
-    def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], Tensor]:
+    def forward(
+        self, inputs: Sequence[Tensor], held: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor], Tensor]:
         """Returns the results, the inputs and weights for `backward`, and the arena."""
         program = self.program
-        pointers, weights = self.weights.lend()
+        pointers, weights = self.weights.lend(held)
         readable = program.readable(inputs, program.inputs)
         arena = self.spare.take(program)
         if not self.is_tuned and arena.is_cuda:  # Only a whole run times the libraries' plans.
@@ -91,11 +92,11 @@ class TrainingVariant(Variant):
 
         # Autograd is not to mind the changes that the model itself makes.
         detached = {}
-        for source in self.signature.updates:
-            x = self.find(source, inputs)
+        for source in self.updates:
+            x = self.find(source, inputs, held)
             detached[id(x)] = x.clone() if source in self.differentiation.remembered else x.data
         saved = [detached.get(id(x), x) for x in (*inputs, *weights)]
-        return self.apply_updates(inputs, outputs), saved, arena
+        return self.apply_updates(inputs, held, outputs), saved, arena
 
     def backward(
         self, saved: Sequence[Tensor], arena: Tensor | None, gradients: Sequence[Tensor | None]
@@ -123,9 +124,9 @@ class TrainingVariant(Variant):
 class _Step(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, variant: TrainingVariant, inputs: Sequence[Tensor], *_: Tensor
+        ctx: Any, variant: TrainingVariant, operands: tuple[Any, Any], *_: Tensor
     ) -> tuple[Tensor, ...]:
-        results, saved, ctx.arena = variant.forward(inputs)
+        results, saved, ctx.arena = variant.forward(*operands)
         ctx.variant = variant
         ctx.save_for_backward(*saved)
         tracked = variant.differentiation.tracked

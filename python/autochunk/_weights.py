@@ -1,4 +1,4 @@
-"""Lends a model's own tensors to a program, and notices when they change.
+"""Lends a model's own tensors to a program.
 
 Nothing derived from a weight's values is kept, so a change in place needs no
 notice. The rest is checked on every call, in loops that stay out of Python.
@@ -6,92 +6,17 @@ notice. The rest is checked on every call, in loops that stay out of Python.
 
 from __future__ import annotations
 
-import itertools
-import operator
-import threading
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards
 
 from autochunk._runtime import Pointers, Program, pointers_to
+from autochunk._state.sandbox import TRACING_LOCK
 from autochunk.errors import AutoChunkError
-
-#: Where a weight is looked up: a dictionary, and the key in it.
-Slot: TypeAlias = tuple[dict[str, Any], str]
-
-#: Held while tracing, which swaps a model's tensors for stand-ins, and while weights move.
-TRACING_LOCK = threading.RLock()
-
-_is_training = operator.attrgetter("training")
-
-
-def find_slot(model: nn.Module, path: str) -> Slot:
-    owner_path, _, name = path.rpartition(".")
-    owner = model.get_submodule(owner_path)
-    for holder in (owner._parameters, owner._buffers, vars(owner)):
-        if name in holder:
-            return holder, name
-    return {name: getattr(owner, name)}, name
-
-
-class ModelWatch:
-    """Tells whether a model would now trace to another graph."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._modules = list(model.modules())
-        holders = (
-            holder
-            for m in self._modules
-            for holder in (
-                m._modules,
-                m._parameters,
-                m._buffers,
-                m._forward_hooks,
-                m._forward_pre_hooks,
-            )
-        )
-        self._filled: list[Mapping[Any, Any]] = []
-        self._empty: list[Mapping[Any, Any]] = []
-        for holder in holders:
-            (self._filled if holder else self._empty).append(holder)
-        self._views = [holder.values() for holder in self._filled]
-        self._members = self._member_ids()
-        self._modes = list(map(_is_training, self._modules))
-        self.parameters = list(model.parameters())
-        #: Equal for two watches if at most tensors were swapped for others like them.
-        self.architecture = _architecture(model)
-
-    def _member_ids(self) -> list[int]:
-        return list(map(id, itertools.chain.from_iterable(self._views)))
-
-    def is_training(self) -> bool:
-        return any(self._modes)
-
-    def sees_change(self) -> bool:
-        return (
-            self._member_ids() != self._members
-            or any(self._empty)
-            or list(map(_is_training, self._modules)) != self._modes
-        )
-
-
-def _architecture(model: nn.Module) -> list[Hashable]:
-    modules = model.named_modules(remove_duplicate=False)
-    tensors = itertools.chain(
-        model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
-    )
-    first_names: dict[int, str] = {}  # Tells which weights are tied.
-    return [
-        *((name, m, m.training, *m._forward_hooks, *m._forward_pre_hooks) for name, m in modules),
-        *((name, first_names.setdefault(id(tensor), name)) for name, tensor in tensors),
-    ]
-
-
-class StaleProgramError(Exception):
-    """A weight no longer has the shape or type for which the program was compiled."""
 
 
 class _Loan(NamedTuple):
@@ -101,53 +26,67 @@ class _Loan(NamedTuple):
     #: The weights that the program cannot read where they lie.
     copied: list[int]
 
-    def holds_for(self, tensors: list[Tensor]) -> bool:
-        return self.guards.check(*tensors) and list(map(Tensor.data_ptr, tensors)) == self.addresses
-
 
 class BorrowedWeights:
-    def __init__(self, program: Program, slots: Mapping[str, Slot], model: nn.Module) -> None:
-        self.slots = slots
+    def __init__(
+        self,
+        program: Program,
+        keys: Sequence[str],
+        owner: nn.Module | None = None,
+        pinned: Collection[object] = (),
+    ) -> None:
+        """`keys` names the tensors that each call brings. Those in `pinned` are never moved."""
+        self.positions = {key: i for i, key in enumerate(keys)}
         self._program = program
-        self._model = model
-        self._holders = [slots[spec.name][0] for spec in program.weights]
-        self._keys = [slots[spec.name][1] for spec in program.weights]
+        self._owner = owner
+        self._pinned = pinned
+        self._order = [self.positions[spec.name] for spec in program.weights]
         self._loan: _Loan | None = None
 
-    def _tensors(self) -> list[Any]:
-        return list(map(dict.get, self._holders, self._keys))
-
-    def lend(self) -> tuple[Pointers, list[Tensor]]:
+    def lend(self, held: Sequence[Tensor]) -> tuple[Pointers, list[Tensor]]:
         """The weights' addresses, and the tensors to keep until the call is on its stream."""
-        loan, tensors = self._loan, self._tensors()
-        if loan is None or not loan.holds_for(tensors):
-            with TRACING_LOCK:
-                loan, tensors = self.arrange(), self._tensors()
+        loan, tensors = self._loan, list(map(held.__getitem__, self._order))
+        if loan is None or not loan.guards.check(*tensors):
+            loan = self.arrange(held)
+        elif (addresses := list(map(Tensor.data_ptr, tensors))) != loan.addresses:
+            is_alike = all(
+                (a - b) % 16 == 0 for a, b in zip(addresses, loan.addresses, strict=True)
+            )
+            moved = loan._replace(addresses=addresses, pointers=pointers_to(tensors))
+            loan = self._loan = moved if is_alike else self.arrange(held)
         for i in loan.copied:
             tensors[i] = self._program.weights[i].copy_of(tensors[i], self._program.device)
         return pointers_to(tensors) if loan.copied else loan.pointers, tensors
 
-    def check_types(self) -> None:
-        for spec, x in zip(self._program.weights, self._tensors(), strict=True):
-            if not isinstance(x, Tensor) or (x.shape, x.dtype) != (spec.shape, spec.dtype):
-                raise StaleProgramError(f"{spec.name} must be {spec.dtype} {list(spec.shape)}")
-
-    def arrange(self) -> _Loan:
+    def arrange(self, held: Sequence[Tensor]) -> _Loan:
         """Gives each weight the strides that the program expects, in place of its old ones."""
-        self.check_types()
-        device, specs, tensors = self._program.device, self._program.weights, self._tensors()
-        for spec, tensor in zip(specs, tensors, strict=True):
-            check_device(spec.name, tensor, device)
-        overlapping = _overlapping([*tensors, *self._model.parameters(), *self._model.buffers()])
-        copied = []
-        for i, (spec, tensor) in enumerate(zip(specs, tensors, strict=True)):
-            if tensor.device == device and spec.is_laid_out(tensor):
-                continue
-            if tensor.device != device or id(tensor) in overlapping:
-                copied.append(i)
-            else:
-                with torch.inference_mode(tensor.is_inference()):
-                    tensor.data = spec.copy_of(tensor, device)
+        device, specs = self._program.device, self._program.weights
+        tensors = list(map(held.__getitem__, self._order))
+        with TRACING_LOCK:
+            misfits = [
+                i
+                for i, (spec, x) in enumerate(zip(specs, tensors, strict=True))
+                if x.device != device or not spec.is_laid_out(x)
+            ]
+            owned = (
+                [*self._owner.parameters(), *self._owner.buffers()]
+                if misfits and self._owner
+                else []
+            )
+            tied = (
+                {id(x) for pair in overlapping_spans([*held, *owned]) for x in pair}
+                if misfits
+                else ()
+            )
+            copied = []
+            for i in misfits:
+                x = tensors[i]
+                is_view = x._is_view() and not isinstance(x, nn.Parameter)
+                if x.device != device or is_view or id(x) in tied or specs[i].name in self._pinned:
+                    copied.append(i)
+                else:
+                    with torch.inference_mode(x.is_inference()):
+                        x.data = specs[i].copy_of(x, device)
         guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._loan = _Loan(guards, [x.data_ptr() for x in tensors], pointers_to(tensors), copied)
         return self._loan
@@ -161,20 +100,34 @@ def check_device(name: str, weight: Tensor, device: torch.device) -> None:
         )
 
 
-def _overlapping(tensors: Iterable[Tensor]) -> set[int]:
-    """The ids of tensors that share elements with another, which moving one would untie."""
-    spans = set()
-    for x in tensors:
-        if x.layout == torch.strided and x.numel():
-            last = sum(
-                (size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)
-            )
-            spans.add((x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize, id(x)))
-    found = set()
-    reach, reacher = 0, 0
-    for start, end, identity in sorted(spans):
-        if start < reach:
-            found |= {identity, reacher}
-        if end > reach:
-            reach, reacher = end, identity
-    return found
+def overlapping_spans(tensors: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """The pairs of tensors of which one begins before the other ends."""
+    spans = []
+    for x in {id(x): x for x in tensors}.values():
+        if x.layout == torch.strided and x.numel() and not x.is_meta:
+            last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+            spans.append((x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize, x))
+    pairs: list[tuple[Tensor, Tensor]] = []
+    unfinished: list[tuple[int, Tensor]] = []
+    for start, end, x in sorted(spans, key=lambda span: span[0]):
+        unfinished = [entry for entry in unfinished if entry[0] > start]
+        pairs += [(other, x) for _, other in unfinished]
+        unfinished.append((end, x))
+    return pairs
+
+
+class _Addresses:
+    """Shows NumPy where a tensor's elements lie. They are never read."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": tuple(x.shape),
+            "strides": tuple(step * x.itemsize for step in x.stride()),
+            "typestr": f"|V{x.itemsize}",
+            "data": (x.data_ptr(), True),
+        }
+
+
+def share_elements(a: Tensor, b: Tensor) -> bool:
+    return bool(np.shares_memory(np.asarray(_Addresses(a)), np.asarray(_Addresses(b))))

@@ -1,11 +1,30 @@
 """The exceptions that AutoChunk raises."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 
 class AutoChunkError(RuntimeError):
     """A model could not be exported, compiled, loaded or run."""
+
+
+@contextlib.contextmanager
+def internal_errors() -> Iterator[None]:
+    """Goes around work in which only a fault of AutoChunk's raises Python's own errors."""
+    try:
+        yield
+    except (
+        ArithmeticError,
+        AssertionError,
+        AttributeError,
+        LookupError,
+        NotImplementedError,
+        RecursionError,
+        StopIteration,
+        TypeError,
+    ) as error:
+        raise AutoChunkError(f"AutoChunk has failed on this model: {error!r}") from error
 
 
 class DamagedModelError(AutoChunkError):

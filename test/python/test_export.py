@@ -14,8 +14,10 @@ from torch import nn
 import autochunk
 import unet
 from autochunk import _native
-from autochunk._frontend.capture import capture, example_call
-from autochunk._frontend.joint import capture_step
+from autochunk._compile import describe, example_call
+from autochunk._frontend.capture import Capture
+from autochunk._state.numbers import Changes
+from autochunk._tracing.trace import Request, trace
 from support import Function, convnet
 
 
@@ -107,7 +109,6 @@ def test_names_control_flow_on_values(tmp_path):
 @pytest.mark.parametrize(
     ("state", "advance"),
     [
-        (torch.zeros(1), lambda self: self.count.add_(1)),
         (torch.zeros(1), lambda self: setattr(self, "count", self.count + 1)),
         (nn.Buffer(torch.zeros(1)), lambda self: setattr(self, "count", self.count.repeat(2))),
     ],
@@ -137,7 +138,7 @@ def test_an_unused_op_need_not_be_supported(tmp_path):
 @pytest.mark.parametrize(
     ("model", "args", "error", "message"),
     [
-        (torch.relu, (torch.ones(2),), TypeError, "must be a torch.nn.Module"),
+        (nn.ReLU, (torch.ones(2),), TypeError, "must be a torch.nn.Module"),
         (nn.ReLU(), {"input": torch.ones(2)}, TypeError, "kwargs="),
         (nn.Linear(2, 2), torch.ones(2).half(), autochunk.AutoChunkError, "must have one type"),
         (nn.Identity(), torch.ones(2).cfloat(), autochunk.AutoChunkError, "complex64"),
@@ -163,10 +164,14 @@ def test_a_refusal_leaves_the_earlier_file(model, args, error, message, tmp_path
     ("flatten", "survives"),
     [(lambda y: y.view(2, -1), False), (lambda y: y.view(2, 2, -1), True), (torch.flatten, True)],
 )
-@pytest.mark.parametrize("capture", [capture, capture_step])
-def test_knows_whether_filters_can_be_restrided(flatten, survives, capture):
+@pytest.mark.parametrize("training", [False, True])
+def test_knows_whether_filters_can_be_restrided(flatten, survives, training):
     model, x = convnet()
     model.append(Function(flatten))
-    graph = capture(model, example_call(model, x, None))
-    assert graph.filters == ["0.weight", "3.weight"]
-    assert graph.survives_channels_last(graph.filters) == survives
+    subject, entry = describe(model, training=training)
+    with torch.set_grad_enabled(training):
+        request = Request.of(entry.parameters, example_call(entry, x, None), training=training)
+    traced, recording, binding = trace(subject, request, [model], Changes())
+    filters = Capture(subject, request, traced, recording).filters
+    assert filters == ["0.weight", "3.weight"]
+    assert traced.survives_channels_last(filters, request, binding, ()) == survives

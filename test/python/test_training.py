@@ -222,9 +222,7 @@ def test_results_may_change_but_not_weights(device):
 
 
 def test_what_cannot_be_trained_is_refused(tmp_path):
-    x, stray = torch.randn(3, requires_grad=True), torch.randn(3, requires_grad=True)
-    with pytest.raises(autochunk.AutoChunkError, match="neither an input nor a parameter"):
-        autochunk.compile(Function(lambda x: x * stray), (x,), training=True)
+    x = torch.randn(3, requires_grad=True)
     with pytest.raises(autochunk.AutoChunkError, match="in place"):
         autochunk.compile(Function(lambda x: x.mul_(2) + 1), (x * 1,), training=True)
     with pytest.raises(autochunk.UnsupportedOpError, match=r"test_training\.py"):

@@ -12,13 +12,12 @@ from torch import Tensor, fx
 from torch._C import DispatchKey
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
-from torch._subclasses import FakeTensorMode
-from torch.export._trace import _ignore_backend_decomps
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _pytree as pytree
 
-from autochunk._frontend.mutation import mutates, replace_local_mutations
 from autochunk._lowerings import UnsupportedError
+from autochunk._tracing.inference import Inference, leaves_of
+from autochunk._tracing.mutation import mutates, without_mutations
+from autochunk._tracing.record import Recorder, new_mode
+from autochunk._tracing.script import Modes, map_leaves
 
 
 def find_decomposition(op: OpOverload) -> Callable[..., Any] | None:
@@ -37,57 +36,41 @@ def find_decomposition(op: OpOverload) -> Callable[..., Any] | None:
 
 class Decomposer:
     def __init__(self) -> None:
-        self._mode = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
-        self._graphs: dict[Hashable, fx.GraphModule] = {}
+        self._inference = Inference(new_mode())
+        self._graphs: dict[Hashable, fx.Graph] = {}
 
-    def expand(self, op: OpOverload, args: Any, kwargs: Any) -> fx.GraphModule:
+    def expand(self, op: OpOverload, args: Any, kwargs: Any) -> fx.Graph:
         """Returns a graph from the tensors among the arguments to the results."""
-        leaves, spec = pytree.tree_flatten((args, kwargs))
-        key = (
-            op,
-            torch.is_autocast_enabled("cpu"),
-            torch.is_autocast_enabled("cuda"),
-            str(spec),
-            *map(_describe, leaves),
-        )
+        key = op, repr(fx.node.map_aggregate((args, kwargs), _describe))
         if key not in self._graphs:
-            self._graphs[key] = self._trace(op, leaves, spec)
+            self._graphs[key] = self._record(op, args, kwargs)
         return self._graphs[key]
 
-    def _trace(self, op: OpOverload, leaves: list[Any], spec: pytree.TreeSpec) -> fx.GraphModule:
+    def _record(self, op: OpOverload, args: Any, kwargs: Any) -> fx.Graph:
         decomposition = find_decomposition(op)
         if decomposition is None:
             random = torch.Tag.nondeterministic_seeded in op.tags
             raise UnsupportedError("its result is random" if random else "")
+        recorder = Recorder(self._inference)
 
-        def call(*tensors: Tensor) -> Any:
-            stand_ins = iter(tensors)
-            filled = [next(stand_ins) if isinstance(x, Tensor) else x for x in leaves]
-            args, kwargs = pytree.tree_unflatten(filled, spec)
-            return pytree.tree_leaves(decomposition(*args, **kwargs))
+        def stand_in(x: Any) -> Any:
+            return recorder.placeholder_like(x) if isinstance(x, Tensor) else x
 
         try:
-            # Without oneDNN and cuDNN, whose fused ops an LSTM would otherwise become.
-            with self._mode, torch.no_grad(), _ignore_backend_decomps():
-                tensors = [_like(x) for x in leaves if isinstance(x, Tensor)]
-                graph: fx.GraphModule = make_fx(call)(*tensors)
-                if not replace_local_mutations(graph):
-                    graph = make_fx(torch.func.functionalize(graph))(*tensors)
+            with Modes(False, (None, None)).entered():
+                args, kwargs = map_leaves(stand_in, (args, kwargs))
+                with recorder.entered():
+                    results = leaves_of([recorder.call(decomposition, args, kwargs)])
+                recorder.graph.output(list(map(recorder.node_if_tensor, results)))
+                graph = without_mutations(recorder)
         except Exception as error:
             raise UnsupportedError("PyTorch cannot decompose it for these arguments") from error
-        if any(mutates(node) for node in graph.graph.nodes):
+        if any(mutates(node) for node in graph.nodes):
             raise UnsupportedError("it changes its arguments")
         return graph
 
 
-def _describe(leaf: object) -> Hashable:
+def _describe(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.stride(), leaf.storage_offset(), leaf.dtype, leaf.device
-    return repr(leaf)
-
-
-def _like(x: Tensor) -> Tensor:
-    storage = torch.empty(
-        x.untyped_storage().nbytes() // x.itemsize, dtype=x.dtype, device=x.device
-    )
-    return storage.as_strided(x.shape, x.stride(), x.storage_offset()).detach()
+    return leaf

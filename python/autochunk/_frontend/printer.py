@@ -1,5 +1,6 @@
 """Collects ops in the model's own order and prints them as a module."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 
 from autochunk._graph import ELEMENT_TYPES, Location, Value, quote
@@ -11,10 +12,10 @@ _SELECTIVE = ("graph.slice", "graph.gather", "graph.pool", "graph.resize")
 
 
 def _type(value: Value) -> str:
-    sizes = "".join(f"{size}x" for size in value.shape)
-    return f"tensor<{sizes}{ELEMENT_TYPES[value.dtype]}>"
+    return f"tensor<{'x'.join((*map(str, value.shape), ELEMENT_TYPES[value.dtype]))}>"
 
 
+@functools.lru_cache(4096)
 def _location(location: Location) -> str:
     source = f"({quote(location.file)}:{location.line}:0)" if location.file else ""
     return f"loc({quote(location.module)}{source})"
@@ -68,8 +69,13 @@ class Function:
         return whole
 
     def print(
-        self, arguments: Mapping[str, Value], results: Mapping[str, Value], weights_file: str | None
+        self,
+        arguments: Mapping[str, Value],
+        results: Mapping[str, Value],
+        weights_file: str | None,
+        substitutes: Mapping[Value, Value],
     ) -> str:
+        """`substitutes` has a weight for each constant that is not to be one."""
         names = {value: f"%arg{i}" for i, value in enumerate(arguments.values())}
         parameters = ", ".join(
             f"{names[x]}: {_type(x)} {_attributes(name, x in self.gradient_arguments)}"
@@ -91,7 +97,8 @@ class Function:
         ops = [value for value in needed if value not in names]
         for number, value in enumerate(ops):
             names[value] = f"%{number}"
-            assembly = value.assembly.replace("%", "%s") % tuple(names[x] for x in value.operands)
+            assembly = substitutes.get(value, value).assembly.replace("%", "%s")
+            assembly %= tuple(names[x] for x in value.operands)
             types = _type(value)
             if value.prints_operand_types:
                 types = f"({_types(value.operands)}) -> {types}"

@@ -4,14 +4,12 @@ import functools
 import math
 import operator
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
-from torch.amp.autocast_mode import is_autocast_available
-from torch.utils import _pytree as pytree
 
 from autochunk import _graph as g
 from autochunk._frontend.decompose import Decomposer
@@ -20,21 +18,22 @@ from autochunk._graph import Location, Value
 from autochunk._lowerings import Result, UnsupportedError, find_lowering
 from autochunk._lowerings.checks import Check, find_checks
 from autochunk._lowerings.randomness import Randomness
+from autochunk._tracing.inference import leaves_of
+from autochunk._tracing.record import UNKNOWN_NUMBERS
+from autochunk._tracing.script import map_leaves
 from autochunk.errors import AutoChunkError, UnsupportedOp
 
-#: PyTorch refuses mixed types for these, outside autocast, but only once they run.
+#: PyTorch refuses mixed types for these, but only once they run.
 _OF_ONE_TYPE = re.compile(r"linear|matmul|b?mm|addmm|baddbmm|einsum|conv\dd|convolution")
 
 
 class Translator:
     """Goes on past an unsupported op, so that all of them can be reported at once."""
 
-    def __init__(
-        self, locate: Callable[[fx.Node], Location], randomness: Randomness | None = None
-    ) -> None:
+    def __init__(self, randomness: Randomness | None = None) -> None:
         self.function = Function()
         self.refused: list[fx.Node] = []
-        self._locate = locate
+        self._location = Location("")
         self._randomness = randomness
         self._decomposer = Decomposer()
         self._expanding: list[OpOverload] = []
@@ -42,17 +41,16 @@ class Translator:
         self._stand_ins: dict[Value, UnsupportedOp | None] = {}
         self._checks: list[Check] = []
 
-    def translate(self, module: fx.GraphModule, inputs: Iterable[Any]) -> Any:
-        """Returns the outputs of `module`, given a `Value` for each tensor among its inputs."""
+    def translate(self, graph: fx.Graph, inputs: Iterable[Any]) -> Any:
+        """Returns the outputs of `graph`, given a `Value` for each tensor among its inputs."""
         inputs = iter(inputs)
         values: dict[fx.Node, Any] = {}
-        for node in module.graph.nodes:
+        for node in graph.nodes:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "placeholder":
-                values[node] = next(inputs)
-            elif node.op == "get_attr":
-                attribute = operator.attrgetter(node.target)(module)
-                values[node] = g.table(attribute) if isinstance(attribute, Tensor) else attribute
+                role = node.meta["role"]
+                is_table = self._expanding and role and role.kind == "literal"
+                values[node] = g.table(role.key) if is_table else next(inputs)
             elif node.op == "output":
                 return args[0]
             elif self._expanding:  # The op that is being decomposed gives the location.
@@ -81,19 +79,20 @@ class Translator:
         return bool(stand_ins and stand_ins & self.function.needed_for([value]))
 
     def _record(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        location, known = self._locate(node), len(self._checks)
+        self._location = location = node.meta["location"]
+        known = len(self._checks)
         try:
             results = self._call(node, args, kwargs)
         except UnsupportedError as error:
             self.refused.append(node)
-            operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Value)]
+            operands = [x for x in leaves_of((*args, *kwargs.values())) if isinstance(x, Value)]
             stand_in = functools.partial(self._stand_in, node, str(error), operands)
-            results = pytree.tree_map(stand_in, node.meta.get("val"))
+            results = map_leaves(stand_in, node.meta["val"])
         for check in self._checks[known:]:
             self.function.append(check.assertion, location)
         # A backward operator gives the input's gradient first. The others can free memory before.
         order = reversed if str(node.target).endswith("_backward.default") else iter
-        for result in order(pytree.tree_leaves(results)):
+        for result in order(leaves_of([results])):
             if isinstance(result, Value):
                 self.function.append(result, location)
         return results
@@ -104,9 +103,8 @@ class Translator:
         value = Value("", operands, (), torch.bool)
         if isinstance(example, Tensor) and not _is_dynamic(example):
             value.shape, value.dtype = tuple(example.shape), example.dtype
-        name = str(node.target) if isinstance(node.target, OpOverload) else _name(node)
-        where = self._locate(node)
-        op = UnsupportedOp(name, where.module, where.file, where.line, reason)
+        where = self._location
+        op = UnsupportedOp(str(node.target), where.module, where.file, where.line, reason)
         inherited = any(_is_dynamic(x.meta.get("val")) for x in node.all_input_nodes)
         self._stand_ins[value] = None if inherited else op
         return value
@@ -115,21 +113,14 @@ class Translator:
         op = node.target
         if op is operator.getitem:
             return args[0] if isinstance(args[0], Value) else args[0][args[1]]
-        if _name(node) == "wrap_with_set_grad_enabled":
-            return self.translate(args[1], args[2:])
-        if _name(node) == "wrap_with_autocast":
-            device, dtype, enabled, _, body, *operands = args
-            with torch.autocast(device, dtype, enabled):
-                return self.translate(body, operands)
-        if not isinstance(op, OpOverload):
-            raise UnsupportedError
+        assert isinstance(op, OpOverload)
         if not op._schema.returns:  # An assertion or a profiler's mark.
             self._checks += find_checks(op, None, args, kwargs)
             return None
 
         example = node.meta.get("val")
-        examples = fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
-        tensors = _check_types(example, examples)
+        examples: Any = fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
+        tensors = _check_types(example, (*examples[0], *examples[1].values()))
         results: Any = ()
         if any(x.numel() for x in tensors):
             results = self._lower(node, op, tensors[0], (args, kwargs), examples)
@@ -145,10 +136,10 @@ class Translator:
                 return self._stand_in(node, "only its first result is supported", (), expected)
             return g.cast(g.reshape(value, expected.shape), expected.dtype)
 
-        conformed = pytree.tree_map(conform, example)
+        conformed = map_leaves(conform, example)
         # PyTorch checks in the kernels that it runs, of which a composite operator has none.
         if all(outer._can_decompose() for outer in self._expanding):
-            self._checks += find_checks(op, pytree.tree_leaves(conformed)[0], args, kwargs)
+            self._checks += find_checks(op, leaves_of([conformed])[0], args, kwargs)
         return conformed
 
     def _lower(
@@ -161,18 +152,16 @@ class Translator:
             base = examples[0][0]
             if base.storage_offset() or not base.is_contiguous():
                 raise UnsupportedError("it writes into a view")
-        device = first.device.type
-        autocast = is_autocast_available(device) and torch.is_autocast_enabled(device)
-        if _OF_ONE_TYPE.fullmatch(op._opname) and not autocast:
-            types = {str(x.dtype) for x in pytree.tree_leaves(args) if isinstance(x, Value)}
+        if _OF_ONE_TYPE.fullmatch(op._opname):
+            types = {str(x.dtype) for x in leaves_of(args) if isinstance(x, Value)}
             if len(types) > 1:
                 raise AutoChunkError(
-                    f"{op} in {self._locate(node).module} is given {' and '.join(sorted(types))}, "
+                    f"{op} in {self._location.module} is given {' and '.join(sorted(types))}, "
                     "but its operands must have one type"
                 )
         lowering = self._randomness.find_lowering(op) if self._randomness else None
         if lowering := lowering or find_lowering(op):
-            out = Result(tuple(first.shape), first.dtype, device == "cpu")
+            out = Result(tuple(first.shape), first.dtype, first.is_cpu)
             if node.meta.get("was_in_place") and torch.Tag.pointwise in op.tags:
                 out = out._replace(dtype=_out_of_place_type(op, examples))
             try:
@@ -185,34 +174,38 @@ class Translator:
         self._expanding.append(op)
         try:
             graph = self._decomposer.expand(op, *examples)
-            operands = [x for x in pytree.tree_leaves(arguments) if isinstance(x, Value)]
+            operands = [
+                x
+                for x in leaves_of((*arguments[0], *arguments[1].values()))
+                if isinstance(x, Value)
+            ]
             results: Sequence[Value] = self.translate(graph, operands)
         finally:
             self._expanding.pop()
         return results
 
 
-def _name(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
-
-
 def _is_dynamic(example: object) -> bool:
-    numbers = (n for x in pytree.tree_leaves(example) for n in getattr(x, "shape", [x]))
-    return any(isinstance(n, torch.SymInt | torch.SymFloat | torch.SymBool) for n in numbers)
+    return any(
+        x._has_symbolic_sizes_strides if isinstance(x, Tensor) else isinstance(x, UNKNOWN_NUMBERS)
+        for x in leaves_of([example])
+    )
 
 
 def _check_types(example: object, arguments: object) -> list[Tensor]:
     """Returns the tensors among an op's results."""
-    if _is_dynamic((example, arguments)):
+    leaves = leaves_of((example, arguments))
+    if _is_dynamic(leaves):
         raise UnsupportedError("it turns a tensor's values into a size or a Python number")
-    for x in pytree.tree_leaves((example, arguments)):
-        if isinstance(x, complex):
+    for x in leaves:
+        if isinstance(x, Tensor):
+            if x.dtype not in g.ELEMENT_TYPES or x.layout != torch.strided:
+                raise UnsupportedError(
+                    f"it uses {x.dtype if x.layout == torch.strided else x.layout}"
+                )
+        elif isinstance(x, complex):
             raise UnsupportedError("it uses complex numbers")
-        if isinstance(x, Tensor) and x.dtype not in g.ELEMENT_TYPES:
-            raise UnsupportedError(f"it uses {x.dtype}")
-        if isinstance(x, Tensor) and x.layout != torch.strided:
-            raise UnsupportedError(f"it uses {x.layout}")
-    tensors = [x for x in pytree.tree_leaves(example) if isinstance(x, Tensor)]
+    tensors = [x for x in leaves_of([example]) if isinstance(x, Tensor)]
     if not tensors:
         raise UnsupportedError
     return tensors

@@ -1,0 +1,151 @@
+"""A trace that has been compiled for one choice of sizes, and all that a call of it does."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autochunk._compiler import Job
+from autochunk._frontend.capture import Capture
+from autochunk._graph import Value
+from autochunk._runtime import Program
+from autochunk._state.numbers import Position
+from autochunk._state.snapshot import Binding, same
+from autochunk._structure import Call
+from autochunk._tracing.script import Alias, Recording
+from autochunk._tracing.trace import Trace
+from autochunk._variant import Variant
+from autochunk.report import Report
+
+
+class Drift:
+    """Finds the constants that differ between graphs that are otherwise the same.
+
+    They come from numbers that vary where a trace cannot follow, as through `math.sqrt`.
+    """
+
+    _GRAPHS = 64
+
+    def __init__(self) -> None:
+        #: For each graph, the text of each constant so far, or None if it has had several.
+        self._texts: dict[Hashable, list[str | None]] = {}
+
+    def find(self, capture: Capture) -> list[Value]:
+        constants = [x for x in capture.ops if x.number is not None and not x.shape]
+        constants = [x for x in constants if x.dtype.is_floating_point]
+        blank = set(constants)
+        key = hash(tuple([(x in blank or x.assembly, x.shape, x.dtype) for x in capture.ops]))
+        texts = [x.assembly for x in constants]
+        before = self._texts.pop(key, texts)
+        self._texts[key] = [a if a == b else None for a, b in zip(before, texts, strict=True)]
+        if len(self._texts) > self._GRAPHS:
+            del self._texts[next(iter(self._texts))]
+        return list(itertools.compress(constants, (x is None for x in self._texts[key])))
+
+
+class Built:
+    """A program, which the instances with one graph share."""
+
+    def __init__(self, job: Job, program: Program, report: Report) -> None:
+        self.job = job
+        self.program = program
+        self.report = report
+
+
+class Numbers(NamedTuple):
+    """What the numbers that vary amount to in one call."""
+
+    inputs: tuple[float, ...]
+    stream: object
+    #: The results of the trace's tape.
+    values: list[Any]
+    #: The weights that the program has in place of constants.
+    tensors: list[Tensor]
+
+
+class Instance:
+    def __init__(
+        self,
+        trace: Trace,
+        recording: Recording,
+        capture: Capture,
+        hoisted: Mapping[str, Value],
+        device: torch.device,
+    ) -> None:
+        """`hoisted` has the constants that are to be weights, by key."""
+        self.trace = trace
+        self.device = device
+        #: Both are None if the model computes nothing.
+        self.built: Built | None = None
+        self.variant: Variant | None = None
+        self.last_use = 0
+        #: What each call lends the program, in order.
+        self.keys = [*trace.keys, *capture.constants, *hoisted]
+        #: Those among `keys` that it needs.
+        self.used = [*capture.weights, *capture.constants, *hoisted]
+        self._constants = [x.to(device) for x in capture.constants.values()]
+        self._hoisted = [
+            (Position(capture.scalars[x]) if x in capture.scalars else x.number, x.dtype)
+            for x in hoisted.values()
+        ]
+        plain = capture.scalars.keys() - set(hoisted.values())
+        self._baked = recording.baked | {capture.scalars[x] for x in plain}
+        self._traced = recording.numbers
+        self._latest: Numbers | None = None
+        self._kept = recording.kept
+        self._returned = len(trace.script.returned)
+        examples = (node.meta["val"] for node in recording.outputs)
+        self._elsewhere = {i: x.device for i, x in enumerate(examples) if x.device != device}
+
+    def numbers_for(self, inputs: tuple[float, ...]) -> Numbers | None:
+        """None if this program does not serve these numbers."""
+        is_queued = self._hoisted and self.device.type == "cuda"
+        stream = torch.cuda.current_stream(self.device) if is_queued else None
+        if (latest := self._latest) and same(inputs, latest.inputs) and stream == latest.stream:
+            return latest
+        values = self.trace.script.tape.with_inputs(self._traced, inputs)
+        if values is None or not all(same(values[i], self._traced[i]) for i in self._baked):
+            return None
+        self._latest = Numbers(inputs, stream, values, self._as_weights(values))
+        return self._latest
+
+    def _as_weights(self, values: Sequence[Any]) -> list[Tensor]:
+        by_type = collections.defaultdict(list)
+        for number, dtype in self._hoisted:
+            by_type[dtype].append(values[number.step] if type(number) is Position else number)
+        rows = {}
+        for dtype, numbers in by_type.items():  # One copy to the device, with each at 16 bytes.
+            wide = torch.float64 if dtype.is_floating_point else torch.int64
+            table = torch.tensor(numbers, dtype=wide, device="cpu").to(dtype)
+            table = table[:, None].repeat(1, 16 // dtype.itemsize).to(self.device)
+            rows[dtype] = iter(table[:, 0].unbind())
+        return [next(rows[dtype]) for _, dtype in self._hoisted]
+
+    def held(self, binding: Binding, numbers: Numbers) -> list[Tensor]:
+        return [*binding.tensors(), *self._constants, *numbers.tensors]
+
+    def run(self, call: Call, binding: Binding, numbers: Numbers) -> Any:
+        effects, held = self.trace.effects, self.held(binding, numbers)
+        effects.check_targets(call.containers, binding)
+        outputs = list(self.variant.run(call.tensors, held)) if self.variant else []
+        for i, device in self._elsewhere.items():
+            outputs[i] = outputs[i].to(device)
+        kept = [
+            outputs[x] if isinstance(x, int) else self._alias(x, call, held) for x in self._kept
+        ]
+        tensors = iter([*outputs[: self._returned], *kept])
+        return effects.apply(tensors, call.containers, binding, numbers.values)
+
+    def _alias(self, alias: Alias, call: Call, held: Sequence[Tensor]) -> Tensor:
+        source = alias.source
+        x = call.tensors[source] if isinstance(source, int) else held[self.keys.index(source)]
+        if alias.geometry is None:
+            return x
+        shape, strides, offset = alias.geometry
+        x = x if alias.requires_grad else x.detach()
+        return x.as_strided(shape, strides, x.storage_offset() + offset)

@@ -1,0 +1,356 @@
+"""Finds the program for a call: among those loaded, from an earlier trace, or from a new one."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch._guards import active_fake_mode
+
+from autochunk import _graph as g
+from autochunk._compiler import Job, build, write_page
+from autochunk._frontend.capture import Capture
+from autochunk._instance import Built, Drift, Instance, Numbers
+from autochunk._options import Budget, Target
+from autochunk._progress import Progress
+from autochunk._saving import SavedProgram, Signature, save_programs
+from autochunk._state.numbers import Changes
+from autochunk._state.sandbox import TRACING_LOCK
+from autochunk._state.snapshot import Binding
+from autochunk._structure import Call
+from autochunk._tracing.script import Recording
+from autochunk._tracing.trace import Request, Subject, Trace, trace
+from autochunk._tracing.tracer import check_is_plain
+from autochunk._training import SpareArena, TrainingVariant
+from autochunk._variant import Variant, device_of
+from autochunk._weights import BorrowedWeights, check_device
+from autochunk.errors import AutoChunkError, MemoryLimitError, internal_errors
+from autochunk.report import Report
+
+#: How many programs stay loaded. The disk cache has the others.
+_LOADED = 32
+#: How many traces are tried for new sizes. Each may run most of its script before it gives up.
+_REPLAYED = 4
+#: How many forms of call `save` remembers.
+_REMEMBERED = 1024
+
+_ANY_GPU = torch.device("cuda")
+
+
+class Entry(NamedTuple):
+    """A way into a model."""
+
+    #: The name of a method, or "" for a call of the model itself.
+    method: str
+    function: Any
+    #: Those that can be passed by position.
+    parameters: tuple[str, ...]
+
+
+class _Key(NamedTuple):
+    method: str
+    request: Request
+    target: Target
+
+
+class Match(NamedTuple):
+    """A program that serves a call, and what it needs of Python's present state."""
+
+    instance: Instance
+    binding: Binding
+    numbers: Numbers
+
+    def run(self, call: Call) -> Any:
+        return self.instance.run(call, self.binding, self.numbers)
+
+
+def is_traced_now() -> bool:
+    """Whether a call is part of a larger model that is being traced, by whichever tracer."""
+    return torch._C._len_torch_dispatch_stack() > 0 and active_fake_mode() is not None
+
+
+class Programs:
+    """All that has been compiled for one model or function."""
+
+    def __init__(self, subject: Subject, budget: Budget, *, may_restride: bool = True) -> None:
+        self.subject = subject
+        self.budget = budget
+        self.spare = SpareArena()
+        self._may_restride = may_restride
+        self._latest: Built | None = None
+        #: The lists have the most recently used first, and are replaced and never changed.
+        self._instances: dict[_Key, list[Instance]] = {}
+        self._traces: list[tuple[Hashable, Trace]] = []
+        self._bindings: dict[Trace, Binding] = {}
+        self._built: weakref.WeakValueDictionary[Job, Built] = weakref.WeakValueDictionary()
+        self._examples: dict[Hashable, tuple[_Key, Sequence[object]]] = {}
+        self._changes = Changes()
+        self._drift = Drift()
+        self._clock = itertools.count()
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> tuple[Subject, Budget, bool]:
+        """A copy finds its programs in the disk cache."""
+        return self.subject, self.budget, self._may_restride
+
+    def __setstate__(self, state: tuple[Subject, Budget, bool]) -> None:
+        Programs.__init__(self, *state[:2], may_restride=state[2])
+
+    @property
+    def report(self) -> Report:
+        if self._latest is None:
+            raise AttributeError("there is no report until the model has been called")
+        return self._latest.report
+
+    def run(self, entry: Entry, call: Call) -> Any:
+        return self.find(entry, call).run(call)
+
+    def prepare(self, entry: Entry, call: Call) -> None:
+        """Does all that `call` needs short of running it."""
+        instance, binding, numbers = self.find(entry, call)
+        if instance.variant:
+            instance.variant.weights.arrange(instance.held(binding, numbers))
+
+    def find(self, entry: Entry, call: Call) -> Match:
+        try:
+            request = Request.of(entry.parameters, call, training=self.subject.training)
+        except RuntimeError:  # Only a dense tensor has strides.
+            self._check_inputs(entry, call)
+            raise
+        key = _Key(entry.method, request, Target.current(device_of(request.inputs) or _ANY_GPU))
+        values = entry.function, *call.holes
+        if (match := self._match(key, values)) is None:
+            self._check_inputs(entry, call)
+            self.spare.release()
+            match = self._add(key, values)
+        elif not request.modes.has_gradients:
+            self.spare.release()
+        match.instance.last_use = next(self._clock)
+        self._latest = match.instance.built or self._latest
+        return match
+
+    @staticmethod
+    def _check_inputs(entry: Entry, call: Call) -> None:
+        for name, x in zip(call.names(entry.parameters), call.tensors, strict=True):
+            check_is_plain(f"input {name}", x)
+
+    def _match(self, key: _Key, values: Sequence[object]) -> Match | None:
+        instances = self._instances.get(key, [])
+        for instance in instances:
+            binding = self._bind(instance.trace, values)
+            if binding and (numbers := instance.numbers_for(binding.numbers(values))):
+                if instance is not instances[0]:
+                    with self._lock:
+                        self._put_first(key, instance)
+                return Match(instance, binding, numbers)
+        return None
+
+    def _put_first(self, key: _Key, instance: Instance) -> None:
+        others = (x for x in self._instances.get(key, ()) if x is not instance)
+        self._instances[key] = [instance, *others]
+
+    def _bind(self, trace: Trace, values: Sequence[object]) -> Binding | None:
+        binding = self._bindings.get(trace)
+        if binding and binding.holds(values):
+            return binding
+        if not trace.snapshot.admits(values):
+            return None
+        with TRACING_LOCK:  # Another thread's trace may have changed a global for the moment.
+            if binding:  # The others too may hold on to what the model has let go.
+                self._bindings = {}
+            if binding := trace.snapshot.bind(values):
+                self._bindings[trace] = binding
+        return binding
+
+    def _add(self, key: _Key, values: Sequence[object]) -> Match:
+        """Threads that meet one new shape at once each come here, but the cache builds it once."""
+        with Progress(self.subject.title) as progress:
+            progress.stage("tracing")
+            trace, recording, binding = self._record(key, values)
+            with internal_errors():
+                instance = self._instantiate(key, trace, recording, binding, values, progress)
+        numbers = instance.numbers_for(binding.numbers(values))
+        assert numbers
+        instance.last_use = next(self._clock)
+        with self._lock:
+            if not trace.is_unrepeatable:
+                self._put_first(key, instance)
+            self._drop_oldest()
+            constants = (x if type(x) in (int, float) else id(x) for x in values[1:])
+            self._examples[key, repr(list(constants))] = key, values
+            if len(self._examples) > _REMEMBERED:
+                del self._examples[next(iter(self._examples))]
+        return Match(instance, binding, numbers)
+
+    def _drop_oldest(self) -> None:
+        pairs = [(key, x) for key, instances in self._instances.items() for x in instances]
+        if len(pairs) > _LOADED:
+            key, oldest = min(pairs, key=lambda pair: pair[1].last_use)
+            self._instances[key] = [x for x in self._instances[key] if x is not oldest]
+            if not self._instances[key]:
+                del self._instances[key]
+        traces = {*(x.trace for _, x in pairs), *(trace for _, trace in self._traces)}
+        self._bindings = {trace: x for trace, x in list(self._bindings.items()) if trace in traces}
+
+    def _record(self, key: _Key, values: Sequence[object]) -> tuple[Trace, Recording, Binding]:
+        form = key.method, key.request.without_sizes()
+        with TRACING_LOCK:
+            known = (x for other, x in self._traces if other == form and x.is_replayable)
+            bound = ((x, binding) for x in known if (binding := self._bind(x, values)))
+            for found, binding in itertools.islice(bound, _REPLAYED):
+                with internal_errors():
+                    recording = found.replay(key.request, binding, binding.numbers(values))
+                if recording:
+                    break
+            else:
+                with self._devices_first(key.request):
+                    found, recording, binding = trace(
+                        self.subject, key.request, values, self._changes
+                    )
+                self._bindings[found] = binding
+            if not found.is_unrepeatable:
+                others = (x for x in self._traces if x[1] is not found)
+                self._traces = [(form, found), *others][:_LOADED]
+        return found, recording, binding
+
+    @contextlib.contextmanager
+    def _devices_first(self, request: Request) -> Iterator[None]:
+        """A weight on another device says more than the failed trace does."""
+        try:
+            yield
+        except RuntimeError as error:
+            owner, device = self.subject.owner, device_of(request.inputs)
+            if (
+                owner is not None
+                and device
+                and "device" in str(error).lower()
+                and "offload" not in str(error)
+            ):
+                for name, parameter in owner.named_parameters():
+                    check_device(name, parameter, device)
+            raise
+
+    def _instantiate(
+        self,
+        key: _Key,
+        trace: Trace,
+        recording: Recording,
+        binding: Binding,
+        values: Sequence[object],
+        progress: Progress,
+    ) -> Instance:
+        request = key.request
+        with TRACING_LOCK:
+            capture = Capture(self.subject, request, trace, recording)
+            drifting = self._drift.find(capture)
+        weights = dict(zip(trace.keys, binding.tensors(), strict=True))
+        others = [
+            *(weights[x] for x in capture.weights),
+            *(x.meta["val"] for x in recording.outputs),
+        ]
+        on_gpu = (x.device for x in others if x.is_cuda)
+        device = device_of(request.inputs) or next(on_gpu, torch.device("cpu"))
+        for name in capture.weights:
+            check_device(name, weights[name], device)
+        if not capture.outputs:
+            return Instance(trace, recording, capture, {}, device)
+
+        may_restride = self._may_restride
+        if may_restride and device.type == "cuda" and capture.filters:
+            may_restride = recording.aliased.isdisjoint(capture.filters) and (
+                trace.survives_channels_last(
+                    capture.filters, request, binding, binding.numbers(values)
+                )
+            )
+        trained = capture.differentiation.sources if capture.differentiation else ()
+        # Room for new gradients, for those accumulated so far, and for the two moments of Adam.
+        reserve = 4 * sum(weights[x].nbytes for x in trained if isinstance(x, str))
+        target = Target(device) if device.type == "cpu" else key.target._replace(device=device)
+        job = Job("", target, self.budget._replace(reserve=reserve), not may_restride)
+
+        varying = dict.fromkeys([*capture.scalars, *drifting])
+        hoisted = {f"number {i}": x for i, x in enumerate(x for x in capture.ops if x in varying)}
+        substitutes = {x: g.weight(name, (), x.dtype) for name, x in hoisted.items()}
+        try:
+            built = self._build(job._replace(text=capture.text(None, substitutes)), progress)
+        except MemoryLimitError:
+            if not hoisted:
+                raise
+            # A constant can let the compiler recognise a pattern, such as attention.
+            hoisted, built = {}, self._build(job._replace(text=capture.text()), progress)
+
+        instance = Instance(trace, recording, capture, hoisted, device)
+        borrowed = BorrowedWeights(
+            built.program, instance.keys, self.subject.owner, recording.aliased
+        )
+        parts = built.program, borrowed, capture.updates
+        instance.built = built
+        instance.variant = (
+            TrainingVariant(
+                *parts, capture.differentiation, self.spare, merges_twins=trace.merges_twins
+            )
+            if capture.differentiation
+            else Variant(*parts, merges_twins=trace.merges_twins)
+        )
+        return instance
+
+    def _build(self, job: Job, progress: Progress) -> Built:
+        if (built := self._built.get(job)) is None:
+            built = self._built.setdefault(job, Built(job, *build(job, progress)))
+        return built
+
+    def save(self, path: Path) -> None:
+        """Writes a program for each form of call so far, for the model as it now is."""
+        examples = [x for x in self._examples.values() if not x[0].request.modes.has_gradients]
+        programs, failure = [], None
+        for key, values in sorted(examples, key=lambda x: bool(x[0].method)):
+            try:
+                match = self._match(key, values) or self._add(key, values)
+            except MemoryLimitError:
+                raise
+            except RuntimeError as error:  # The model has changed, perhaps to another type.
+                failure = error
+                continue
+            if type(match.instance.variant) is Variant:
+                programs.append(_as_saved(key, values, match))
+        if programs:
+            with TRACING_LOCK:
+                save_programs(path, programs)
+        elif self._examples and not failure:
+            raise AutoChunkError(
+                "a program for training cannot be saved; save the model's state_dict(), "
+                "or first call it after eval() and under torch.no_grad()"
+            )
+        else:
+            raise AutoChunkError(
+                "no program exists yet for the model as it now is; call it first"
+            ) from failure
+
+    def save_report(self, path: Path) -> None:
+        if self._latest is None:
+            raise AutoChunkError(
+                "a report needs a model from autochunk.compile that has been given its inputs"
+            )
+        write_page(self._latest.job, self._latest.report, self.subject.title, path)
+
+
+def _as_saved(key: _Key, values: Sequence[object], match: Match) -> SavedProgram:
+    instance, binding, numbers = match
+    assert instance.variant
+    instance.trace.check_can_stand_alone()
+    signature = Signature(
+        "" if key.method == "forward" else key.method,
+        key.request.parameters,
+        key.request.modes.autocast[instance.device.type == "cuda"],
+        key.request.structure.with_constants(iter(values[1:])),
+        instance.trace.effects.result_with(numbers.values),
+        instance.variant.updates,
+    )
+    held = dict(zip(instance.keys, instance.held(binding, numbers), strict=True))
+    return SavedProgram(instance.variant.program, signature, {x: held[x] for x in instance.used})

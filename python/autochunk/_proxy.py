@@ -1,0 +1,201 @@
+"""The compiled model: an object of the original's class, whose attributes are the original's."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import re
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType, MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from autochunk._files import StrPath
+from autochunk._function import CompiledFunction, parameter_names
+from autochunk._module import CompiledModule
+from autochunk._programs import Entry, Programs, is_traced_now
+from autochunk._state.code import traced_by
+from autochunk._state.snapshot import Wrapper
+from autochunk._structure import Call
+from autochunk.errors import AutoChunkError, MemoryLimitError
+from autochunk.report import Report
+
+#: The proxy's own attributes. Any other is read from the original, and set on it.
+_OWN = {
+    *("report", "save", "save_report", "__call__", "__wrapped__", "_autochunk"),
+    *("__reduce_ex__", "__copy__", "__deepcopy__"),
+}
+#: The methods that manage a model, even where they are given tensors.
+_MANAGEMENT = re.compile(r"(^|_)(save|load|set|register|add|init|tie|push)(_|$)|state_dict|^__")
+_HOOK_REGISTRATION = re.compile(r"register_(full_)?(forward|backward)(_pre)?_hook")
+
+
+class _ComputesError(BaseException):
+    """No `except Exception` in the model is to catch it."""
+
+
+def _stop_at_a_module(frame: FrameType, *_: object) -> None:
+    if frame.f_code is nn.Module._call_impl.__code__:
+        raise _ComputesError
+
+
+class _Method(CompiledFunction):
+    """A method other than `forward`, which may or may not compute."""
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        entry, limit = self._entry, self._programs.budget.limit
+        call = Call(entry.parameters, args, kwargs)
+        if not call.tensors:
+            try:
+                with traced_by(_stop_at_a_module):
+                    return entry.function(*args, **kwargs)
+            except _ComputesError:
+                pass
+        try:
+            match = self._programs.find(entry, call)
+        except MemoryLimitError:
+            raise
+        except AutoChunkError as error:
+            name = f"{self._programs.subject.title}.{entry.method}"
+            if limit not in (None, "auto"):
+                error.add_note(f"So {name} cannot be held to the memory limit.")
+                raise
+            if limit:
+                warnings.warn(
+                    f"{name} runs in PyTorch, with no memory limit: {error}", stacklevel=3
+                )
+            return entry.function(*args, **kwargs)
+        return match.run(call)
+
+
+class _Parts(nn.Module):
+    """What a proxy has of its own. Hooks on it run around the program, and are not traced."""
+
+    def __init__(self, programs: Programs, model: nn.Module) -> None:
+        super().__init__()
+        self.programs = programs
+        self.call = CompiledFunction(programs, Entry("", model, parameter_names(model.forward)))
+        self.methods: dict[str, CompiledFunction] = {}
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
+
+    def has_hooks(self) -> bool:
+        forward = self._forward_hooks or self._forward_pre_hooks
+        return bool(forward or self._backward_hooks or self._backward_pre_hooks)
+
+    def compiled(self, name: str, function: Callable[..., Any]) -> CompiledFunction:
+        if name not in self.methods or self.methods[name].__wrapped__ != function:
+            cls = CompiledFunction if name == "forward" else _Method
+            self.methods[name] = cls(
+                self.programs, Entry(name, function, parameter_names(function))
+            )
+        return self.methods[name]
+
+
+def _as_hook_of(proxy: Proxy, hook: Callable[..., Any], _: nn.Module, *args: Any) -> Any:
+    return hook(proxy, *args)
+
+
+class Proxy(CompiledModule, Wrapper):
+    _autochunk: _Parts
+
+    def __init_subclass__(cls) -> None:
+        """The original's bases are not to hear of this class."""
+
+    @staticmethod
+    def of(model: nn.Module, programs: Programs) -> Proxy:
+        proxy: Proxy = object.__new__(_proxy_class(type(model)))  # type: ignore[arg-type]
+        object.__setattr__(proxy, "__wrapped__", model)
+        object.__setattr__(proxy, "_autochunk", _Parts(programs, model))
+        _watch_assignments()
+        return proxy
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # Inside a model given to torch.compile.
+            return torch.compiler.disable(Proxy.__call__)(self, *args, **kwargs)
+        parts = self._autochunk
+        return (parts if parts.has_hooks() else parts.call)(*args, **kwargs)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _OWN:
+            return object.__getattribute__(self, name)
+        model = self.__wrapped__
+        value: Any = getattr(model, name)
+        is_method = type(value) is MethodType and isinstance(value.__self__, nn.Module)
+        if not (is_method or name == "forward") or is_traced_now():
+            return value
+        if _HOOK_REGISTRATION.fullmatch(name):
+            register = getattr(self._autochunk, name)
+            return lambda hook, *a, **k: register(
+                functools.partial(_as_hook_of, self, hook), *a, **k
+            )
+        if name == "forward":
+            return self._autochunk.compiled(name, value)
+        if value.__self__ is model and vars(nn.Module).get(name) is value.__func__:
+            return MethodType(vars(nn.Module)[name], self)
+        is_management = hasattr(nn.Module, name) or _MANAGEMENT.search(name)
+        call = value if is_management else self._autochunk.compiled(name, value)
+
+        @functools.wraps(value.__func__)
+        def method(_: Proxy, /, *args: Any, **kwargs: Any) -> Any:
+            result = call(*args, **kwargs)
+            return self if result is model else result
+
+        return MethodType(method, self)
+
+    def __getattr__(self, name: str) -> Any:
+        """Python comes here when the lookup has failed, to hear why."""
+        return Proxy.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__wrapped__, name)
+
+    def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
+        return Proxy.of, (self.__wrapped__, self._autochunk.programs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Proxy:
+        return Proxy.of(*copy.deepcopy((self.__wrapped__, self._autochunk.programs), memo))
+
+    def __copy__(self) -> Proxy:
+        return Proxy.of(self.__wrapped__, self._autochunk.programs)
+
+    @property
+    def report(self) -> Report:
+        return self._autochunk.programs.report
+
+    def save(self, path: StrPath) -> None:
+        self._autochunk.programs.save(Path(path))
+
+    def save_report(self, path: StrPath) -> None:
+        self._autochunk.programs.save_report(Path(path))
+
+
+@functools.lru_cache(256)
+def _proxy_class(cls: Any) -> type[Proxy]:
+    """Libraries choose what to do by a class's name and module."""
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
+    bases = (Proxy,) if cls is nn.Module else (Proxy, cls)
+    proxy_class: type[Proxy] = type(cls)(cls.__name__, bases, names)
+    return proxy_class
+
+
+def _assign_as_method(module: nn.Module, name: str, value: object) -> None:
+    """Makes `model.forward = compile(model)` replace the method, and not add a submodule."""
+    if isinstance(value, Proxy) and callable(getattr(type(module), name, None)):
+        is_own = value.__wrapped__ is module
+        vars(module)[name] = value.forward if is_own else value._autochunk.call
+        # A hook cannot stop the registration, which now goes to a dictionary that nobody has.
+        vars(module)["_modules"] = dict(module._modules)
+
+
+@functools.cache
+def _watch_assignments() -> None:
+    nn.modules.module.register_module_module_registration_hook(_assign_as_method)

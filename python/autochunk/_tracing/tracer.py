@@ -1,0 +1,288 @@
+"""Writes a script while a model runs, and stands between the model and its real tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
+
+from autochunk._graph import Location
+from autochunk._state.code import unobserved
+from autochunk._state.numbers import Number, Position
+from autochunk._state.reads import Reads
+from autochunk._state.sandbox import in_this_thread
+from autochunk._state.snapshot import Node, TensorType, elements_of
+from autochunk._tracing.inference import leaves_of, storage_of
+from autochunk._tracing.locations import locate
+from autochunk._tracing.script import (
+    Modes,
+    Playback,
+    Produced,
+    Register,
+    Script,
+    Source,
+    Step,
+    map_leaves,
+)
+from autochunk.errors import AutoChunkError
+
+_CONSTANTS = (
+    *(type(None), type(...), type(NotImplemented), bool, int, float, complex, str),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+#: What `Produced` already vouches for.
+_TYPE_QUERIES = {
+    *(
+        getattr(Tensor, x).__get__
+        for x in ("dtype", "device", "ndim", "is_cuda", "is_cpu", "is_nested")
+    ),
+    *(Tensor.dim, Tensor.is_floating_point, Tensor.is_complex),
+    *(torch.is_floating_point, torch.is_complex),
+}
+_SIZE_QUERIES = {Tensor.shape.__get__, Tensor.size, Tensor.numel, torch.numel, Tensor.stride}  # type: ignore[attr-defined]
+_VALUE_QUERIES = {
+    *(Tensor.item, Tensor.tolist),
+    *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__),
+}
+_SETTINGS = {torch._C._set_grad_enabled, torch._C._set_multithreading_enabled}
+#: The most elements of a weight that Python may read. Each call compares them.
+_READABLE_ELEMENTS = 256
+
+_active = threading.local()
+
+
+def is_tracing() -> bool:
+    """Whether this thread is running a model on stand-ins."""
+    return getattr(_active, "is_set", False)
+
+
+def _is_real(x: Tensor) -> bool:
+    return not isinstance(x, FakeTensor) and not torch._C._functorch.is_functorch_wrapped_tensor(x)
+
+
+class _IsTracing:
+    """Libraries skip their checks of tensors' values where `torch.compiler` has such a flag."""
+
+    def __init__(self, otherwise: bool) -> None:
+        self._otherwise = otherwise
+
+    def __bool__(self) -> bool:
+        return is_tracing() or self._otherwise
+
+    def __or__(self, other: object) -> bool:
+        return bool(self) or bool(other)
+
+    def __and__(self, other: object) -> bool:
+        return bool(self) and bool(other)
+
+    __ror__, __rand__ = __or__, __and__
+
+
+class Tracer(TorchFunctionMode):
+    def __init__(
+        self, reads: Reads, owner: nn.Module | None, title: str, *, training: bool, is_open: bool
+    ) -> None:
+        """`is_open` leaves the sizes open, so that the script can serve others."""
+        super().__init__()
+        self.script = Script(reads.tape, may_draw=training)
+        self.playback = Playback(self.script, reads.tape.values)
+        self.playback.recorder.stand_in = self.stand_in
+        #: The node of each weight, by its key.
+        self.weights: dict[str, Node] = {}
+        self._reads = reads
+        self._title = title
+        self._is_open = self._is_whole = is_open
+        self._with_gradients = torch.is_grad_enabled()
+        self._default_dtype = torch.get_default_dtype()
+        self._registers: dict[int, int] = {}
+        self._stand_ins: dict[int, Tensor] = {}
+        self._reals: dict[int, Tensor] = {}
+        self._entry: FrameType | None = None
+        members = (
+            (owner.named_modules(), owner.named_parameters(), owner.named_buffers())
+            if owner
+            else ()
+        )
+        #: By id, in PyTorch's order.
+        self.names = {id(x): name for name, x in itertools.chain(*members)}
+
+    @property
+    def is_replayable(self) -> bool:
+        return self._is_whole and not self.playback.recorder.has_strays
+
+    @contextlib.contextmanager
+    def entered(self, entry: FrameType) -> Iterator[None]:
+        """`entry` is the frame that calls the model."""
+        self._entry = entry
+        function = torch.autograd.function._SingleLevelFunction
+        with contextlib.ExitStack() as stack:
+            for flag in ("_is_compiling_flag", "_is_exporting_flag"):
+                is_set = _IsTracing(bool(getattr(torch.compiler, flag)))
+                stack.enter_context(mock.patch.object(torch.compiler, flag, is_set))
+            apply = classmethod(functools.partial(Tracer._apply, self))
+            stack.enter_context(mock.patch.object(function, "apply", apply))
+            generator = "_checkpoint_without_reentrant_generator"
+            stack.enter_context(
+                in_this_thread(checkpoint, generator, lambda *_, **__: iter([None]))
+            )
+            stack.enter_context(mock.patch.object(_active, "is_set", True, create=True))
+            stack.enter_context(self.playback.recorder.entered())
+            stack.enter_context(self)
+            yield
+
+    def _apply(self, cls: Any, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for the `apply` of autograd functions, which no mode gets to see."""
+        if is_tracing() and not self.playback.recorder.is_called:
+            if cls is checkpoint.CheckpointFunction:  # The plan decides what to recompute.
+                return args[0](*args[2:])
+            self._is_whole &= not torch.is_grad_enabled()
+            args = tuple(self.stand_in(x) if isinstance(x, Tensor) else x for x in args)
+        return super(torch.autograd.function._SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
+
+    def add_source(self, source: Source, like: TensorType) -> Tensor:
+        self.script.steps.append(self._step(None, source, Location("")))
+        x = self.playback.add_source(source, like)
+        self._registers[id(x)] = len(self.playback.tensors) - 1
+        return x
+
+    def stand_in(self, x: Tensor) -> Tensor:
+        if not _is_real(x):
+            return x
+        if id(x) not in self._stand_ins:
+            node = self._reads.node_of(x, "tensor")
+            key = self.names.get(id(x), node.path or "tensor")
+            while key in self.weights:
+                key += "_"
+            check_is_plain(key, x)
+            with torch._C.DisableTorchFunction():
+                node.tensor = TensorType.of(x, with_gradients=self._with_gradients)
+            self._reads.snapshot.tensors.append(node)
+            self.weights[key] = node
+            stand_in = self._stand_ins[id(x)] = self.add_source(key, node.tensor)
+            self._reals[id(stand_in)] = x
+        return self._stand_ins[id(x)]
+
+    def register_of(self, x: Tensor) -> int:
+        x = self.stand_in(x)
+        if id(x) not in self._registers:  # It comes from where no mode sees, as with `vmap`.
+            self._is_whole = False
+            self._registers[id(x)] = len(self.playback.tensors)
+            self.playback.tensors.append(x)
+        return self._registers[id(x)]
+
+    def finish(self) -> None:
+        written = self.playback.recorder.written
+        tensors = enumerate(self.playback.tensors if self._is_whole else ())
+        self.script.written = {i for i, x in tensors if written and storage_of(x) in written}
+
+    def locate(self, stack: Iterator[tuple[FrameType, int]]) -> Location:
+        inner = itertools.takewhile(lambda entry: entry[0] is not self._entry, stack)
+        return locate(inner, self._path_of, self._title)
+
+    def _path_of(self, module: nn.Module) -> str | None:
+        node = self._reads.nodes.get(id(module))
+        return self.names.get(id(module), node and node.path)
+
+    def __torch_function__(
+        self, function: Any, _: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in _TYPE_QUERIES and len(args) == 1:
+            return function(self.stand_in(args[0]))
+        if function in _SETTINGS:
+            return function(*args)
+        with unobserved():
+            if function in _VALUE_QUERIES and self._may_read(args[0]):
+                return self._read(function, args[0])
+            return self._record(function, args, kwargs or {})
+
+    def _may_read(self, x: Tensor) -> bool:
+        """Whether `x` is a small weight that still has its real elements."""
+        if not _is_real(x) or x.numel() > _READABLE_ELEMENTS or x.is_meta:
+            return False
+        stand_in = self.stand_in(x)
+        source = next(key for key, x in self.playback.sources.items() if x is stand_in)
+        return not self.playback.is_written(source)
+
+    def _read(self, function: Callable[[Tensor], Any], x: Tensor) -> Any:
+        with torch.utils._python_dispatch._disable_current_modes():
+            self._reads.nodes[id(x)].elements = elements_of(x)
+            return function(x)
+
+    def _refer(self, leaf: Any) -> Any:
+        if type(leaf) in _CONSTANTS:
+            return leaf
+        if isinstance(leaf, Number):
+            return self._reads.tape.refer(leaf)
+        if isinstance(leaf, Tensor):
+            return Register(self.register_of(leaf))
+        # A hook or a generator could hold on to this run.
+        self._is_whole &= type(leaf).__module__ == "numpy"
+        return leaf.copy() if type(leaf).__name__ == "ndarray" else leaf
+
+    def _step(self, function: Any, arguments: Any, location: Location) -> Step:
+        return Step(
+            function, arguments, Modes.current(), location, len(self._reads.tape.values), []
+        )
+
+    def _record(self, function: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        arguments = map_leaves(self._refer, (args, kwargs))
+        is_size = function in _SIZE_QUERIES
+        location = self.playback.recorder.location
+        if not is_size:
+            location = self.locate(traceback.walk_stack(sys._getframe(2)))
+        step = self._step(function, arguments, location)
+        self._is_whole &= torch.get_default_dtype() == self._default_dtype
+        try:
+            result = self.playback.execute(step)
+        except BaseException:
+            self._is_whole = False  # The model may catch it.
+            raise
+        self.script.steps.append(step)
+        if is_size and self._is_open and isinstance(args[0], FakeTensor):
+            sizes = [self._open(step, size) for size in leaves_of([result])]
+            return type(result)(sizes) if isinstance(result, tuple) else sizes[0]
+        step.results.extend(map(self._produced, leaves_of([result])))
+        return self._reals.get(id(result), result)
+
+    def _open(self, step: Step, size: Any) -> Any:
+        if type(size) is not int:
+            self._is_whole = False
+            return size
+        number = self._reads.tape.size(size)
+        step.results.append(Position(number.position))
+        return number
+
+    def _produced(self, x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            self._is_whole &= type(x) in _CONSTANTS
+            return x
+        if id(x) not in self._registers:
+            self._registers[id(x)] = len(self.playback.tensors)
+            self.playback.tensors.append(x)
+        return Produced(self._registers[id(x)], x.ndim, x.dtype, x.device)
+
+
+def check_is_plain(name: str, x: Tensor) -> None:
+    """Refuses a tensor whose elements are not simply in its storage."""
+    cls = type(x)
+    if nn.parameter.is_lazy(x):
+        raise AutoChunkError(f"{name} has no shape yet; call the original model once first")
+    if cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise AutoChunkError(f"{name} is unsupported: it is a {cls.__name__}")
+    with torch._C.DisableTorchFunction():
+        if x.layout != torch.strided or x.is_nested:
+            kind = "nested" if x.is_nested else x.layout
+            raise AutoChunkError(f"{name} is unsupported: it is {kind}")
