@@ -4,10 +4,13 @@ import collections
 import contextlib
 import copy
 import functools
+import importlib
 import math
+import os
 import random
 import threading
 import types
+import weakref
 from contextvars import ContextVar
 
 import numpy as np
@@ -93,6 +96,63 @@ def test_follows_every_kind_of_state(device, monkeypatch):
             expected = model(x, other)
             assert not torch.allclose(expected, previous)
             assert_matches(fast(x, other), previous := expected)
+
+
+def test_follows_state_in_unusual_places(monkeypatch):
+    class Options:
+        shift = 0
+
+    def helper():
+        pass
+
+    ordered, hidden, settings = collections.OrderedDict(a=1, b=2), {"a": 1}, types.ModuleType("s")
+    helper.shift = 0
+    referent, weight = Options(), nn.Parameter(torch.ones(1))
+    weight.shift = 0
+
+    def forward(self, x):
+        shift = next(iter(ordered.values())) + self.view["a"] + getattr(settings, "shift", 0)
+        shift += self.options.shift + self.weak().shift + helper.shift + self.weight.shift
+        return self.scripted(x) + float(shift + int(os.environ.get("SHIFT_OF_A_TEST", "0")))
+
+    with pytest.warns(DeprecationWarning):
+        scripted = torch.jit.trace(nn.Linear(1, 1), torch.ones(1))
+    model = Function(
+        forward,
+        view=types.MappingProxyType(hidden), weak=weakref.ref(referent),
+        options=Options, weight=weight, scripted=scripted,
+    )
+    fast, x = autochunk.compile(model), torch.ones(1)
+    for change in (
+        lambda: None,
+        lambda: ordered.move_to_end("a"),
+        lambda: hidden.update(a=3),
+        *(
+            functools.partial(setattr, x, "shift", 5)
+            for x in (settings, referent, Options, helper, weight)
+        ),
+        lambda: monkeypatch.setenv("SHIFT_OF_A_TEST", "1"),
+        lambda: setattr(scripted, "bias", nn.Parameter(torch.ones(1))),
+    ):
+        change()
+        assert_matches(fast(x), model(x))
+
+
+def test_an_import_inside_the_model_is_real_and_stays(tmp_path, monkeypatch):
+    (tmp_path / "a_registry.py").write_text("ENTRIES = {}")
+    (tmp_path / "a_plugin.py").write_text(
+        "import torch, a_registry\nTABLE = torch.ones(2) * 3\na_registry.ENTRIES['a'] = 2"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    registry = importlib.import_module("a_registry")
+
+    def function(x):
+        import a_plugin
+
+        return x * a_plugin.TABLE * registry.ENTRIES["a"]
+
+    fast = autochunk.compile(function, (torch.ones(2),))
+    assert_matches((fast(torch.ones(2)), function(torch.ones(2))), (torch.full((2,), 6.0),) * 2)
 
 
 def test_follows_the_default_type_and_a_module_that_is_passed():
@@ -258,11 +318,12 @@ def test_changes_to_arguments_reach_the_caller(device):
 
 def test_python_random_numbers_are_drawn_for_each_call():
     def function(x):
-        return x * random.random()
+        return x * random.random() + np.random.rand()
 
     fast, x, results = autochunk.compile(function), torch.ones(2), []
     for each in (fast, function):
         random.seed(0)
+        np.random.seed(0)
         results.append([each(x) for _ in range(3)])
     assert_matches(*results)
 

@@ -186,6 +186,27 @@ def test_autocast_follows_atens_lists(device):
         assert_matches(autochunk.compile(_under_autocast)(*args), _under_autocast(*args), 2e-2)
 
 
+def test_the_models_own_checks_of_values_stay(device):
+    def function(x):
+        torch._check(x.max().item() < 5)
+        torch._check_tensor_all(x >= 0)
+        return x * 2
+
+    fast, (good, large, negative) = (
+        autochunk.compile(function),
+        torch.tensor([[1], [7], [-1]], device=device),
+    )
+    assert_matches(fast(good), good * 2)
+    for bad in (large, negative):
+        with pytest.raises(RuntimeError, match=r"torch\._check .*test_tracing\.py"):
+            fast(bad)
+
+
+def test_a_part_that_torch_compile_wraps_is_traced_like_any_other():
+    model, x = nn.Sequential(torch.compile(nn.Linear(2, 2), backend="eager")), torch.randn(2)
+    assert_matches(autochunk.compile(model)(x), model(x))
+
+
 @needs_gpu
 def test_results_are_where_pytorch_puts_them():
     def function(x):

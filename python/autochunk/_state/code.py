@@ -11,15 +11,19 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, SimpleNamespace
 
-_MACHINERY = sys.stdlib_module_names | {"autochunk", "numpy", "sympy", "torch"}
+_MACHINERY = sys.stdlib_module_names | {"autochunk", "mpmath", "numpy", "sympy", "torch"}
 _MODEL_CODE = ("torch.nn", "torch.distributions", "torch.ao")
 #: The classes of Python's own library whose objects are no more than their attributes.
-PLAIN_OBJECTS = (SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
+PLAIN_OBJECTS = (
+    *(SimpleNamespace, argparse.Namespace, threading.Event),
+    *(collections.ChainMap, collections.UserDict, collections.UserList),
+)
 
 #: What follows the load of a variable in `x.append(y)`, `x[i] = y` or `x.a = y`.
 _STORE = r"LOAD_(METHOD|ATTR) (append|extend|add);|STORE_ATTR |(LOAD_\w+ [^;]*;)+STORE_SUBSCR "
 #: The same for `x[i] += 1`, `x.a += 1` or `x += 1`.
 _COUNT = r"(LOAD_\w+ [^;]*;)?COPY |LOAD_\w+ [^;]*;BINARY_OP \+=;STORE_(GLOBAL|DEREF) "
+_LOOKUPS = {"getattr", "hasattr", "globals", "vars", "environ", "getenv"}
 _IDENTITY_TEST = re.compile(r"((LOAD_(FAST|DEREF)\w* [^;]*;){2}|LOAD_FAST_LOAD_FAST[^;]*;)IS_OP")
 _TYPE_TEST = re.compile(
     r"LOAD_GLOBAL type;.{0,99}?CALL ;(LOAD_GLOBAL (int|float);)+(IS_OP|COMPARE_OP|BUILD_)"
@@ -47,15 +51,13 @@ def traced_by(tracer: Callable[[FrameType, str, object], None] | None) -> Iterat
 if sys.version_info >= (3, 12):
 
     @contextlib.contextmanager
-    def on_first_call(callback: Callable[[FrameType], None]) -> Iterator[None]:
-        """Reports each piece of code when this thread first enters it."""
+    def on_first_call(callback: Callable[[FrameType], bool]) -> Iterator[None]:
+        """Reports each piece of code that this thread enters, until `callback` returns True."""
         monitoring, thread = sys.monitoring, threading.get_ident()
 
         def started(*_: object) -> object:
-            if threading.get_ident() != thread:
-                return None
-            callback(sys._getframe(1))
-            return monitoring.DISABLE
+            is_done = threading.get_ident() == thread and callback(sys._getframe(1))
+            return monitoring.DISABLE if is_done else None
 
         tool = next(i for i in (4, 3, 5, 2, 1, 0) if not monitoring.get_tool(i))
         monitoring.use_tool_id(tool, "autochunk")
@@ -73,15 +75,14 @@ if sys.version_info >= (3, 12):
 else:
 
     def on_first_call(
-        callback: Callable[[FrameType], None],
+        callback: Callable[[FrameType], bool],
     ) -> contextlib.AbstractContextManager[None]:
-        """Reports each piece of code when this thread first enters it."""
+        """Reports each piece of code that this thread enters, until `callback` returns True."""
         seen: dict[int, CodeType] = {}
 
         def started(frame: FrameType, *_: object) -> None:
-            if id(frame.f_code) not in seen:
+            if id(frame.f_code) not in seen and callback(frame):
                 seen[id(frame.f_code)] = frame.f_code
-                callback(frame)
 
         return traced_by(started)
 
@@ -100,6 +101,13 @@ def _listing(code: CodeType) -> str:
 
 def global_names(code: CodeType) -> list[str]:
     return re.findall(r"(?:LOAD|STORE|DELETE)_(?:GLOBAL|NAME) ([^;]*);", _listing(code))
+
+
+def names_in_text(code: CodeType) -> list[str]:
+    """The strings that `code` may look up as names."""
+    if _LOOKUPS.isdisjoint(code.co_names):
+        return []
+    return [x for x in code.co_consts if type(x) is str and x.isidentifier()]
 
 
 def assigns_globals(code: CodeType) -> bool:

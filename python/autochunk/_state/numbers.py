@@ -112,6 +112,15 @@ def _itself(value: object) -> object:
     return value
 
 
+def settled(key: Any) -> Any:
+    """A dictionary's key with plain numbers in it."""
+    if isinstance(key, Number):
+        return key.settle()
+    if type(key) in (tuple, torch.Size, frozenset):
+        return type(key)(map(settled, key))
+    return key._make(map(settled, key)) if hasattr(key, "_make") else key
+
+
 class Number:
     """It is no subclass of `int` or `float`, whose value C code would read without a word."""
 

@@ -18,15 +18,23 @@ import pickle
 import random
 import sys
 import types
+import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from autochunk._state.code import PLAIN_OBJECTS, assigns_globals, global_names, is_model_code
+from autochunk._state.code import (
+    PLAIN_OBJECTS,
+    assigns_globals,
+    global_names,
+    is_model_code,
+    names_in_text,
+)
 from autochunk._state.numbers import Changes, Tape
 from autochunk._state.snapshot import (
     BY_ELEMENTS,
@@ -121,9 +129,10 @@ def _fields_of(value: object) -> Sequence[str]:
         return ["__wrapped__"]
     if cls in _FIELDS or cls in _COPIED:
         return _FIELDS.get(cls, ())
-    bases = (base for base in cls.__mro__ if is_model_code(base.__module__))
+    bases = (base for base in cls.__mro__ if "__slots__" in vars(base))
     members = (x for base in bases for x in vars(base).values())
     slots = [x.__name__ for x in members if type(x) is types.MemberDescriptorType]
+    slots = [x for x in slots if type(getattr(cls, x)) is types.MemberDescriptorType]
     return [name for name in ("__dict__", *slots) if attribute_of(value, name) is not MISSING]
 
 
@@ -161,6 +170,7 @@ class Reads:
         #: By id, the objects whose contents cannot be observed, and their paths.
         self.opaque: dict[int, tuple[object, str]] = {}
         self.names: set[str] = set()
+        self._texts: set[str] = set()
         self._changes = changes
         self._shared = shared
         self._given: dict[Node, Any] = {}
@@ -181,6 +191,13 @@ class Reads:
 
     def finish(self) -> Snapshot:
         self.tape.is_open = False
+        for node, value in list(self.originals.items()):
+            if issubclass(node.cls, torch.jit.ScriptModule):  # Its attributes are in C++.
+                node.elements = elements_of(value)
+            elif issubclass(node.cls, Tensor):
+                for name in self.names & vars(value).keys():
+                    path = join(node.path, name)
+                    node.attributes[name] = self._observe(vars(value)[name], path, True)[0]
         self.snapshot.roots += self._fixed_edges
         return self.snapshot
 
@@ -268,6 +285,18 @@ class Reads:
             self._register(node, value, given)
         return given
 
+    def observe_again(self, holder: Holder) -> None:
+        """Takes the present contents of a shared object for those that the call has found."""
+        node, live = holder.node, holder.live
+        keys = tuple(node.items if holder.is_namespace else items_of(live))
+        node.items, holder.items = {}, {}
+        if holder.is_namespace:
+            for key in keys:
+                self.read(holder, key)
+        else:
+            self.holders.remove(holder)
+            self._observe_contents(node, live, True)
+
     def _adopt(self, fields: dict[str, Any], copied: dict[str, Any]) -> dict[str, Any]:
         """Lets `fields`, the dictionary of an object that takes no other, be the copy."""
         fields.update(copied)
@@ -291,9 +320,15 @@ class Reads:
     def _observe_constant(self, value: Any, path: str) -> None:
         cls = type(value)
         if issubclass(cls, ModuleType):
-            self._observe_python_module(value)
+            self.observe_python_module(value)
+        elif issubclass(cls, type):
+            self.observe_class(value)
         elif cls is FunctionType:
             self._observe_function(value)
+        elif cls in (weakref.ref, types.MappingProxyType):
+            (target,) = [value()] if cls is weakref.ref else gc.get_referents(value)
+            if not _is_constant(target) and not issubclass(type(target), (Tensor, nn.Module)):
+                self.aliased.add(self.node_of(target, path))
         elif not issubclass(cls, (*_SIMPLE, tuple, CodeType)):
             owner = value.__self__ if cls is types.BuiltinMethodType else value
             if issubclass(type(owner), _GENERATORS) and type(owner) is not random.SystemRandom:
@@ -351,7 +386,7 @@ class Reads:
     def enter(self, frame: FrameType) -> None:
         """Observes what a function that starts to run can name."""
         code, variables = frame.f_code, frame.f_globals
-        if not is_model_code(variables.get("__name__")) or code.co_name == "<module>":
+        if not is_model_code(variables.get("__name__")):
             return
         self.codes[id(code)] = code
         for function in self._functions.pop(id(code), ()):
@@ -362,18 +397,20 @@ class Reads:
         is_code = (callable(x) or type(x) is ModuleType for x in map(variables.get, names))
         if assigns_globals(code) or not all(is_code):
             names = global_names(code)
-        for name in names:
-            self._read_name(self._namespace(variables, ""), name)
+        texts = names_in_text(code)
+        for name in (*names, *(texts if "globals" in code.co_names else ())):
+            self.read(self._namespace(variables, ""), name)
 
-        new = set(code.co_names) - self.names
+        new = {*code.co_names, *texts} - self.names
+        self._texts.update(texts)
         self.names |= new
         for module in list(self._python_modules.values()):
             self._read_names(module, new)
         for name in new & sys.modules.keys():  # What the function imports itself.
-            self._observe_python_module(sys.modules[name])
+            self.observe_python_module(sys.modules[name])
         if "environ" in code.co_names or "getenv" in code.co_names:
             environment = self._namespace(os.environ._data, "environ")  # type: ignore[attr-defined]
-            for key in [x for x in code.co_consts if type(x) is str and x.isidentifier()]:
+            for key in texts:
                 self.read(environment, os.fsencode(key))  # type: ignore[arg-type]
 
     def _namespace(self, entries: dict[Any, Any], path: str) -> Holder:
@@ -384,12 +421,7 @@ class Reads:
             self._fix(entries, holder.node)
         return self._namespaces[id(entries)]
 
-    def _read_name(self, namespace: Holder, name: str) -> None:
-        self.read(namespace, name)
-        if issubclass(type(namespace.live.get(name)), type):
-            self.observe_class(namespace.live[name])
-
-    def _observe_python_module(self, module: ModuleType) -> None:
+    def observe_python_module(self, module: ModuleType) -> None:
         if id(module) not in self._python_modules and issubclass(type(module), ModuleType):
             self._python_modules[id(module)] = module
             self._read_names(module, set(self.names))
@@ -398,13 +430,14 @@ class Reads:
         """Of PyTorch's and Python's own modules, only a function is likely to be replaced."""
         entries = attribute_of(module, "__dict__")
         title = entries.get("__name__", "")
-        for name in sorted(names & entries.keys()):
-            value = entries[name]
+        absent = self._texts if is_model_code(title) else ()
+        for name in sorted(x for x in names if x in entries or x in absent):
+            value = entries.get(name)
             is_routine = issubclass(
                 type(value), (FunctionType, types.BuiltinMethodType, MethodType)
             )
             if is_model_code(title) or is_routine or type(value) is ModuleType:
-                self._read_name(self._namespace(entries, title), name)
+                self.read(self._namespace(entries, title), name)
 
     def observe_class(self, cls: type[Any]) -> None:
         if cls in self._classes:
@@ -436,7 +469,8 @@ class Reads:
             if type(wrapped := vars(function).get("__wrapped__")) is FunctionType:
                 self._observe_function(wrapped)
             return
-        if id(code) not in self.codes:
+        has_attributes = vars(function) and "__wrapped__" not in vars(function)
+        if id(code) not in self.codes and not has_attributes:
             self._functions[id(code)].append(function)
             return
         if (node := self.nodes.get(id(function))) is None:

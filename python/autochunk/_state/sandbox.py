@@ -8,19 +8,21 @@ reading or writing.
 from __future__ import annotations
 
 import contextlib
+import importlib._bootstrap
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import nn
 
-from autochunk._state.code import on_first_call
+from autochunk._state.code import on_first_call, unobserved
 from autochunk._state.reads import REGISTRIES, Holder, Reads, join
 from autochunk._state.snapshot import MISSING
-from autochunk._state.writes import holds, is_stand_in
+from autochunk._state.writes import holds, is_stand_in, keeping_writes
 
 #: Held while tracing, which patches classes, and while weights move.
 TRACING_LOCK = threading.RLock()
@@ -51,6 +53,8 @@ class Sandbox:
         self._new: dict[int, nn.Module] = {}
         #: What `torch.nn.utils` computes afresh before each call, such as a normalised weight.
         self.scratch: set[tuple[Holder, str]] = set()
+        self._is_importing = False
+        self._find_and_load = importlib._bootstrap._find_and_load  # type: ignore[attr-defined]
         self._initialize = nn.Module.__init__
         self._set_in_module = nn.Module.__setattr__
         self._delete_in_module = nn.Module.__delattr__
@@ -63,7 +67,8 @@ class Sandbox:
             in_this_thread(nn.Module, "__getattribute__", self._get),
             in_this_thread(nn.Module, "__setattr__", self._set),
             in_this_thread(nn.Module, "__delattr__", self._delete),
-            on_first_call(self._reads.enter),
+            in_this_thread(importlib._bootstrap, "_find_and_load", self._import),
+            on_first_call(self._enter),
         ):
             yield
 
@@ -78,6 +83,29 @@ class Sandbox:
                     del fields[name]
                     fields.update({name: before[name]} if name in before else {})
         return paths
+
+    def _enter(self, frame: FrameType) -> bool:
+        if not self._is_importing:
+            self._reads.enter(frame)
+        return not self._is_importing
+
+    def _import(self, name: str, *args: Any) -> Any:
+        """An import is no part of the call: its tensors are real, and its changes stay."""
+        if name in sys.modules or self._is_importing:
+            return self._find_and_load(name, *args)
+        self._is_importing = True
+        try:
+            with (
+                unobserved(),
+                torch._C.DisableTorchFunction(),
+                torch.utils._python_dispatch._disable_current_modes(),
+                keeping_writes(self._reads),
+            ):
+                module = self._find_and_load(name, *args)
+            self._reads.observe_python_module(module)
+            return module
+        finally:
+            self._is_importing = False
 
     def _create(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         self._new[id(module)] = module

@@ -13,7 +13,7 @@ import itertools
 import operator
 import pathlib
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -22,14 +22,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards, dict_version
 
 #: The value of a key or attribute that is not there.
 MISSING: Any = object()
 SEQUENCES = (list, deque, set)
 #: What changes without becoming another object, and has no dictionary whose version would tell.
-BY_ELEMENTS = (np.ndarray, ContextVar, threading.local)
+BY_ELEMENTS = (np.ndarray, bytearray, ContextVar, threading.local)
 
 _BY_TEXT = (float, complex, np.generic)  # So that NaN equals itself, and 0.0 is not -0.0.
 _BY_EQUALITY = (
@@ -96,7 +96,7 @@ class Node:
     cls: type[Any]
     #: How the model would spell it, as in "layers.0.weight".
     path: str
-    items: dict[Hashable, Any] = field(default_factory=dict)
+    items: dict[Any, Any] = field(default_factory=dict)
     #: All of a container's keys, unless only `items` matter.
     keys: tuple[Any, ...] | None = None
     attributes: dict[str, Any] = field(default_factory=dict)
@@ -134,6 +134,10 @@ def elements_of(value: Any) -> object:
         return (value.get(MISSING),)
     if isinstance(value, threading.local):
         return tuple(vars(value).items())
+    if isinstance(value, torch.jit.ScriptModule):
+        return value.training, *value.parameters(), *value.buffers()
+    if isinstance(value, bytearray):
+        return bytes(value)
     return value.shape, str(value.dtype), value.tobytes()
 
 
@@ -196,6 +200,8 @@ class Binding:
         self._entries: list[tuple[Node, dict[Hashable, object]]] = []
         self._empty: list[Iterable[Any]] = []
         self._sequences: list[Any] = []
+        self._modules: list[nn.Module] = []
+        self._module_dictionaries: list[object] = []
         self._owners: list[object] = []
         self._names: list[str] = []
         self._attributes: list[object] = []
@@ -208,7 +214,9 @@ class Binding:
         self._lengths = list(map(len, self._sequences))
         self._instances = [x for node, x in self._objects.items() if node.attributes]
         self._classes = list(map(type, self._instances))
-        self._arrays = [node for node in (*self._objects, *self._slots) if node.elements]
+        self._arrays = [
+            node for node in (*self._objects, *self._slots) if node.elements is not None
+        ]
         self._holders = [self._slots[node][0] for node in snapshot.tensors]
         self._keys = [self._slots[node][1] for node in snapshot.tensors]
         self._guards = TensorGuards(
@@ -247,17 +255,25 @@ class Binding:
         elif issubclass(edge.cls, (Tensor, int, float)):
             self._expect(edge.describes(value))
             self._slots[edge] = slot
+            self._visit_attributes(edge, value)
         else:
             self._objects[edge] = value
             is_mutable = not issubclass(edge.cls, (tuple, MethodType, FunctionType))
             self._expect(not is_mutable or self._nodes_by_id.setdefault(id(value), edge) is edge)
             self._visit_items(edge, value)
-            for name, child in edge.attributes.items():
-                attribute = attribute_of(value, name)
-                self._visit(child, attribute, (_Attributes(value), name))
-                self._owners.append(value)
-                self._names.append(name)
-                self._attributes.append(attribute)
+            self._visit_attributes(edge, value)
+
+    def _visit_attributes(self, node: Node, value: Any) -> None:
+        for name, child in node.attributes.items():
+            attribute = attribute_of(value, name)
+            self._visit(child, attribute, (_Attributes(value), name))
+            if name == "__dict__" and issubclass(node.cls, nn.Module):  # Most are, so be quick.
+                self._modules.append(value)
+                self._module_dictionaries.append(attribute)
+                continue
+            self._owners.append(value)
+            self._names.append(name)
+            self._attributes.append(attribute)
 
     def _visit_items(self, node: Node, value: Any) -> None:
         if node.keys is None and not node.items:
@@ -274,7 +290,7 @@ class Binding:
             self._dictionaries.append(value)
             self._versions.append(version)
             self._entries.append((node, self._stamps(node, items)))
-        elif issubclass(node.cls, SEQUENCES):
+        if node.keys and issubclass(node.cls, (*SEQUENCES, OrderedDict)):
             self._sequences.append(value)
 
     @staticmethod
@@ -293,6 +309,7 @@ class Binding:
                 and list(map(len, self._sequences)) == self._lengths
                 and _identical(itertools.chain.from_iterable(self._sequences), self._contents)
                 and list(map(type, self._instances)) == self._classes
+                and _identical(map(vars, self._modules), self._module_dictionaries)
                 and _identical(
                     map(object.__getattribute__, self._owners, self._names), self._attributes
                 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import gc
 import operator
 from collections.abc import Callable, Collection, Iterator
@@ -98,6 +99,18 @@ def undo(write: Write) -> None:
         del holder.live[key]
 
 
+@contextlib.contextmanager
+def keeping_writes(reads: Reads) -> Iterator[None]:
+    """What happens to shared objects meanwhile counts as having happened before the call."""
+    untouched = [x for x in reads.holders if x.is_shared and not any(_writes_to(x))]
+    try:
+        yield
+    finally:
+        for holder in untouched:
+            if any(_writes_to(holder)):
+                reads.observe_again(holder)
+
+
 def is_stand_in(value: object) -> bool:
     return issubclass(type(value), FakeTensor | Number)
 
@@ -143,6 +156,7 @@ def find_writes(reads: Reads, scratch: Collection[tuple[Holder, str]]) -> list[W
 
 
 def _is_import(write: Write) -> bool:
+    """Whether a library has filled in a name of its own on first use."""
     is_new = write.key not in write.holder.items
     return is_new and issubclass(type(write.value), (type, FunctionType, ModuleType))
 

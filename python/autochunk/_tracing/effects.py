@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
-from autochunk._state.numbers import Number, Position
+from autochunk._state.numbers import Number, Position, settled
 from autochunk._state.reads import Holder, Reads
 from autochunk._state.snapshot import Binding, Node, attribute_of
 from autochunk._state.writes import Write, holds, is_stand_in
@@ -68,8 +68,7 @@ class _Leaves(Leaves):
         if structure.kind in ("sequence", "mapping", "object"):
             self._built[id(value)] = len(self.containers) - 1
         if structure.kind == "mapping":
-            keys = (x.settle() if isinstance(x, Number) else x for x in structure.data)
-            return structure._replace(data=tuple(keys))
+            return structure._replace(data=settled(structure.data))
         return structure
 
     def leaf(self, value: object) -> Structure:
@@ -120,7 +119,7 @@ class Effects:
                 arguments.get(x.holder) or x.holder.cls or x.holder.node,
                 x.path,
                 x.action,
-                _plain(x.key),
+                settled(x.key),
             )
             for x in writes
         ]
@@ -183,9 +182,3 @@ class Effects:
         if type(hole) is Position:
             return numbers[hole.step]
         return binding[hole] if type(hole) is Node else hole
-
-
-def _plain(key: object) -> object:
-    if type(key) is tuple:
-        return tuple(map(_plain, key))
-    return key.settle() if isinstance(key, Number) else key

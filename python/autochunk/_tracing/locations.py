@@ -12,6 +12,7 @@ from types import FrameType
 from torch import fx, nn
 
 from autochunk._graph import Location
+from autochunk._state.code import is_model_code
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _GIVEN: ContextVar[Location | None] = ContextVar("location", default=None)
@@ -39,7 +40,8 @@ def locate(
         if package == "autochunk":
             continue
         # The line that calls a layer says more than the one inside torch.nn.
-        layer = layer or (code.co_filename, line)
+        if layer is None and is_model_code(frame.f_globals.get("__name__")):
+            layer = code.co_filename, line
         if source is None and package != "torch":
             source = code.co_filename, line
         if module is None and code.co_varnames[:1] == ("self",):

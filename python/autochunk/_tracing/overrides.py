@@ -129,6 +129,8 @@ _COMPOSITES: dict[OpOverload, Callable[..., Any]] = {
     },
 }
 _BELOW_AUTOGRAD = _COMPOSITES | {
+    aten._is_all_true.default: torch.all,
+    aten._is_any_true.default: torch.any,
     aten.native_batch_norm.default: _native_batch_norm,
     aten._native_batch_norm_legit.default: _with_running_statistics,
 }

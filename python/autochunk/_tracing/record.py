@@ -57,8 +57,8 @@ class Recorder(TorchDispatchMode):
         self.inference = inference or Inference(new_mode())
         self.graph = fx.Graph()
         self.location = Location("")
-        #: Gives the stand-in for a real tensor that reaches an operator.
-        self.stand_in: Callable[[Tensor], Tensor] = self._literal
+        #: Gives the stand-in for a real tensor that reaches an operator; else it is a literal.
+        self.stand_in: Callable[[Tensor], Tensor] | None = None
         #: The storages that have been written to.
         self.written: set[Hashable] = set()
         #: Whether an operator has run outside `call`.
@@ -206,7 +206,8 @@ class Recorder(TorchDispatchMode):
         )
 
     def _stand_in_if_real(self, x: Any) -> Any:
-        return self.stand_in(x) if isinstance(x, Tensor) and not isinstance(x, FakeTensor) else x
+        is_real = isinstance(x, Tensor) and not isinstance(x, FakeTensor)
+        return (self.stand_in or self._literal)(x) if is_real else x
 
     def node_if_tensor(self, x: Any) -> Any:
         return self.node_of(x) if isinstance(x, Tensor) else x

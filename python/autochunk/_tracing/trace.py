@@ -56,6 +56,8 @@ class Request(NamedTuple):
     inputs: tuple[TensorType, ...]
     #: For each input, the first that is the same object.
     twins: tuple[int, ...]
+    #: The names of the attributes that Python has given to inputs.
+    extras: tuple[str, ...]
     modes: Modes
     default_dtype: torch.dtype
     default_device: torch.device | None
@@ -67,6 +69,7 @@ class Request(NamedTuple):
         inputs = tuple([TensorType.of(x, with_gradients=has_gradients) for x in call.tensors])
         first: dict[int, int] = {}
         twins = tuple([first.setdefault(id(x), i) for i, x in enumerate(call.tensors)])
+        extras = tuple([name for x in call.tensors for name in vars(x)])
         device = torch.get_default_device() if torch._C._len_torch_function_stack() else None
         modes = Modes(has_gradients, autocast)
         return Request(
@@ -75,6 +78,7 @@ class Request(NamedTuple):
             call.structure,
             inputs,
             twins,
+            extras,
             modes,
             torch.get_default_dtype(),
             device,
@@ -241,6 +245,8 @@ class _Run:
 
     def _check_assumptions(self, writes: Sequence[Write]) -> None:
         reads, attempt = self.reads, self._attempt
+        if lost := sorted(x for x in reads.names.intersection(self._request.extras) if x[0] != "_"):
+            raise AutoChunkError(f"the model reads {lost[0]} from an input tensor; pass it apart")
         changed = {*(write.holder.node for write in writes), *reads.snapshot.numbers}
         if any(
             not changed.isdisjoint(node.walk())
@@ -298,6 +304,10 @@ class _Run:
             if "leaf Variable that requires grad" in str(error):
                 raise AutoChunkError(
                     f"{where.module} changes in place an input or a weight that requires a gradient"
+                ) from error
+            if isinstance(error, RecursionError):
+                raise AutoChunkError(
+                    f"{where.module}, or its state, is nested too deeply"
                 ) from error
             is_pytorchs = any(frame.f_code is Recorder.call.__code__ for frame, _ in stack)
             if not is_pytorchs or isinstance(

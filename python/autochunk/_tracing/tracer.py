@@ -99,7 +99,6 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.script = Script(reads.tape, may_draw=training)
         self.playback = Playback(self.script, reads.tape.values)
-        self.playback.recorder.stand_in = self.stand_in
         #: The node of each weight, by its key.
         self.weights: dict[str, Node] = {}
         self._reads = reads
@@ -110,7 +109,7 @@ class Tracer(TorchFunctionMode):
         self._registers: dict[int, int] = {}
         self._stand_ins: dict[int, Tensor] = {}
         self._reals: dict[int, Tensor] = {}
-        self._entry: FrameType | None = None
+        self._entry = 0
         members = (
             (owner.named_modules(), owner.named_parameters(), owner.named_buffers())
             if owner
@@ -126,7 +125,7 @@ class Tracer(TorchFunctionMode):
     @contextlib.contextmanager
     def entered(self, entry: FrameType) -> Iterator[None]:
         """`entry` is the frame that calls the model."""
-        self._entry = entry
+        self._entry = id(entry)
         function = torch.autograd.function._SingleLevelFunction
         with contextlib.ExitStack() as stack:
             for flag in ("_is_compiling_flag", "_is_exporting_flag"):
@@ -139,8 +138,12 @@ class Tracer(TorchFunctionMode):
                 in_this_thread(checkpoint, generator, lambda *_, **__: iter([None]))
             )
             stack.enter_context(mock.patch.object(_active, "is_set", True, create=True))
+            # With those flags, this makes `torch.compile` step aside.
+            stack.enter_context(torch._guards.tracing(torch._guards.TracingContext(None)))
             stack.enter_context(self.playback.recorder.entered())
             stack.enter_context(self)
+            stack.callback(setattr, self.playback.recorder, "stand_in", None)
+            self.playback.recorder.stand_in = self.stand_in
             yield
 
     def _apply(self, cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -189,7 +192,7 @@ class Tracer(TorchFunctionMode):
         self.script.written = {i for i, x in tensors if written and storage_of(x) in written}
 
     def locate(self, stack: Iterator[tuple[FrameType, int]]) -> Location:
-        inner = itertools.takewhile(lambda entry: entry[0] is not self._entry, stack)
+        inner = itertools.takewhile(lambda entry: id(entry[0]) != self._entry, stack)
         return locate(inner, self._path_of, self._title)
 
     def _path_of(self, module: nn.Module) -> str | None:
