@@ -68,7 +68,7 @@ class Session:
         """Leaves the device to the next process."""
         for compiled in self._compiled.values():
             assert isinstance(compiled, Proxy)
-            compiled._autochunk.programs.spare.release()
+            compiled._autochunk.programs.builder.spare.release()
         if self._device == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()

@@ -105,7 +105,7 @@ class _Segment(nn.Module):
         model = _WithWeights(
             self._model.graph, ["input" if role == "weight" else role for role in roles]
         )
-        split = _split(model, Call((), (tensors, sizes), {}), self._programs.budget)
+        split = _split(model, Call((), (tensors, sizes), {}), self._programs.builder.budget)
         if not self._splits:
             warnings.warn(
                 f"these operators run in PyTorch, as AutoChunk lacks them:\n{listing}"

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import collections
-import itertools
-from collections.abc import Hashable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,31 +21,6 @@ from autochunk._tracing.script import Alias, Recording
 from autochunk._tracing.trace import Trace
 from autochunk._variant import Variant
 from autochunk.report import Report
-
-
-class Drift:
-    """Finds the constants that differ between graphs that are otherwise the same.
-
-    They come from numbers that vary where a trace cannot follow, as through `math.sqrt`.
-    """
-
-    _GRAPHS = 64
-
-    def __init__(self) -> None:
-        #: For each graph, the text of each constant so far, or None if it has had several.
-        self._texts: dict[Hashable, list[str | None]] = {}
-
-    def find(self, capture: Capture) -> list[Value]:
-        constants = [x for x in capture.ops if x.number is not None and not x.shape]
-        constants = [x for x in constants if x.dtype.is_floating_point]
-        blank = set(constants)
-        key = hash(tuple([(x in blank or x.assembly, x.shape, x.dtype) for x in capture.ops]))
-        texts = [x.assembly for x in constants]
-        before = self._texts.pop(key, texts)
-        self._texts[key] = [a if a == b else None for a, b in zip(before, texts, strict=True)]
-        if len(self._texts) > self._GRAPHS:
-            del self._texts[next(iter(self._texts))]
-        return list(itertools.compress(constants, (x is None for x in self._texts[key])))
 
 
 class Built:
@@ -97,6 +72,7 @@ class Instance:
         self._baked = recording.baked | {capture.scalars[x] for x in plain}
         self._traced = recording.numbers
         self._latest: Numbers | None = None
+        self._binding: Callable[[], Binding | None] = lambda: None
         self._kept = recording.kept
         self._returned = len(trace.script.returned)
         examples = (node.meta["val"] for node in recording.outputs)
@@ -132,6 +108,9 @@ class Instance:
     def run(self, call: Call, binding: Binding, numbers: Numbers) -> Any:
         effects, held = self.trace.effects, self.held(binding, numbers)
         effects.check_targets(call.containers, binding)
+        if self.variant and self._binding() is not binding:  # One binding, one set of strides.
+            self.variant.weights.forget()
+            self._binding = weakref.ref(binding)
         outputs = list(self.variant.run(call.tensors, held)) if self.variant else []
         for i, device in self._elsewhere.items():
             outputs[i] = outputs[i].to(device)

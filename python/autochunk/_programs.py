@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import threading
-import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch._guards import active_fake_mode
 
-from autochunk import _graph as g
-from autochunk._compiler import Job, build, write_page
-from autochunk._frontend.capture import Capture
-from autochunk._instance import Built, Drift, Instance, Numbers
+from autochunk._builder import Builder, Recorded
+from autochunk._compiler import write_page
+from autochunk._instance import Built, Instance, Numbers
 from autochunk._options import Budget, Target
 from autochunk._progress import Progress
 from autochunk._saving import SavedProgram, Signature, save_programs
@@ -24,12 +21,10 @@ from autochunk._state.numbers import Changes
 from autochunk._state.sandbox import TRACING_LOCK
 from autochunk._state.snapshot import Binding
 from autochunk._structure import Call
-from autochunk._tracing.script import Recording
-from autochunk._tracing.trace import Request, Subject, Trace, trace
+from autochunk._tracing.trace import OffloadingError, Request, Subject, Trace, trace
 from autochunk._tracing.tracer import check_is_plain
-from autochunk._training import SpareArena, TrainingVariant
 from autochunk._variant import Variant, device_of
-from autochunk._weights import BorrowedWeights, check_device
+from autochunk._weights import check_device
 from autochunk.errors import AutoChunkError, MemoryLimitError, internal_errors
 from autochunk.report import Report
 
@@ -80,24 +75,20 @@ class Programs:
 
     def __init__(self, subject: Subject, budget: Budget, *, may_restride: bool = True) -> None:
         self.subject = subject
-        self.budget = budget
-        self.spare = SpareArena()
-        self._may_restride = may_restride
+        self.builder = Builder(subject, budget, may_restride=may_restride)
         self._latest: Built | None = None
         #: The lists have the most recently used first, and are replaced and never changed.
         self._instances: dict[_Key, list[Instance]] = {}
         self._traces: list[tuple[Hashable, Trace]] = []
         self._bindings: dict[Trace, Binding] = {}
-        self._built: weakref.WeakValueDictionary[Job, Built] = weakref.WeakValueDictionary()
         self._examples: dict[Hashable, tuple[_Key, Sequence[object]]] = {}
         self._changes = Changes()
-        self._drift = Drift()
         self._clock = itertools.count()
         self._lock = threading.Lock()
 
     def __getstate__(self) -> tuple[Subject, Budget, bool]:
         """A copy finds its programs in the disk cache."""
-        return self.subject, self.budget, self._may_restride
+        return self.subject, self.builder.budget, self.builder.may_restride
 
     def __setstate__(self, state: tuple[Subject, Budget, bool]) -> None:
         Programs.__init__(self, *state[:2], may_restride=state[2])
@@ -127,10 +118,10 @@ class Programs:
         values = entry.function, *call.holes
         if (match := self._match(key, values)) is None:
             self._check_inputs(entry, call)
-            self.spare.release()
+            self.builder.spare.release()
             match = self._add(key, values)
         elif not request.modes.has_gradients:
-            self.spare.release()
+            self.builder.spare.release()
         match.instance.last_use = next(self._clock)
         self._latest = match.instance.built or self._latest
         return match
@@ -172,21 +163,21 @@ class Programs:
         """Threads that meet one new shape at once each come here, but the cache builds it once."""
         with Progress(self.subject.title) as progress:
             progress.stage("tracing")
-            trace, recording, binding = self._record(key, values)
+            recorded = self._record(key, values)
             with internal_errors():
-                instance = self._instantiate(key, trace, recording, binding, values, progress)
-        numbers = instance.numbers_for(binding.numbers(values))
+                instance = self.builder.instantiate(recorded, key.target, progress)
+        numbers = instance.numbers_for(tuple(recorded.numbers))
         assert numbers
         instance.last_use = next(self._clock)
         with self._lock:
-            if not trace.is_unrepeatable:
+            if not instance.trace.is_unrepeatable:
                 self._put_first(key, instance)
             self._drop_oldest()
             constants = (x if type(x) in (int, float) else id(x) for x in values[1:])
             self._examples[key, repr(list(constants))] = key, values
             if len(self._examples) > _REMEMBERED:
                 del self._examples[next(iter(self._examples))]
-        return Match(instance, binding, numbers)
+        return Match(instance, recorded.binding, numbers)
 
     def _drop_oldest(self) -> None:
         pairs = [(key, x) for key, instances in self._instances.items() for x in instances]
@@ -198,112 +189,39 @@ class Programs:
         traces = {*(x.trace for _, x in pairs), *(trace for _, trace in self._traces)}
         self._bindings = {trace: x for trace, x in list(self._bindings.items()) if trace in traces}
 
-    def _record(self, key: _Key, values: Sequence[object]) -> tuple[Trace, Recording, Binding]:
+    def _record(self, key: _Key, values: Sequence[object]) -> Recorded:
         form = key.method, key.request.without_sizes()
         with TRACING_LOCK:
-            known = (x for other, x in self._traces if other == form and x.is_replayable)
-            bound = ((x, binding) for x in known if (binding := self._bind(x, values)))
-            for found, binding in itertools.islice(bound, _REPLAYED):
-                with internal_errors():
-                    recording = found.replay(key.request, binding, binding.numbers(values))
-                if recording:
-                    break
-            else:
-                with self._devices_first(key.request):
-                    found, recording, binding = trace(
-                        self.subject, key.request, values, self._changes
-                    )
-                self._bindings[found] = binding
-            if not found.is_unrepeatable:
-                others = (x for x in self._traces if x[1] is not found)
-                self._traces = [(form, found), *others][:_LOADED]
-        return found, recording, binding
+            recorded = self._replay(form, key.request, values) or self._trace(key.request, values)
+            if not recorded.trace.is_unrepeatable:
+                others = (x for x in self._traces if x[1] is not recorded.trace)
+                self._traces = [(form, recorded.trace), *others][:_LOADED]
+        return recorded
 
-    @contextlib.contextmanager
-    def _devices_first(self, request: Request) -> Iterator[None]:
-        """A weight on another device says more than the failed trace does."""
+    def _replay(
+        self, form: Hashable, request: Request, values: Sequence[object]
+    ) -> Recorded | None:
+        known = (x for other, x in self._traces if other == form and x.is_replayable)
+        bound = ((x, binding) for x in known if (binding := self._bind(x, values)))
+        for earlier, binding in itertools.islice(bound, _REPLAYED):
+            numbers = binding.numbers(values)
+            with internal_errors():
+                if recording := earlier.replay(request, binding, numbers):
+                    return Recorded(request, earlier, recording, binding, numbers)
+        return None
+
+    def _trace(self, request: Request, values: Sequence[object]) -> Recorded:
+        owner, device = self.subject.owner, device_of(request.inputs)
         try:
-            yield
+            new, recording, binding = trace(self.subject, request, values, self._changes)
         except RuntimeError as error:
-            owner, device = self.subject.owner, device_of(request.inputs)
-            if (
-                owner is not None
-                and device
-                and "device" in str(error).lower()
-                and "offload" not in str(error)
-            ):
+            # A weight on another device says more than the failed trace does.
+            if owner is not None and device and not isinstance(error, OffloadingError):
                 for name, parameter in owner.named_parameters():
                     check_device(name, parameter, device)
             raise
-
-    def _instantiate(
-        self,
-        key: _Key,
-        trace: Trace,
-        recording: Recording,
-        binding: Binding,
-        values: Sequence[object],
-        progress: Progress,
-    ) -> Instance:
-        request = key.request
-        with TRACING_LOCK:
-            capture = Capture(self.subject, request, trace, recording)
-            drifting = self._drift.find(capture)
-        weights = dict(zip(trace.keys, binding.tensors(), strict=True))
-        others = [
-            *(weights[x] for x in capture.weights),
-            *(x.meta["val"] for x in recording.outputs),
-        ]
-        on_gpu = (x.device for x in others if x.is_cuda)
-        device = device_of(request.inputs) or next(on_gpu, torch.device("cpu"))
-        for name in capture.weights:
-            check_device(name, weights[name], device)
-        if not capture.outputs:
-            return Instance(trace, recording, capture, {}, device)
-
-        may_restride = self._may_restride
-        if may_restride and device.type == "cuda" and capture.filters:
-            may_restride = recording.aliased.isdisjoint(capture.filters) and (
-                trace.survives_channels_last(
-                    capture.filters, request, binding, binding.numbers(values)
-                )
-            )
-        trained = capture.differentiation.sources if capture.differentiation else ()
-        # Room for new gradients, for those accumulated so far, and for the two moments of Adam.
-        reserve = 4 * sum(weights[x].nbytes for x in trained if isinstance(x, str))
-        target = Target(device) if device.type == "cpu" else key.target._replace(device=device)
-        job = Job("", target, self.budget._replace(reserve=reserve), not may_restride)
-
-        varying = dict.fromkeys([*capture.scalars, *drifting])
-        hoisted = {f"number {i}": x for i, x in enumerate(x for x in capture.ops if x in varying)}
-        substitutes = {x: g.weight(name, (), x.dtype) for name, x in hoisted.items()}
-        try:
-            built = self._build(job._replace(text=capture.text(None, substitutes)), progress)
-        except MemoryLimitError:
-            if not hoisted:
-                raise
-            # A constant can let the compiler recognise a pattern, such as attention.
-            hoisted, built = {}, self._build(job._replace(text=capture.text()), progress)
-
-        instance = Instance(trace, recording, capture, hoisted, device)
-        borrowed = BorrowedWeights(
-            built.program, instance.keys, self.subject.owner, recording.aliased
-        )
-        parts = built.program, borrowed, capture.updates
-        instance.built = built
-        instance.variant = (
-            TrainingVariant(
-                *parts, capture.differentiation, self.spare, merges_twins=trace.merges_twins
-            )
-            if capture.differentiation
-            else Variant(*parts, merges_twins=trace.merges_twins)
-        )
-        return instance
-
-    def _build(self, job: Job, progress: Progress) -> Built:
-        if (built := self._built.get(job)) is None:
-            built = self._built.setdefault(job, Built(job, *build(job, progress)))
-        return built
+        self._bindings[new] = binding
+        return Recorded(request, new, recording, binding, binding.numbers(values))
 
     def save(self, path: Path) -> None:
         """Writes a program for each form of call so far, for the model as it now is."""

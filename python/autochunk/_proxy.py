@@ -21,7 +21,7 @@ from autochunk._programs import Entry, Programs, is_traced_now
 from autochunk._state.code import traced_by
 from autochunk._state.snapshot import Wrapper
 from autochunk._structure import Call
-from autochunk.errors import AutoChunkError, MemoryLimitError
+from autochunk.errors import AutoChunkError, MemoryLimitError, UnsupportedOpError
 from autochunk.report import Report
 
 #: The proxy's own attributes. Any other is read from the original, and set on it.
@@ -30,7 +30,7 @@ _OWN = {
     *("__reduce_ex__", "__copy__", "__deepcopy__"),
 }
 #: The methods that manage a model, even where they are given tensors.
-_MANAGEMENT = re.compile(r"(^|_)(save|load|set|register|add|init|tie|push)(_|$)|state_dict|^__")
+_MANAGEMENT = re.compile(r"(^|_)(save|load|set|register|push)(_|$)|state_dict|^__")
 _HOOK_REGISTRATION = re.compile(r"register_(full_)?(forward|backward)(_pre)?_hook")
 
 
@@ -47,7 +47,7 @@ class _Method(CompiledFunction):
     """A method other than `forward`, which may or may not compute."""
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        entry, limit = self._entry, self._programs.budget.limit
+        entry, limit = self._entry, self._programs.builder.budget.limit
         call = Call(entry.parameters, args, kwargs)
         if not call.tensors:
             try:
@@ -62,8 +62,10 @@ class _Method(CompiledFunction):
         except AutoChunkError as error:
             name = f"{self._programs.subject.title}.{entry.method}"
             if limit not in (None, "auto"):
-                error.add_note(f"So {name} cannot be held to the memory limit.")
-                raise
+                preface = f"{name} cannot be held to the memory limit: "
+                if isinstance(error, UnsupportedOpError):
+                    raise UnsupportedOpError(error.ops, preface) from error
+                raise AutoChunkError(f"{preface}{error}") from error
             if limit:
                 warnings.warn(
                     f"{name} runs in PyTorch, with no memory limit: {error}", stacklevel=3
@@ -146,6 +148,7 @@ class Proxy(CompiledModule, Wrapper):
             result = call(*args, **kwargs)
             return self if result is model else result
 
+        vars(method)["_compiled"] = call
         return MethodType(method, self)
 
     def __getattr__(self, name: str) -> Any:
@@ -153,6 +156,9 @@ class Proxy(CompiledModule, Wrapper):
         return Proxy.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        compiled = self._autochunk.methods.get(name)
+        if compiled and (value is compiled or getattr(value, "_compiled", None) is compiled):
+            value = compiled.__wrapped__  # Libraries take a method off, and later put it back.
         setattr(self.__wrapped__, name, value)
 
     def __delattr__(self, name: str) -> None:

@@ -117,7 +117,8 @@ class TensorSpec(NamedTuple):
     def is_laid_out(self, tensor: Tensor) -> bool:
         """Whether a program can read `tensor` where it lies."""
         in_order = tensor.permute(self.order) if self.order else tensor
-        return in_order.is_contiguous() and tensor.data_ptr() % _INPUT_ALIGNMENT == 0
+        is_aligned = tensor.data_ptr() % _INPUT_ALIGNMENT == 0
+        return in_order.is_contiguous() and is_aligned and not tensor.is_neg()
 
     def copy_of(self, tensor: Tensor, device: torch.device) -> Tensor:
         order = self.order or tuple(range(len(self.shape)))

@@ -166,6 +166,8 @@ def fields_of(value: object) -> Mapping[str, object] | None:
 
 
 def _class_name(cls: type[Any]) -> str:
+    if not isinstance(cls, type):
+        raise AutoChunkError("cannot save a result that has a deque or a defaultdict")
     if "<locals>" in cls.__qualname__:
         raise AutoChunkError(f"cannot save {cls.__qualname__}: define the class at module level")
     return f"{cls.__module__}:{cls.__qualname__}"

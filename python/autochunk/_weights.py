@@ -6,6 +6,7 @@ notice. The rest is checked on every call, in loops that stay out of Python.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -44,19 +45,24 @@ class BorrowedWeights:
         self._loan: _Loan | None = None
 
     def lend(self, held: Sequence[Tensor]) -> tuple[Pointers, list[Tensor]]:
-        """The weights' addresses, and the tensors to keep until the call is on its stream."""
+        """The weights' addresses, and the tensors to keep until the call is on its stream.
+
+        If their strides may have changed since the last call, `forget` must come first.
+        """
         loan, tensors = self._loan, list(map(held.__getitem__, self._order))
-        if loan is None or not loan.guards.check(*tensors):
+        if loan is None:
             loan = self.arrange(held)
         elif (addresses := list(map(Tensor.data_ptr, tensors))) != loan.addresses:
-            is_alike = all(
-                (a - b) % 16 == 0 for a, b in zip(addresses, loan.addresses, strict=True)
-            )
+            shifts = map(operator.sub, addresses, loan.addresses)
+            is_alike = loan.guards.check(*tensors) and not any(shift % 16 for shift in shifts)
             moved = loan._replace(addresses=addresses, pointers=pointers_to(tensors))
             loan = self._loan = moved if is_alike else self.arrange(held)
         for i in loan.copied:
             tensors[i] = self._program.weights[i].copy_of(tensors[i], self._program.device)
         return pointers_to(tensors) if loan.copied else loan.pointers, tensors
+
+    def forget(self) -> None:
+        self._loan = None
 
     def arrange(self, held: Sequence[Tensor]) -> _Loan:
         """Gives each weight the strides that the program expects, in place of its old ones."""

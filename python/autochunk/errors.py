@@ -69,13 +69,13 @@ class UnsupportedOp:
 class UnsupportedOpError(AutoChunkError):
     """The model uses operators that AutoChunk lacks. `ops` lists every one."""
 
-    def __init__(self, ops: Sequence[UnsupportedOp]) -> None:
+    def __init__(self, ops: Sequence[UnsupportedOp], preface: str = "") -> None:
         self.ops = tuple(ops)
-        super().__init__(self.ops)
+        super().__init__(self.ops, preface)
 
     def __str__(self) -> str:
         listing = "".join(f"  {op}\n" for op in self.ops)
         return (
-            f"the model uses operators that AutoChunk does not support:\n{listing}"
+            f"{self.args[1]}the model uses operators that AutoChunk does not support:\n{listing}"
             'torch.compile(model, backend="autochunk") runs those in PyTorch.'
         )

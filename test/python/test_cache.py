@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import autochunk
-from autochunk import _compiler, _programs, _progress
+from autochunk import _builder, _compiler, _progress
 from support import Function, assert_matches, mlp
 
 
@@ -30,7 +30,7 @@ def test_a_new_shape_or_constant_compiles_once(device, cache, compilations, monk
     assert len(compilations) == 3
     assert fast.report.output_bytes >= large.nbytes
 
-    monkeypatch.delattr(_programs, "Capture")
+    monkeypatch.delattr(_builder, "Capture")
     for args in calls:
         assert_matches(fast(*args), model(*args))
 

@@ -95,7 +95,14 @@ def test_inputs_of_any_layout(compiled_mlp, compilations):
     model, x, fast = compiled_mlp
     misaligned = torch.randn(x.numel() + 1, device=x.device)[1:].view_as(x)
     with_gaps = torch.randn(256, 16, device=x.device)[:, ::2]
-    for y in (x.T.contiguous().T, misaligned, with_gaps, x[:1].expand_as(x)):
+    for y in (
+        x.T.contiguous().T,
+        misaligned,
+        with_gaps,
+        x[:1].expand_as(x),
+        (x * 1j).conj().imag,
+        x._neg_view(),
+    ):
         assert_matches(fast(y), model(y))
     assert compilations == []
 

@@ -57,6 +57,8 @@ def test_is_an_object_of_the_originals_class():
 def test_every_method_that_computes_keeps_the_limit(tmp_path):
     model, z, limit = Codec(), torch.randn(256, 8), 100_000
     fast = autochunk.compile(model, max_memory=limit)
+    fast.decode = fast.decode
+    assert model.decode.__func__ is Codec.decode
     assert fast.set_bias(torch.ones(8)) is fast
     assert_matches((fast.decode(z), fast.sample(256)), (model.decode(z), model.sample(256)))
     for call in (lambda: fast.decode(z), lambda: fast.sample(256)):

@@ -119,8 +119,11 @@ def test_follows_state_in_unusual_places(monkeypatch):
         scripted = torch.jit.trace(nn.Linear(1, 1), torch.ones(1))
     model = Function(
         forward,
-        view=types.MappingProxyType(hidden), weak=weakref.ref(referent),
-        options=Options, weight=weight, scripted=scripted,
+        view=types.MappingProxyType(hidden),
+        weak=weakref.ref(referent),
+        options=Options,
+        weight=weight,
+        scripted=scripted,
     )
     fast, x = autochunk.compile(model), torch.ones(1)
     for change in (
@@ -245,8 +248,10 @@ def _swaps_data(self, x):
 def _shares_a_list(self, x):
     if self.first is None:
         self.first = self.second = [x]
+        self.latest = collections.defaultdict(lambda: collections.deque(maxlen=2))
     self.first[0] = self.first[0] + 1
-    return self.second[0] * 2
+    self.latest["x"].append(x)
+    return self.second[0] * sum(self.latest["x"])
 
 
 def _stateful_models():

@@ -95,7 +95,7 @@ def test_only_the_latest_programs_stay_loaded(monkeypatch, compilations, tmp_pat
     inputs = [torch.randn(size) for size in (1, 2, 3)]
     for x in inputs * 2:
         assert_matches(fast(x), x.exp() - 7)
-    assert (len(fast._programs._built), len(compilations)) == (2, 3)
+    assert (len(fast._programs.builder.loaded), len(compilations)) == (2, 3)
     fast.save(tmp_path / "model")
     assert_matches(list(map(autochunk.load(tmp_path / "model"), inputs)), list(map(fast, inputs)))
 

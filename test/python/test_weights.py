@@ -23,6 +23,10 @@ def _swap_data(model):
     model[3].weight.data = model[3].weight.data.transpose(2, 3)
 
 
+def _transpose_in_place(model):
+    model[3].weight.transpose_(2, 3)
+
+
 def _load(assign):
     def change(model):
         state = {key: value * 2 + 1 for key, value in model.state_dict().items()}
@@ -49,6 +53,7 @@ def _drop_bias(model):
         (_in_place, False),
         (_reassign, False),
         (_swap_data, False),
+        (_transpose_in_place, False),
         (_load(assign=False), False),
         (_load(assign=True), False),
         (_replace_module, True),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -38,6 +40,16 @@ def argument_holders(containers: Sequence[Any], names: Sequence[str]) -> dict[Ho
     return holders
 
 
+def _maker(container: Any) -> Any:
+    if type(container) is collections.defaultdict:
+        return functools.partial(collections.defaultdict, container.default_factory)
+    return (
+        set
+        if type(container) is set
+        else functools.partial(collections.deque, maxlen=container.maxlen)
+    )
+
+
 class _Leaves(Leaves):
     """Takes out as holes the objects that exist before the call, and numbers that are open."""
 
@@ -64,12 +76,19 @@ class _Leaves(Leaves):
                 return Structure("again", cls, self._built[id(value)])
             if node:
                 return self.hole(node)
-        structure = super().flatten(value)
+        structure = super().flatten(list(value) if cls in (set, collections.deque) else value)
+        if cls in (set, collections.deque, collections.defaultdict):
+            structure = structure._replace(cls=_maker(value))
         if structure.kind in ("sequence", "mapping", "object"):
             self._built[id(value)] = len(self.containers) - 1
         if structure.kind == "mapping":
             return structure._replace(data=settled(structure.data))
         return structure
+
+    def _is_temporary(self, value: object) -> bool:
+        node = self._reads.nodes.get(id(value))
+        is_copy = node is not None and self._reads.originals[node] is not value
+        return is_copy or is_stand_in(value)
 
     def leaf(self, value: object) -> Structure:
         if isinstance(value, Number):
@@ -80,7 +99,7 @@ class _Leaves(Leaves):
         does = f"keeps in {self.path}" if self.path else "returns"
         if isinstance(value, UNKNOWN_NUMBERS):
             raise AutoChunkError(f"the model {does} a Python number that depends on a tensor")
-        if issubclass(type(value), nn.Module) or holds(value, is_stand_in):
+        if issubclass(type(value), nn.Module) or holds(value, self._is_temporary):
             raise AutoChunkError(
                 f"the model {does} a {type(value).__name__} that it has made, "
                 "and that a compiled model cannot make again"

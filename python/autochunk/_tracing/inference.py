@@ -21,7 +21,7 @@ _META = torch.device("meta")
 #: Whether these give a view, and on which device or with which strides, is up to their arguments.
 _CONVERSIONS = ("to", "type_as", "pin_memory", "clone", "_to_copy")
 #: The result's type, for each element-wise operator and kind of arguments so far.
-_ELEMENTWISE_TYPES: dict[Hashable, torch.dtype] = {}
+_ELEMENTWISE_TYPES: dict[Any, torch.dtype] = {}
 
 
 def leaves_of(values: Iterable[Any]) -> list[Any]:

@@ -128,7 +128,8 @@ _COMPOSITES: dict[OpOverload, Callable[..., Any]] = {
         for k, x in _CELLS.items()
     },
 }
-_BELOW_AUTOGRAD = _COMPOSITES | {
+_BELOW_AUTOGRAD: dict[OpOverload, Callable[..., Any]] = {
+    **_COMPOSITES,
     aten._is_all_true.default: torch.all,
     aten._is_any_true.default: torch.any,
     aten.native_batch_norm.default: _native_batch_norm,

@@ -37,6 +37,10 @@ _DATA_DEPENDENT = (
 )
 
 
+class OffloadingError(AutoChunkError):
+    """Another library's hooks move the model's weights as it runs."""
+
+
 class Subject(NamedTuple):
     """What is being compiled."""
 
@@ -292,7 +296,7 @@ class _Run:
             where = self.tracer.locate(reversed(stack))
             files = (code.co_filename for code in self.reads.codes.values())
             if any(x.endswith(("accelerate/hooks.py", "group_offloading.py")) for x in files):
-                raise AutoChunkError(
+                raise OffloadingError(
                     "the model has offloading hooks of accelerate or diffusers, which move its "
                     f"weights as it runs; remove them. Tracing stopped in {where.module}: {error}"
                 ) from error

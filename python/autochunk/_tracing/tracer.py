@@ -286,6 +286,6 @@ def check_is_plain(name: str, x: Tensor) -> None:
     if cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise AutoChunkError(f"{name} is unsupported: it is a {cls.__name__}")
     with torch._C.DisableTorchFunction():
-        if x.layout != torch.strided or x.is_nested:
-            kind = "nested" if x.is_nested else x.layout
+        if x.layout != torch.strided or x.is_nested or x.is_quantized:
+            kind = "nested" if x.is_nested else "quantized" if x.is_quantized else x.layout
             raise AutoChunkError(f"{name} is unsupported: it is {kind}")

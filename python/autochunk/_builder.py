@@ -1,0 +1,138 @@
+"""Compiles a recording, and makes an instance of it."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from autochunk import _graph as g
+from autochunk._compiler import Job, build
+from autochunk._frontend.capture import Capture
+from autochunk._graph import Value
+from autochunk._instance import Built, Instance
+from autochunk._options import Budget, Target
+from autochunk._progress import Progress
+from autochunk._state.sandbox import TRACING_LOCK
+from autochunk._state.snapshot import Binding
+from autochunk._tracing.script import Recording
+from autochunk._tracing.trace import Request, Subject, Trace
+from autochunk._training import SpareArena, TrainingVariant
+from autochunk._variant import Variant, device_of
+from autochunk._weights import BorrowedWeights, check_device
+from autochunk.errors import MemoryLimitError
+
+
+class Recorded(NamedTuple):
+    """A call, and the operators that it runs."""
+
+    request: Request
+    trace: Trace
+    recording: Recording
+    binding: Binding
+    #: The present values of the numbers that vary.
+    numbers: Sequence[float]
+
+
+class _Drift:
+    """Finds the constants that differ between graphs that are otherwise the same.
+
+    They come from numbers that vary where a trace cannot follow, as through `math.sqrt`.
+    """
+
+    _GRAPHS = 64
+
+    def __init__(self) -> None:
+        #: For each graph, the text of each constant so far, or None if it has had several.
+        self._texts: dict[Hashable, list[str | None]] = {}
+
+    def find(self, capture: Capture) -> list[Value]:
+        constants = [x for x in capture.ops if x.number is not None and not x.shape]
+        constants = [x for x in constants if x.dtype.is_floating_point]
+        blank = set(constants)
+        key = hash(tuple([(x in blank or x.assembly, x.shape, x.dtype) for x in capture.ops]))
+        texts = [x.assembly for x in constants]
+        before = self._texts.pop(key, texts)
+        self._texts[key] = [a if a == b else None for a, b in zip(before, texts, strict=True)]
+        if len(self._texts) > self._GRAPHS:
+            del self._texts[next(iter(self._texts))]
+        return list(itertools.compress(constants, (x is None for x in self._texts[key])))
+
+
+class Builder:
+    def __init__(self, subject: Subject, budget: Budget, *, may_restride: bool) -> None:
+        self.subject = subject
+        self.budget = budget
+        self.may_restride = may_restride
+        self.spare = SpareArena()
+        self.loaded: weakref.WeakValueDictionary[Job, Built] = weakref.WeakValueDictionary()
+        self._drift = _Drift()
+
+    def instantiate(self, recorded: Recorded, target: Target, progress: Progress) -> Instance:
+        """`target` has the flags to compile under, but not always the device."""
+        request, trace, recording, binding, _ = recorded
+        with TRACING_LOCK:
+            capture = Capture(self.subject, request, trace, recording)
+            varying = {*capture.scalars, *self._drift.find(capture)}
+        held = dict(zip(trace.keys, binding.tensors(), strict=True))
+        device = _device_of(recorded, {key: held[key] for key in capture.weights})
+        if not capture.outputs:
+            return Instance(trace, recording, capture, {}, device)
+
+        trained = capture.differentiation.sources if capture.differentiation else ()
+        # Room for new gradients, for those accumulated so far, and for the two moments of Adam.
+        reserve = 4 * sum(held[x].nbytes for x in trained if isinstance(x, str))
+        job = Job(
+            text="",
+            target=Target(device) if device.type == "cpu" else target._replace(device=device),
+            budget=self.budget._replace(reserve=reserve),
+            keep_weight_layout=not self._may_restride(recorded, capture.filters, device),
+        )
+        hoisted = {f"number {i}": x for i, x in enumerate(x for x in capture.ops if x in varying)}
+        try:
+            built = self._build(job, capture, hoisted, progress)
+        except MemoryLimitError:
+            if not hoisted:
+                raise
+            hoisted = {}  # A constant can let the compiler recognise a pattern, such as attention.
+            built = self._build(job, capture, hoisted, progress)
+
+        instance = Instance(trace, recording, capture, hoisted, device)
+        owner, pinned = self.subject.owner, recording.aliased
+        weights = BorrowedWeights(built.program, instance.keys, owner, pinned)
+        parts = built.program, weights, capture.updates
+        instance.built, instance.variant = built, Variant(*parts)
+        if capture.differentiation:
+            instance.variant = TrainingVariant(*parts, capture.differentiation, self.spare)
+        instance.variant.merges_twins = trace.merges_twins
+        return instance
+
+    def _may_restride(self, recorded: Recorded, filters: list[str], device: torch.device) -> bool:
+        request, trace, recording, binding, numbers = recorded
+        if not (self.may_restride and device.type == "cuda" and filters):
+            return self.may_restride
+        is_unseen = recording.aliased.isdisjoint(filters)
+        return is_unseen and trace.survives_channels_last(filters, request, binding, numbers)
+
+    def _build(
+        self, job: Job, capture: Capture, hoisted: Mapping[str, Value], progress: Progress
+    ) -> Built:
+        weights = {x: g.weight(key, (), x.dtype) for key, x in hoisted.items()}
+        job = job._replace(text=capture.text(substitutes=weights))
+        if (built := self.loaded.get(job)) is None:
+            built = self.loaded.setdefault(job, Built(job, *build(job, progress)))
+        return built
+
+
+def _device_of(recorded: Recorded, weights: Mapping[str, Tensor]) -> torch.device:
+    """That of the inputs, or without any that of the weights and results."""
+    others = (*weights.values(), *(node.meta["val"] for node in recorded.recording.outputs))
+    gpus = (x.device for x in others if x.is_cuda)
+    device = device_of(recorded.request.inputs) or next(gpus, torch.device("cpu"))
+    for name, weight in weights.items():
+        check_device(name, weight, device)
+    return device
