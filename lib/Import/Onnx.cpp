@@ -5,6 +5,7 @@
 #include "Importer.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Tools/mlir-translate/Translation.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/SourceMgr.h"
 #include "llvm/Support/WithColor.h"
 
@@ -16,6 +17,14 @@ using namespace autochunk::importer;
 using mlir::ModuleOp;
 using mlir::OwningOpRef;
 namespace fs = std::filesystem;
+
+/// Whether a dimension's name says only that its size is unknown, and so not
+/// that it equals the others of that name.
+static bool isPlaceholder(StringRef name) {
+  return all_of(name, [](char c) { return isASCII(c) && !isAlpha(c); }) ||
+         is_contained({"unk", "unknown", "none", "null", "dynamic", "any"},
+                      name.lower());
+}
 
 namespace {
 /// Gives sizes to the symbolic dimensions of a model's inputs.
@@ -43,9 +52,10 @@ public:
         continue;
       }
       std::string place = formatv("{0}:{1}", input.name(), axis);
-      std::string name = dim.dim_param().empty() || sizes.contains(place)
-                             ? place
-                             : dim.dim_param();
+      std::string name = dim.dim_param();
+      if (sizes.contains(place) ||
+          (isPlaceholder(name) && !sizes.contains(name)))
+        name = place;
       if (!is_contained(names, name))
         names.push_back(name);
       if (sizes.contains(name))

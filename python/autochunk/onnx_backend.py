@@ -51,6 +51,9 @@ _BFLOAT16 = helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
 # Each program holds a copy of the weights. One that is dropped stays in the disk cache.
 _MAX_PROGRAMS = 8
 
+# Names of dimensions that say only that a size is unknown, and not that two sizes are equal.
+_PLACEHOLDER = re.compile(r"[\W\d_]*|unk|unknown|none|null|dynamic|any", re.IGNORECASE)
+
 # The importer's diagnostics.
 _UNSUPPORTED = re.compile(r'(?:(?P<op>\S+) (?P<nodes>".*?): )?(?P<reason>unsupported .*)')
 _DYNAMIC = re.compile(r"unsupported dynamic .*? depends on the inputs (?P<names>\[.*\])")
@@ -179,16 +182,16 @@ def _check_input(declared: onnx.ValueInfoProto, given: ArrayLike, sizes: dict[st
     dims = expected.shape.dim
 
     def fits(dim: onnx.TensorShapeProto.Dimension, size: int) -> bool:
-        if dim.dim_param:
+        if not _PLACEHOLDER.fullmatch(dim.dim_param):
             return sizes.setdefault(dim.dim_param, size) == size
-        return not dim.HasField("dim_value") or dim.dim_value in (size, -1)
+        return not dim.HasField("dim_value") or dim.dim_value < 0 or dim.dim_value == size
 
     has_shape = len(dims) == array.ndim and all(map(fits, dims, array.shape))
     if array.dtype != dtype or (expected.HasField("shape") and not has_shape):
         shape = ", ".join(
             f"{dim.dim_param}={sizes.get(dim.dim_param, '?')}"
-            if dim.dim_param
-            else str(dim.dim_value or "?")
+            if not _PLACEHOLDER.fullmatch(dim.dim_param)
+            else str(max(dim.dim_value, 0) or "?")
             for dim in dims
         )
         raise AutoChunkError(

@@ -125,6 +125,14 @@ def test_a_pytorch_export_compiles_from_the_command_line_under_a_limit(tmp_path)
     assert_matches_onnxruntime(model, {"x": x.numpy()}, [compiled(x).numpy()])
 
 
+@pytest.mark.parametrize("name", ["?", "", "unk", "None", "-1", -1, -2])
+def test_unknown_sizes_need_not_be_equal(name):
+    ends = ([onnx.helper.make_tensor_value_info(it, 1, [name, name])] for it in "xy")
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Neg", ["x"], ["y"])], "neg", *ends)
+    x = np.arange(15, dtype=np.float32).reshape(3, 5)
+    np.testing.assert_array_equal(onnx_backend.run_model(onnx.helper.make_model(graph), [x])[0], -x)
+
+
 def test_minilm_matches_onnxruntime_under_a_limit():
     model = onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     ids = np.random.default_rng(0).integers(1000, 30000, (4, 200))

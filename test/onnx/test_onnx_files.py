@@ -124,6 +124,16 @@ def test_binds_symbolic_and_unnamed_dimensions(folder):
     assert "-> tensor<2x7x5xf32>" in text
 
 
+@pytest.mark.parametrize("name", ["?", "unk", "None", "-1"])
+def test_placeholders_are_bound_one_by_one(folder, name):
+    model = parse("g (float[a, b] x) => (float y) { y = Neg(x) }")
+    for dim in model.graph.input[0].type.tensor_type.shape.dim:
+        dim.dim_param = name
+    assert '--dim "x:1=SIZE"' in refusal(folder, model, "--dim=x:0=3")
+    assert "-> tensor<3x5xf32>" in imported(folder, model, "--dim=x:0=3,x:1=5")
+    assert "-> tensor<4x4xf32>" in imported(folder, model, f"--dim={name}=4")
+
+
 @pytest.mark.parametrize(
     ("flag", "messages"),
     [
