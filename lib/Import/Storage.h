@@ -3,12 +3,12 @@
 #ifndef AUTOCHUNK_IMPORT_STORAGE_H
 #define AUTOCHUNK_IMPORT_STORAGE_H
 
+#include "Graph/Evaluator.h"
 #include "Runtime/Safetensors.h"
 #include "llvm/ADT/StringMap.h"
 #include "llvm/Support/Allocator.h"
 #include "llvm/Support/MemoryBuffer.h"
 
-#include <limits>
 #include <vector>
 
 namespace onnx {
@@ -17,12 +17,9 @@ class TensorProto;
 
 namespace autochunk::importer {
 
+using graph::Number;
 using rt::DType;
 using rt::isFloat;
-
-/// Holds any element of any type exactly.
-using Number = long double;
-static_assert(std::numeric_limits<Number>::digits >= 64);
 
 /// The type with this code of TensorProto.DataType. Refuses those that we lack.
 DType fromOnnxType(int64_t code);

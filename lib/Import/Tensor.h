@@ -142,7 +142,9 @@ public:
   }
 
   /// The elements of `value`, if they are known.
-  const std::vector<Number> *find(mlir::Value value) const;
+  const graph::Numbers *find(mlir::Value value) {
+    return evaluator.evaluate(value);
+  }
   /// Refuses, and names the inputs for whose sake `value` is not known.
   [[noreturn]] void refuseUnknown(mlir::Value value) const;
 
@@ -161,7 +163,7 @@ private:
   int64_t numOps = 0;
   llvm::SmallVector<std::string> inputNames;
   rt::NamedTensors weights;
-  llvm::DenseMap<mlir::Value, std::vector<Number>> known;
+  graph::Evaluator evaluator{kMaxKnownElements};
 };
 
 /// A tensor, or a number that takes the type of the other operand.
