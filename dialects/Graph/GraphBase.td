@@ -96,4 +96,8 @@ def Graph_PadMode : Graph_Enum<"PadMode", "a padding mode", [
 def Graph_Interpolation : Graph_Enum<"Interpolation", "an interpolation", [
   ["Nearest", "nearest"], ["Linear", "linear"], ["Cubic", "cubic"]]>;
 
+def Graph_Rounding : Graph_Enum<"Rounding", "a way to round", [
+  ["Floor", "floor"], ["Ceil", "ceil"], ["HalfDown", "half_down"],
+  ["HalfUp", "half_up"]]>;
+
 #endif // AUTOCHUNK_GRAPH_BASE_TD

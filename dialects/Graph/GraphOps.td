@@ -198,6 +198,74 @@ def Graph_ResizeOp : Graph_Op<"resize", [
   }];
 }
 
+def Graph_ResampleOp : Graph_Op<"resample", [
+    SameOperandsAndResultElementType]> {
+  let summary = "Resamples one dimension, in any of the frameworks' ways";
+  let description = [{
+    Element `i` samples the input at `(i + before) * scale / divisor + after`.
+    Each step of that rounds to `f32`, unless the elements are `f64`, so a front
+    end can state its reference's own arithmetic. The scale may be negative.
+
+    `nearest` rounds that position to `f32`, and then by `rounding`; within 1e-6
+    of a half counts as a half. `linear` and `cubic`, which is Keys' filter with
+    the given `coefficient`, are `stretch` times as wide as usual, to antialias.
+    Taps past an edge read the edge, or with `exclude_outside` have no weight.
+    The weights are scaled to sum to 1.
+
+    Simplifying leaves `graph.resize` where that will do, or else a weighted sum.
+  }];
+  let arguments = (ins Graph_Interpolation:$interpolation, Graph_Tensor:$input,
+                       I64Attr:$dim, F64Attr:$scale, F64Attr:$before,
+                       F64Attr:$after,
+                       DefaultValuedAttr<F64Attr, "1.0">:$divisor,
+                       DefaultValuedAttr<Graph_Rounding,
+                                         "Rounding::Floor">:$rounding,
+                       DefaultValuedAttr<F64Attr, "-0.75">:$coefficient,
+                       DefaultValuedAttr<F64Attr, "1.0">:$stretch,
+                       UnitAttr:$exclude_outside);
+  let assemblyFormat = [{
+    $interpolation $input `dim` $dim `scale` $scale `before` $before
+    `after` $after
+    oilist(`divisor` $divisor | `rounding` $rounding |
+           `coefficient` $coefficient | `stretch` $stretch |
+           `exclude_outside` $exclude_outside)
+  }] # Types;
+}
+
+class Graph_GridOp<string mnemonic> : Graph_Op<mnemonic, [
+    AllElementTypesMatch<["input", "result"]>]> {
+  dag GridArguments = (ins
+      Graph_Interpolation:$interpolation, Graph_FloatTensor:$input,
+      Graph_FloatTensor:$grid, Graph_PadMode:$padding, UnitAttr:$align_corners);
+  string Grid = "$interpolation $input `at` $grid `padding` $padding "
+                "(`align_corners` $align_corners^)?";
+}
+
+def Graph_GridSampleOp : Graph_GridOp<"grid_sample"> {
+  let summary = "Samples an image at the points of a grid";
+  let description = [{
+    The input is `[batch, channel, spatial...]`, the grid
+    `[batch, points..., coordinate]` and the result `[batch, channel, points...]`.
+    The first coordinate is that of the last dimension. -1 and 1 are the image's
+    edges, or with `align_corners` the centres of its outermost elements.
+    `constant` padding is zero, and `reflect` has its mirrors at -1 and 1.
+
+    With `slope`, the result is the derivative by that coordinate.
+  }];
+  let arguments = !con(GridArguments, (ins OptionalAttr<I64Attr>:$slope));
+  let assemblyFormat = Grid # " (`slope` $slope^)?" # Types;
+}
+
+def Graph_GridSpreadOp : Graph_GridOp<"grid_spread"> {
+  let summary = "The transpose of `graph.grid_sample`";
+  let description = [{
+    Adds each element of the input to those of the result, an image, from which
+    it would be sampled, and with the same weights.
+  }];
+  let arguments = GridArguments;
+  let assemblyFormat = Grid # Types;
+}
+
 //===----------------------------------------------------------------------===//
 // Reductions and windows
 //===----------------------------------------------------------------------===//
@@ -232,17 +300,47 @@ def Graph_PoolOp : Graph_Op<"pool", [Fusible, Ruled<>]> {
                        "`dilations` $dilations `low` $low" # Types;
 }
 
-def Graph_NormOp : Graph_Op<"norm", [AllTypesMatch<["input", "result"]>]> {
-  let summary = "`(x - mean) / sqrt(variance + epsilon)` over `dims`";
+def Graph_MomentsOp : Graph_Op<"moments"> {
+  let summary = "The mean and the biased variance over `dims`, stacked";
   let description = [{
-    The variance is the biased one. With `groups`, the dimension `group_dim`,
-    one of `dims`, falls into that many runs, each with its own statistics.
+    With `groups`, the dimension `group_dim`, one of `dims`, falls into that many
+    runs, each with its own statistics. With `rms`, which has no groups, the mean
+    is taken to be zero. Half types give `f32`.
   }];
   let arguments = (ins Graph_FloatTensor:$input, DenseI64ArrayAttr:$dims,
+                       OptionalAttr<I64Attr>:$groups,
+                       OptionalAttr<I64Attr>:$group_dim, UnitAttr:$rms);
+  let assemblyFormat = "(`rms` $rms^)? $input `dims` $dims (`groups` $groups^ "
+                       "`along` $group_dim)?" # Types;
+}
+
+def Graph_NormOp : Graph_Op<"norm", [AllTypesMatch<["input", "result"]>]> {
+  let summary = "`(x - mean) / sqrt(variance + epsilon)` over `dims`";
+  let description = "The statistics are those of `graph.moments`.";
+  let arguments = (ins Graph_FloatTensor:$input, DenseI64ArrayAttr:$dims,
                        F64Attr:$epsilon, OptionalAttr<I64Attr>:$groups,
-                       OptionalAttr<I64Attr>:$group_dim);
-  let assemblyFormat = "$input `dims` $dims (`groups` $groups^ `along` "
-                       "$group_dim)? `epsilon` $epsilon" # ResultType;
+                       OptionalAttr<I64Attr>:$group_dim, UnitAttr:$rms);
+  let assemblyFormat = "(`rms` $rms^)? $input `dims` $dims (`groups` $groups^ "
+                       "`along` $group_dim)? `epsilon` $epsilon" # ResultType;
+}
+
+def Graph_BatchNormOp : Graph_Op<"batch_norm", [
+    AllTypesMatch<["input", "result"]>]> {
+  let summary = "`(x - mean) / sqrt(variance + epsilon) * weight + bias`";
+  let description = [{
+    A norm whose statistics are given. The operands after the input broadcast to
+    it as `graph.map`'s do, and may be floats of any type.
+
+    It is one product and one sum, which a convolution can take over. With
+    `centred`, the mean is subtracted first: that is more accurate where the mean
+    is large, as a batch's own may be.
+  }];
+  let arguments = (ins Graph_FloatTensor:$input, Graph_FloatTensor:$mean,
+                       Graph_FloatTensor:$variance, Graph_FloatTensor:$weight,
+                       Graph_FloatTensor:$bias, F64Attr:$epsilon,
+                       UnitAttr:$centred);
+  let assemblyFormat = "(`centred` $centred^)? $input `,` $mean `,` $variance "
+                       "`,` $weight `,` $bias `epsilon` $epsilon" # Types;
 }
 
 def Graph_SoftmaxOp : Graph_Op<"softmax", [
@@ -330,7 +428,8 @@ def Graph_MatmulOp : Graph_LibraryOp<"matmul", [
 }
 
 def Graph_AttentionOp : Graph_LibraryOp<"attention", [
-    SameOperandsAndResultElementType, Ruled<>, Step<["acceptsStrides"]>]> {
+    AllElementTypesMatch<["query", "result"]>, Ruled<>,
+    Step<["acceptsStrides"]>]> {
   let summary = "`softmax(scale * query * key' + biases) * value`";
   let description = [{
     Query, key, value and result are `[batch, token, head, feature]`; a key head
@@ -338,6 +437,8 @@ def Graph_AttentionOp : Graph_LibraryOp<"attention", [
     broadcasts to `[batch, head, query, key]`. With `causal`, query `i` sees
     keys 0 to `i`. A row whose scores are all `-inf` gives NaN, or with
     `zero_masked` zeros.
+
+    Until the graph is simplified, a bias of half operands may be `f32`.
   }];
   let arguments = (ins Graph_FloatTensor:$query, Graph_FloatTensor:$key,
                        Graph_FloatTensor:$value,

@@ -1,50 +1,12 @@
 //===- Verifiers.cpp - What makes each op well formed ---------------------===//
 
-#include "Graph/Builder.h"
+#include "Graph/Expect.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 
 using namespace mlir;
 using namespace autochunk;
 using namespace autochunk::graph;
-
-/// Bounds the integers in attributes, so that geometry on them cannot overflow.
-constexpr int64_t kMaxOffset = kMaxElements;
-constexpr int64_t kMaxFactor = int64_t{1} << 24;
-
-static LogicalResult expectType(Operation *op, StringRef what, Value value,
-                                ArrayRef<int64_t> shape, Type element) {
-  if (shapeOf(value) == shape && elementOf(value) == element)
-    return success();
-  InFlightDiagnostic error = op->emitOpError("expects its ") << what;
-  return error << " to have the shape [" << shape << "] and elements of "
-               << element << ", but it is " << value.getType();
-}
-
-static LogicalResult expectResult(Operation *op, ArrayRef<int64_t> shape,
-                                  Type element = {}) {
-  Value result = op->getResult(0);
-  return expectType(op, "result", result, shape,
-                    element ? element : elementOf(result));
-}
-
-static LogicalResult expectDim(Operation *op, int64_t dim, Value value) {
-  if (dim >= 0 && dim < rankOf(value))
-    return success();
-  return op->emitOpError("names dimension ")
-         << dim << " of a tensor of rank " << rankOf(value);
-}
-
-static LogicalResult expectDims(Operation *op, ArrayRef<int64_t> dims,
-                                Value value) {
-  for (auto [index, dim] : llvm::enumerate(dims)) {
-    if (failed(expectDim(op, dim, value)))
-      return failure();
-    if (index > 0 && dim <= dims[index - 1])
-      return op->emitOpError("expects its dims in ascending order");
-  }
-  return success();
-}
 
 static LogicalResult expectArray(Operation *op, StringRef name,
                                  ArrayRef<int64_t> values, int64_t size,
@@ -66,19 +28,6 @@ static LogicalResult expectPermutation(Operation *op,
   if (!isPermutationVector(values))
     return op->emitOpError("names a dimension twice in its permutation");
   return success();
-}
-
-static LogicalResult expectBroadcast(Operation *op, Value value,
-                                     ArrayRef<int64_t> shape) {
-  ArrayRef<int64_t> from = shapeOf(value);
-  if (from.empty() ||
-      (from.size() == shape.size() &&
-       llvm::all_of_zip(from, shape, [](int64_t size, int64_t wanted) {
-         return size == 1 || size == wanted;
-       })))
-    return success();
-  return op->emitOpError("cannot broadcast ")
-         << value.getType() << " to [" << shape << "]";
 }
 
 /// The strides, dilations and low padding that all sliding windows have.
@@ -243,23 +192,6 @@ LogicalResult GatherOp::verify() {
   return expectResult(*this, shapeOf(*this), elementOf(getInput()));
 }
 
-LogicalResult ResizeOp::verify() {
-  if (failed(expectDim(*this, getDim(), *this)) ||
-      failed(expectDim(*this, getDim(), getInput())))
-    return failure();
-  if (getInterpolation() != Interpolation::Nearest &&
-      !isa<FloatType>(elementOf(*this)))
-    return emitOpError("interpolates only floats");
-  for (const APFloat &number : {getScale(), getBefore(), getAfter()})
-    if (!(std::abs(number.convertToDouble()) <= kMaxFactor))
-      return emitOpError("has a scale or shift out of range");
-  Shape shape(shapeOf(getInput()));
-  if (shape[getDim()] == 0 || getScale().isNegative())
-    return emitOpError("needs elements to sample, in ascending order");
-  shape[getDim()] = shapeOf(*this)[getDim()];
-  return expectResult(*this, shape);
-}
-
 //===----------------------------------------------------------------------===//
 // Reductions and windows
 //===----------------------------------------------------------------------===//
@@ -297,21 +229,6 @@ LogicalResult PoolOp::verify() {
                       getReducer() == Reducer::ArgMax
                           ? IntegerType::get(getContext(), 64)
                           : elementOf(getInput()));
-}
-
-LogicalResult NormOp::verify() {
-  if (failed(expectDims(*this, getDims(), *this)))
-    return failure();
-  if (!getGroups() && !getGroupDim())
-    return success();
-  if (!getGroups() || !llvm::is_contained(getDims(), getGroupDim()))
-    return emitOpError("groups a dimension that is not among its dims");
-  auto groups = static_cast<int64_t>(*getGroups());
-  int64_t size = shapeOf(*this)[*getGroupDim()];
-  if (groups < 1 || size % groups != 0)
-    return emitOpError("cannot split ")
-           << size << " into " << groups << " groups";
-  return success();
 }
 
 LogicalResult SoftmaxOp::verify() { return expectDim(*this, getDim(), *this); }
@@ -440,10 +357,13 @@ LogicalResult AttentionOp::verify() {
            << query[2] << " query heads with the key " << getKey().getType();
   if (getBiases().size() > 2)
     return emitOpError("takes two biases at most");
-  for (Value bias : getBiases())
+  for (Value bias : getBiases()) {
+    if (elementOf(bias) != element && elementOf(bias) != computeType(element))
+      return emitOpError("mixes ") << element << " and " << elementOf(bias);
     if (failed(expectBroadcast(*this, bias,
                                {query[0], query[2], query[1], key[1]})))
       return failure();
+  }
   return expectResult(*this, {query[0], query[1], query[2], valueSize});
 }
 

@@ -1,12 +1,10 @@
-//===- ImageOps.cpp - Convolution, pooling and resampling -----------------===//
+//===- ImageOps.cpp - Convolution and pooling -----------------------------===//
 //
 // ONNX's images are [batch, channel, spatial...].
 //
 //===----------------------------------------------------------------------===//
 
 #include "Node.h"
-
-#include <cmath>
 
 using namespace llvm;
 
@@ -248,252 +246,6 @@ Tensor localResponseNorm(Node &node) {
       .cast(x.type());
 }
 
-//===----------------------------------------------------------------------===//
-// Resampling
-//===----------------------------------------------------------------------===//
-
-/// An interpolation as a weighted sum, for what graph.resize cannot express.
-struct Filter {
-  /// The indices around each of the `positions`, along the axis `axis`.
-  Tensor getTaps(Tensor positions, int64_t axis) const {
-    double radius = mode == Interpolation::Cubic ? 2 : 1;
-    auto reach = static_cast<int64_t>(std::ceil(radius / shrink));
-    Tensor steps = positions.graph().iota(2 * reach) - (reach - 1);
-    return positions.map(Function::Floor) +
-           steps.cast(positions.type()).along(axis, positions.rank());
-  }
-
-  Tensor getWeights(Tensor offsets) const {
-    Tensor d = offsets.map(Function::Abs) * shrink;
-    if (mode == Interpolation::Linear)
-      return max(1 - d, 0);
-    return select(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1,
-                  select(d < 2, (((d - 5) * d + 8) * d - 4) * a, 0));
-  }
-
-  Interpolation mode;
-  /// The cubic coefficient.
-  double a = -0.75;
-  /// Below 1, the filter is widened by this factor's inverse, to antialias.
-  double shrink = 1;
-};
-
-Interpolation toInterpolation(StringRef mode) {
-  if (mode == "nearest")
-    return Interpolation::Nearest;
-  return mode.ends_with("linear") ? Interpolation::Linear
-                                  : Interpolation::Cubic;
-}
-
-/// Element `i` of the `size` along `axis` samples at `(i + before) * step +
-/// after`.
-struct Sampling {
-  double at(int64_t i) const {
-    return ((static_cast<double>(i) + before) * step) + after;
-  }
-
-  Tensor apply(Interpolation mode, Tensor x) const {
-    Shape shape(x.shape());
-    shape[axis] = size;
-    return x.graph().create<graph::ResizeOp>(shape, x.type(), mode, x, axis,
-                                             APFloat(step), APFloat(before),
-                                             APFloat(after));
-  }
-
-  Tensor getPositions(Graph &graph) const {
-    return (graph.iota(size).cast(DType::F64) + before) * step + after;
-  }
-
-  int64_t axis, size;
-  double step = 0, before = 0, after = 0;
-};
-
-/// Far more than the rounding error of a position, and far less than a step.
-constexpr double kTieBreak = 1e-9;
-
-Tensor sampleNearest(Node &node, Tensor x, Sampling sampling) {
-  sampling.after +=
-      StringSwitch<double>(node.getChoice("nearest_mode", {"round_prefer_floor",
-                                                           "round_prefer_ceil",
-                                                           "floor", "ceil"}))
-          .Case("round_prefer_floor", 0.5 - kTieBreak)
-          .Case("round_prefer_ceil", 0.5 + kTieBreak)
-          .Case("floor", kTieBreak)
-          .Default(1 - kTieBreak);
-
-  // graph.resize computes in f32. Shift the positions as far from whole numbers
-  // as they go, and use it if its rounding then cannot change an index.
-  double least = 1, most = 0;
-  for (int64_t i = 0; i < sampling.size; ++i) {
-    double fraction = sampling.at(i) - std::floor(sampling.at(i));
-    least = std::min(least, fraction);
-    most = std::max(most, fraction);
-  }
-  int64_t extent = x.dim(sampling.axis);
-  double margin = (1 - (most - least)) / 2;
-  if (sampling.step >= 0 && margin > 0x1p-22 * static_cast<double>(extent)) {
-    sampling.after += margin - least;
-    return sampling.apply(Interpolation::Nearest, x);
-  }
-  Tensor index = clamp(sampling.getPositions(x.graph()), 0, extent - 1);
-  return x.take(sampling.axis, index.cast(DType::I64));
-}
-
-Tensor interpolate(Tensor x, const Sampling &sampling, const Filter &filter,
-                   bool excludeOutside) {
-  if (!excludeOutside && filter.shrink == 1 && filter.a == Filter().a &&
-      sampling.step >= 0)
-    return sampling.apply(filter.mode, x);
-  int64_t axis = sampling.axis, last = x.dim(axis) - 1;
-  Tensor positions = sampling.getPositions(x.graph()).unsqueeze(1);
-  Tensor taps = filter.getTaps(positions, 1);
-  Tensor weights = filter.getWeights(taps - positions);
-  if (excludeOutside)
-    weights = select((taps >= 0) & (taps <= last), weights, 0);
-  weights = (weights / weights.sum(1)).cast(x.widen().type());
-  Tensor samples = x.take(axis, clamp(taps, 0, last).cast(DType::I64)).widen();
-  return (samples * weights.along(axis, samples.rank()))
-      .sum(axis + 1)
-      .squeeze(axis + 1)
-      .cast(x.type());
-}
-
-struct Scaling {
-  int64_t size;
-  double scale;
-};
-
-/// Completes the input `scales` or `sizes`, whichever is given, with the other.
-SmallVector<Scaling> getScalings(Node &node, Ints extents) {
-  auto read = [&](size_t index) {
-    Tensor list = node.optional(index);
-    return list ? list.toNumbers() : ArrayRef<Number>();
-  };
-  ArrayRef<Number> scales = read(2), sizes = read(3);
-  require(scales.empty() != sizes.empty() &&
-              scales.size() + sizes.size() == extents.size(),
-          "either scales or sizes must have {0} entries", extents.size());
-  StringRef policy = node.getChoice("keep_aspect_ratio_policy",
-                                    {"stretch", "not_larger", "not_smaller"});
-  SmallVector<double> ratios(scales);
-  for (auto [size, extent] : zip(sizes, extents))
-    ratios.push_back(static_cast<double>(size / extent));
-  if (policy != "stretch" && scales.empty())
-    fill(ratios, double{policy == "not_larger" ? *min_element(ratios)
-                                               : *max_element(ratios)});
-
-  SmallVector<Scaling> scalings;
-  for (auto [ratio, extent] : zip(ratios, extents)) {
-    double size = ratio * static_cast<double>(extent);
-    require(size >= 0 && size < 0x1p24,
-            "an axis of {0} cannot be scaled by {1}", extent, ratio);
-    // Scales are f32, and so is their product, lest 10 * 0.7 give 6.
-    scalings.push_back({scales.empty()
-                            ? std::llround(size)
-                            : static_cast<int64_t>(static_cast<float>(size)),
-                        ratio});
-  }
-  return scalings;
-}
-
-Tensor resize(Node &node) {
-  Tensor x = node.input(0), roi = node.optional(1);
-  Shape axes = node.findInts("axes").value_or(range(0, x.rank()));
-  Shape extents = map_to_vector(axes, [&](int64_t a) { return x.dim(a); });
-  Filter filter{
-      toInterpolation(node.getChoice("mode", {"nearest", "linear", "cubic"})),
-      node.getFloat("cubic_coeff_a", Filter().a)};
-  StringRef mapping = node.getChoice("coordinate_transformation_mode",
-                                     {"half_pixel", "half_pixel_symmetric",
-                                      "pytorch_half_pixel", "align_corners",
-                                      "asymmetric", "tf_crop_and_resize"});
-  bool crops = mapping == "tf_crop_and_resize";
-  bool antialias = node.getFlag("antialias");
-  bool excludeOutside = node.getFlag("exclude_outside");
-  double outside = node.getFloat("extrapolation_value", 0);
-  node.ignore("nearest_mode");
-  if (filter.mode != Interpolation::Nearest && !isFloat(x.type()))
-    unsupported("interpolation of integers");
-  require(!crops || (roi && roi.size() == 2 * std::ssize(axes)),
-          "roi does not fit the axes");
-
-  Tensor inside = node.graph().scalar(DType::Bool, 1);
-  for (auto [i, scaling] : enumerate(getScalings(node, extents))) {
-    auto extent = static_cast<double>(extents[i]);
-    double exact = extent * scaling.scale, last = extent - 1;
-    Sampling sampling{x.axis(axes[i]), scaling.size, 1 / scaling.scale};
-    if (crops || mapping == "align_corners") {
-      auto from = static_cast<double>(crops ? roi.toNumbers()[i] : 0);
-      auto to =
-          static_cast<double>(crops ? roi.toNumbers()[axes.size() + i] : 1);
-      sampling.step = exact > 1 ? (to - from) * last / (exact - 1) : 0;
-      sampling.after = (crops && exact <= 1 ? (from + to) / 2 : from) * last;
-    } else if (mapping.contains("half_pixel") &&
-               (scaling.size > 1 || mapping != "pytorch_half_pixel")) {
-      sampling.before = 0.5;
-      sampling.after = -0.5;
-      if (mapping == "half_pixel_symmetric")
-        sampling.after +=
-            (exact - static_cast<double>(scaling.size)) * sampling.step / 2;
-    }
-    if (scaling.size == extents[i] && sampling.at(0) == 0 &&
-        sampling.at(scaling.size - 1) == last)
-      continue;
-
-    require(scaling.size > 0, "an axis of {0} is resized to 0", extents[i]);
-    filter.shrink = antialias ? std::min(scaling.scale, 1.0) : 1;
-    x = filter.mode == Interpolation::Nearest
-            ? sampleNearest(node, x, sampling)
-            : interpolate(x, sampling, filter, excludeOutside);
-    if (crops) {
-      Tensor at = sampling.getPositions(node.graph()).along(axes[i], x.rank());
-      inside = inside & (at > -kTieBreak) & (at < last + kTieBreak);
-    }
-  }
-  return crops ? select(inside, x, outside) : x;
-}
-
-/// Gathers [batch, channel, output..., taps...], and sums over the taps.
-Tensor gridSample(Node &node) {
-  Tensor x = node.input(0), grid = node.input(1).withRank(x.rank()).widen();
-  Ints extents = getSpatial(x);
-  int64_t count = std::ssize(extents), rank = x.rank() + count;
-  require(grid.dim(0) == x.dim(0) && grid.dim(-1) == count,
-          "the grid {0} does not fit {1}", grid, x);
-  Filter filter{toInterpolation(node.getChoice(
-      "mode", {"linear", "bilinear", "nearest", "cubic", "bicubic"}))};
-  StringRef padding =
-      node.getChoice("padding_mode", {"zeros", "border", "reflection"});
-  double border = node.getFlag("align_corners") ? 0 : 0.5;
-
-  Tensors indices;
-  Tensor weights = grid.scalar(1);
-  Shape shape = join({x.shape().take_front(2), Shape(2 * count, 1)});
-  for (int64_t i : range(0, count)) {
-    auto last = static_cast<double>(extents[i] - 1);
-    Tensor at = grid.at(-1, count - 1 - i).unsqueeze(1).along(0, rank);
-    at = (at + 1) * ((last / 2) + border) - border;
-    Tensor taps = at.map(Function::Round);
-    if (filter.mode != Interpolation::Nearest) {
-      taps = filter.getTaps(at, x.rank() + i);
-      weights = weights * filter.getWeights(taps - at);
-    }
-    if (padding == "zeros")
-      weights = select((taps >= 0) & (taps <= last), weights, 0);
-    else if (padding == "reflection")
-      taps = reflect(taps, -border, last + border);
-    indices.push_back(select(taps > 0, min(taps, last), 0).cast(DType::I64));
-    shape = broadcastShapes(shape, taps.shape());
-  }
-  Tensor samples = x.gather(indices, join({0, 1, Shape(count, -1)}), shape);
-  samples = samples.toFloat();
-  Shape tapAxes = range(x.rank(), rank);
-  return (samples * weights.cast(samples.type()))
-      .sum(tapAxes)
-      .squeeze(tapAxes)
-      .cast(x.type());
-}
-
 constexpr Converter converters[] = {
     {"AveragePool", averagePool},
     {"Conv", conv},
@@ -505,12 +257,10 @@ constexpr Converter converters[] = {
      [](Node &n) { return lpNorm(n, reduceSpace<Reducer::Sum>); }},
     {"GlobalMaxPool",
      [](Node &n) { return reduceSpace<Reducer::Max>(n.input(0)); }},
-    {"GridSample", gridSample},
     {"LRN", localResponseNorm},
     {"LpPool", lpPool},
     {"MaxPool", maxPool},
     {"QLinearConv", qLinearConv},
-    {"Resize", resize, /*since=*/11},
 };
 
 } // namespace

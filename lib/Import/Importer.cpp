@@ -21,8 +21,9 @@ struct Skipped : std::exception {};
 const std::map<StringRef, Converter> &getConverters() {
   static const auto converters = [] {
     std::map<StringRef, Converter> all;
-    for (auto family : {getMathConverters, getShapeConverters,
-                        getImageConverters, getLayerConverters})
+    for (auto family :
+         {getMathConverters, getShapeConverters, getImageConverters,
+          getSamplingConverters, getLayerConverters})
       for (const Converter &converter : family())
         all.emplace(converter.name, converter);
     return all;

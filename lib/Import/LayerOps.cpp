@@ -42,21 +42,23 @@ Tensor toStashType(Node &node, Tensor x) {
   return node.findType("stash_type") == DType::F64 ? x.cast(DType::F64) : x;
 }
 
-Tensor normalize(Node &node, Tensor x, Ints axes, int64_t groups = 0) {
+Tensor normalize(Node &node, Tensor x, Ints axes, int64_t groups = 0,
+                 bool rms = false) {
   mlir::Builder builder(x.graph().context());
   auto ifGrouped = [&](int64_t value) {
     return groups ? builder.getI64IntegerAttr(value) : nullptr;
   };
   return x.graph().create<graph::NormOp>(x.shape(), x.type(), x, axes,
                                          APFloat(getEpsilon(node)),
-                                         ifGrouped(groups), ifGrouped(1));
+                                         ifGrouped(groups), ifGrouped(1), rms);
 }
 
 /// The mean and the biased variance.
 std::pair<Tensor, Tensor> getMoments(Tensor x, Ints axes) {
-  x = x.widen();
-  Tensor mean = x.reduce(Reducer::Mean, axes), centered = x - mean;
-  return {mean, (centered * centered).reduce(Reducer::Mean, axes)};
+  Tensor both = x.graph().create<graph::MomentsOp>(
+      join({2, graph::getReducedShape(Reducer::Mean, x.shape(), x.axes(axes))}),
+      x.widen().type(), x, axes, /*groups=*/nullptr, /*group_dim=*/nullptr);
+  return {both.at(0, 0), both.at(0, 1)};
 }
 
 Tensors batchNorm(Node &node) {
@@ -80,10 +82,9 @@ Tensors batchNorm(Node &node) {
                             .reshape(node.input(index).shape())
                             .cast(node.input(index).type()));
   }
-  Tensor scale =
-      perChannel(1) * (variance + getEpsilon(node)).map(Function::Rsqrt);
-  Tensors results = {
-      ((x.widen() - mean) * scale + perChannel(2)).cast(x.type())};
+  Tensors results = {x.graph().create<graph::BatchNormOp>(
+      x.shape(), x.type(), x, mean, variance, perChannel(1), perChannel(2),
+      APFloat(getEpsilon(node)), /*centred=*/!running.empty())};
   append_range(results, running);
   return results;
 }
@@ -127,9 +128,9 @@ Tensors layerNorm(Node &node) {
 }
 
 Tensor rmsNorm(Node &node) {
-  Tensor x = toStashType(node, node.input(0)).widen(), scale = node.input(1);
-  Tensor square = (x * x).reduce(Reducer::Mean, getTrailingAxes(node, x));
-  return (x * (square + getEpsilon(node)).map(Function::Rsqrt))
+  Tensor x = toStashType(node, node.input(0)), scale = node.input(1);
+  return normalize(node, x, getTrailingAxes(node, x), /*groups=*/0,
+                   /*rms=*/true)
              .cast(scale.type()) *
          scale;
 }
@@ -166,7 +167,8 @@ Tensor getAttentionBias(Node &node, Tensor query, int64_t keys, int64_t past,
     if (mask.type() == DType::Bool)
       allow(mask);
     else
-      bias = mask.cast(query.type());
+      bias =
+          mask.type() == query.widen().type() ? mask : mask.cast(query.type());
     require(mask.dim(-1) <= keys, "the mask {0} has too many keys", mask);
     bias = bias.pad(-1, 0, keys - mask.dim(-1), -kInfinity);
   }

@@ -22,6 +22,7 @@ autochunk_add_layer(
           Simplify/Masks.cpp
           Simplify/Projections.cpp
           Simplify/Reductions.cpp
+          Simplify/Sampling.cpp
           Simplify/Simplify.cpp
           Simplify/SinkTransposes.cpp
   DEPENDS AutoChunkPassesIncGen

@@ -330,11 +330,44 @@ def gather(x: Value, indices: Sequence[Value], dims: Sequence[int], shape: Shape
     return _move(assembly, [x, *indices], shape)
 
 
-def resize(
-    x: Value, interpolation: str, dim: int, size: int, scale: float, before: float, after: float
+def resample(
+    x: Value,
+    interpolation: str,
+    dim: int,
+    size: int,
+    scale: float,
+    before: float,
+    after: float,
+    *,
+    antialias: bool = False,
 ) -> Value:
+    """With `antialias`, the filters are Pillow's."""
     grid = f"scale {_literal(scale)} before {_literal(before)} after {_literal(after)}"
-    return _op(f"resize {interpolation} % dim {dim} {grid}", [x], resized(x.shape, dim, size))
+    if antialias:
+        grid += f" coefficient -0.5 stretch {_literal(max(scale, 1))} exclude_outside"
+    return _op(f"resample {interpolation} % dim {dim} {grid}", [x], resized(x.shape, dim, size))
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the points of a grid read an image."""
+
+    interpolation: str
+    padding: str
+    align_corners: bool
+
+    def __str__(self) -> str:
+        flag = " align_corners" * self.align_corners
+        return f"{self.interpolation} % at % padding {self.padding}{flag}"
+
+
+def grid_sample(x: Value, grid: Value, sampling: Sampling, slope: int | None = None) -> Value:
+    derivative = "" if slope is None else f" slope {slope}"
+    return _op(f"grid_sample {sampling}{derivative}", [x, grid], x.shape[:2] + grid.shape[1:-1])
+
+
+def grid_spread(x: Value, grid: Value, shape: Shape, sampling: Sampling) -> Value:
+    return _op(f"grid_spread {sampling}", [x, grid], shape)
 
 
 # Reductions and windows
@@ -352,13 +385,23 @@ def reduce(reducer: str, x: Value, dims: Iterable[int]) -> Value:
     return _bounded(_op(assembly, [x], shape, torch.int64), Bounds(0, count - 1))
 
 
-def moments(x: Value, dims: Iterable[int]) -> tuple[Value, Value]:
-    """The mean and the biased variance, from one pass over `x`."""
-    x, dims = widen(x), sorted(dims)
+def _population(dims: Sequence[int], groups: int | None, rms: bool) -> str:
+    """With `groups`, the first of `dims` is the one that falls into groups."""
+    grouping = f" groups {groups} along {dims[0]}" if groups else ""
+    return f"{'rms ' * rms}% dims {list(dims)}{grouping}"
+
+
+def moments(
+    x: Value, dims: Sequence[int], groups: int | None = None, *, rms: bool = False
+) -> tuple[Value, Value]:
+    """The mean and the biased variance."""
     shape = [1 if d in dims else size for d, size in enumerate(x.shape)]
-    stack = _op(f"reduce moments % dims {dims}", [x], [3, *shape])
-    mean, squares = (reshape(narrow(stack, 0, i, 1), shape) for i in (1, 2))
-    return mean, squares / math.prod(x.shape[d] for d in dims)
+    if groups:
+        shape[dims[0]] = groups
+    stack = _op(
+        f"moments {_population(dims, groups, rms)}", [x], [2, *shape], compute_type(x.dtype)
+    )
+    return reshape(narrow(stack, 0, 0, 1), shape), reshape(narrow(stack, 0, 1, 1), shape)
 
 
 def pool(
@@ -382,11 +425,24 @@ def pool(
     return _op(f"pool {reducer} % {geometry}", [x], shape, dtype)
 
 
-def norm(x: Value, dims: Iterable[int], epsilon: float, groups: int | None = None) -> Value:
-    """With `groups`, the first of `dims` is the one that falls into groups."""
-    dims = list(dims)
-    grouping = f" groups {groups} along {dims[0]}" if groups else ""
-    return _same_type(f"norm % dims {dims}{grouping} epsilon {_literal(epsilon)}", x)
+def norm(
+    x: Value, dims: Sequence[int], epsilon: float, groups: int | None = None, *, rms: bool = False
+) -> Value:
+    return _same_type(f"norm {_population(dims, groups, rms)} epsilon {_literal(epsilon)}", x)
+
+
+def batch_norm(
+    x: Value,
+    statistics: Sequence[Value],
+    weight: Value | None,
+    bias: Value | None,
+    epsilon: float,
+    *,
+    centred: bool = False,
+) -> Value:
+    operands = [x, *statistics, weight or splat(1, x.dtype), bias or splat(0, x.dtype)]
+    assembly = f"batch_norm {'centred ' * centred}{_slots(operands)} epsilon {_literal(epsilon)}"
+    return _op(assembly, operands, x.shape)
 
 
 def softmax(x: Value, dim: int, *, log: bool = False) -> Value:
@@ -408,13 +464,13 @@ def filter_gradient(x: Value, gradient: Value, shape: Shape, **geometry: Sequenc
     return _op(f"filter_gradient %, % {_arrays(**geometry)}", [x, gradient], shape)
 
 
-def matmul(lhs: Value, rhs: Value) -> Value:
+def matmul(lhs: Value, rhs: Value, dtype: torch.dtype | None = None) -> Value:
     """The product of operands of rank 2 or more, with NumPy's broadcasting."""
     batch = broadcast_shape(lhs.shape[:-2], rhs.shape[:-2])
     shape = (*batch, lhs.shape[-2], rhs.shape[-1])
     if not lhs.shape[-1]:
-        return splat(0, lhs.dtype, shape)
-    return _op("matmul %, %", [with_rank(x, len(shape)) for x in (lhs, rhs)], shape)
+        return splat(0, dtype or lhs.dtype, shape)
+    return _op("matmul %, %", [with_rank(x, len(shape)) for x in (lhs, rhs)], shape, dtype)
 
 
 def attention(

@@ -25,6 +25,9 @@ TYPES = {
 }
 # The variants of claimed operators that docs/onnx.md lists as gaps.
 GAPS = re.compile(r"test_(training_dropout(_default)?(_mask)?|scan_sum)")
+# These expect corners to be aligned to a fractional size. The specification's formula,
+# onnxruntime and PyTorch all align them to the result's, as test_onnx_resize.py checks.
+DISPUTED = re.compile(r"test_resize_downsample_scales_(linear|cubic)_align_corners")
 BATCH = 64
 
 
@@ -39,7 +42,7 @@ def is_claimed(case):
 
 with warnings.catch_warnings(action="ignore"):
     CASES = load_model_tests(kind="node")
-CLAIMED = [case for case in CASES if is_claimed(case)]
+CLAIMED = [case for case in CASES if is_claimed(case) and not DISPUTED.fullmatch(case.name)]
 
 
 def arrays(values):

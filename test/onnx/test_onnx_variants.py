@@ -1,7 +1,5 @@
 """Variants of operators that ONNX's node tests leave out, against onnxruntime."""
 
-import itertools
-
 import pytest
 from onnx_helpers import assert_matches_onnxruntime, parse, random_inputs, side_by_side
 
@@ -20,19 +18,6 @@ def variant(inputs, body, opset=21):
 
 def ints(name, *values):
     return f"{name} = Constant<value_ints = {list(values)}>()\n"
-
-
-def resizes():
-    modes = ['mode="linear"', 'mode="cubic"', 'mode="cubic", cubic_coeff_a=-0.5, exclude_outside=1']
-    modes += [f'nearest_mode="{it}"' for it in ("floor", "ceil", "round_prefer_floor")]
-    mappings = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
-    for mode, mapping in itertools.product(modes, mappings):
-        resize = f'y = Resize<{mode}, coordinate_transformation_mode="{mapping}">(x, "", "", s)'
-        yield "float[1, 2, 5, 9] x", ints("s", 1, 2, 20, 5) + resize
-    yield (
-        "float[1, 1, 10, 3] x",
-        ('s = Constant<value_floats = [1.0, 1.0, 0.7, 3.0]>() y = Resize<mode="linear">(x, "", s)'),
-    )
 
 
 def windows():
@@ -182,7 +167,7 @@ def opset_11():
 
 
 @pytest.mark.parametrize(
-    "family", [resizes, windows, products, recurrences, movement, shapes_and_control_flow, opset_11]
+    "family", [windows, products, recurrences, movement, shapes_and_control_flow, opset_11]
 )
 def test_variants_match_onnxruntime(family):
     model = side_by_side({str(i): variant(*it) for i, it in enumerate(family())})

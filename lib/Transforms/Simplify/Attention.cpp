@@ -10,6 +10,8 @@
 
 #include "Rewrites.h"
 
+#include "Graph/Evaluator.h"
+
 #include <cmath>
 
 using namespace mlir;
@@ -276,7 +278,7 @@ static Value dropCausalMask(Value bias, AttentionOp op, GraphBuilder &b) {
   if (!rest || rest == mask)
     return rest ? bias : rest;
   rest = b.expandTo(rest, 4);
-  return b.create<MapOp>(shapeOf(rest), elementOf(op), Function::Select,
+  return b.create<MapOp>(shapeOf(rest), elementOf(bias), Function::Select,
                          ValueRange{rest, zero, fill});
 }
 
@@ -302,8 +304,43 @@ static Value simplifyBiases(AttentionOp op, GraphBuilder &b) {
                                op.getScale(), isCausal, op.getZeroMasked());
 }
 
+/// Whether a cast to `element` plainly loses nothing, as that of a mask.
+static bool fitsIn(Type element, Value value, int depth = 0) {
+  constexpr int kMaxDepth = 8;
+  if (elementOf(value) == element)
+    return true;
+  if (std::optional<double> number = getUniformValue(value))
+    return roundTo(element, *number).convertToDouble() == *number;
+  Operation *op = value.getDefiningOp();
+  auto map = dyn_cast_or_null<MapOp>(op);
+  bool selects = map && map.getFunction() == Function::Select;
+  return depth < kMaxDepth &&
+         (selects || isa_and_nonnull<ViewOpInterface, CastOp, PadOp>(op)) &&
+         llvm::all_of(
+             op->getOperands().drop_front(selects),
+             [&](Value from) { return fitsIn(element, from, depth + 1); });
+}
+
+/// The libraries take operands of one type: the biases', if they need it.
+static Value unifyTypes(AttentionOp op, GraphBuilder &b) {
+  Type element = elementOf(op);
+  if (llvm::all_of(op.getBiases(),
+                   [&](Value bias) { return elementOf(bias) == element; }))
+    return {};
+  if (!llvm::all_of(op.getBiases(),
+                    [&](Value bias) { return fitsIn(element, bias); }))
+    element = computeType(element);
+  auto operands = llvm::map_to_vector(op.getOperands(), [&](Value operand) {
+    return b.cast(operand, element);
+  });
+  return b.cast(
+      b.create<AttentionOp>(shapeOf(op), element, operands, op->getAttrs()),
+      elementOf(op));
+}
+
 void autochunk::addAttentionRewrites(RewritePatternSet &patterns) {
   addRewrite(patterns, foldComparison);
   addRewrite(patterns, recogniseAttention);
   addRewrite(patterns, simplifyBiases);
+  addRewrite(patterns, unifyTypes);
 }

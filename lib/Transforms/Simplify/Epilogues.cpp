@@ -34,12 +34,6 @@ static bool isPerChannel(Value operand, Value result) {
          shapeOf(operand).back() == sizeOf(operand);
 }
 
-/// Like `GraphBuilder::map`, but the result has the type of `peer`.
-static Value mapLike(Value peer, Function function, ArrayRef<Value> inputs,
-                     GraphBuilder &b) {
-  return b.create<MapOp>(shapeOf(peer), elementOf(peer), function, inputs);
-}
-
 namespace {
 template <typename OpT>
 struct Epilogue {

@@ -322,7 +322,8 @@ static Value flattenBatch(MatmulOp op, GraphBuilder &b) {
   };
   Value lhs = flatten(op.getLhs());
   Value product = b.matmul(lhs, flatten(op.getRhs()));
-  return b.cast(b.reshape(product, shapeOf(op)), elementOf(op));
+  product.setType(typeOf(product).clone(elementOf(op)));
+  return b.reshape(product, shapeOf(op));
 }
 
 void autochunk::addLibraryRewrites(RewritePatternSet &patterns) {

@@ -38,21 +38,17 @@ static Moments computeMoments(Value input, ArrayRef<int64_t> dims,
           divideBy(unstack(stack, 2, b), sizeOf(input) / sizeOf(mean), b)};
 }
 
-static Value lowerNorm(NormOp op, GraphBuilder &b) {
-  Value input = widen(op.getInput(), b);
-  auto toScale = [&](Value variance) {
-    Value epsilon = b.scalarFor(op.getEpsilon().convertToDouble(), variance);
-    return b.map(Function::Rsqrt, b.add(variance, epsilon));
-  };
-  auto apply = [&](Value mean, Value scale) {
-    return b.create<MapOp>(shapeOf(op), elementOf(op), Function::Mul,
-                           ValueRange{b.sub(input, mean), scale});
-  };
-  auto groups = static_cast<int64_t>(op.getGroups().value_or(1));
-  if (groups == 1) {
-    auto [mean, variance] = computeMoments(input, op.getDims(), b);
-    return apply(mean, toScale(variance));
+/// The statistics of a graph.moments or a graph.norm. With groups, they have a
+/// dimension for the group, and after it one of size 1 for its channels.
+template <typename OpT>
+static Moments computeMoments(OpT op, Value input, GraphBuilder &b) {
+  if (op.getRms()) {
+    Value square = b.reduce(Reducer::Mean, b.mul(input, input), op.getDims());
+    return {b.broadcast(b.scalarFor(0, input), shapeOf(square)), square};
   }
+  auto groups = static_cast<int64_t>(op.getGroups().value_or(1));
+  if (groups == 1)
+    return computeMoments(input, op.getDims(), b);
 
   // The pass over the tensor finds each channel's moments, and so runs along
   // whole rows. The groups' follow by the law of total variance.
@@ -60,17 +56,57 @@ static Value lowerNorm(NormOp op, GraphBuilder &b) {
   Shape others(op.getDims());
   llvm::erase(others, dim);
   Moments channels = computeMoments(input, others, b);
-  Shape flat(shapeOf(channels.mean)), grouped = flat;
+  Shape grouped(shapeOf(channels.mean));
   grouped[dim] /= groups;
   grouped.insert(grouped.begin() + dim, groups);
   auto [mean, between] =
       computeMoments(b.reshape(channels.mean, grouped), dim + 1, b);
   Value within =
       b.reduce(Reducer::Mean, b.reshape(channels.variance, grouped), dim + 1);
+  return {mean, b.add(within, between)};
+}
+
+static Value lowerMoments(MomentsOp op, GraphBuilder &b) {
+  auto [mean, variance] = computeMoments(op, widen(op.getInput(), b), b);
+  Shape one(shapeOf(op));
+  one.front() = 1;
+  return b.concat({b.reshape(mean, one), b.reshape(variance, one)}, 0);
+}
+
+static Value toScale(Value variance, const APFloat &epsilon, GraphBuilder &b) {
+  Value small = b.scalarFor(epsilon.convertToDouble(), variance);
+  return b.map(Function::Rsqrt, b.add(variance, small));
+}
+
+static Value lowerNorm(NormOp op, GraphBuilder &b) {
+  Value input = widen(op.getInput(), b);
+  auto [mean, variance] = computeMoments(op, input, b);
   auto perChannel = [&](Value value) {
+    if (rankOf(value) == rankOf(op))
+      return value;
+    uint64_t dim = op.getGroupDim().value_or(0);
+    Shape grouped(shapeOf(value)), flat = grouped;
+    grouped[dim + 1] = shapeOf(op)[dim] / grouped[dim];
+    flat.erase(flat.begin() + dim);
+    flat[dim] = shapeOf(op)[dim];
     return b.reshape(b.broadcast(value, grouped), flat);
   };
-  return apply(perChannel(mean), perChannel(toScale(b.add(within, between))));
+  Value scale = perChannel(toScale(variance, op.getEpsilon(), b));
+  return mapLike(op, Function::Mul, {b.sub(input, perChannel(mean)), scale}, b);
+}
+
+static Value lowerBatchNorm(BatchNormOp op, GraphBuilder &b) {
+  auto wide = [&](Value x) { return b.cast(x, computeType(elementOf(op))); };
+  Value scale = toScale(wide(op.getVariance()), op.getEpsilon(), b);
+  scale = b.mul(scale, wide(op.getWeight()));
+  Value mean = wide(op.getMean()), bias = wide(op.getBias());
+  if (op.getCentred()) {
+    Value centred = b.sub(wide(op.getInput()), mean);
+    return b.cast(b.add(b.mul(centred, scale), bias), elementOf(op));
+  }
+  Value shift = b.sub(bias, b.mul(mean, scale));
+  Value scaled = mapLike(op, Function::Mul, {op.getInput(), scale}, b);
+  return mapLike(op, Function::Add, {scaled, shift}, b);
 }
 
 static Value lowerSoftmax(SoftmaxOp op, GraphBuilder &b) {
@@ -79,11 +115,10 @@ static Value lowerSoftmax(SoftmaxOp op, GraphBuilder &b) {
   Value shifted = b.sub(input, unstack(stack, 0, b)),
         sum = unstack(stack, 1, b);
   if (op.getLog())
-    return b.create<MapOp>(shapeOf(op), elementOf(op), Function::Sub,
-                           ValueRange{shifted, b.map(Function::Log, sum)});
-  return b.create<MapOp>(shapeOf(op), elementOf(op), Function::Mul,
-                         ValueRange{b.map(Function::Exp, shifted),
-                                    b.div(b.scalarFor(1, sum), sum)});
+    return mapLike(op, Function::Sub, {shifted, b.map(Function::Log, sum)}, b);
+  return mapLike(
+      op, Function::Mul,
+      {b.map(Function::Exp, shifted), b.div(b.scalarFor(1, sum), sum)}, b);
 }
 
 /// Leaves only reductions whose partial results merge without loss.
@@ -116,6 +151,11 @@ static Value reduceEachPart(ReduceOp op, GraphBuilder &b) {
     parts.push_back(b.reduce(
         op.getReducer(), b.cast(part, elementOf(op.getInput())), op.getDims()));
   return b.concat(parts, concat.getDim() + 1);
+}
+
+void autochunk::addStatisticsRewrites(RewritePatternSet &patterns) {
+  addRewrite(patterns, lowerMoments);
+  addRewrite(patterns, lowerBatchNorm);
 }
 
 void autochunk::addReductionRewrites(RewritePatternSet &patterns) {

@@ -10,6 +10,10 @@ namespace autochunk {
 
 /// Removes empty tensors and needless arithmetic, and moves broadcasts late.
 void addCanonicalRewrites(mlir::RewritePatternSet &patterns);
+/// Writes out graph.resample and the ops on grids.
+void addSamplingRewrites(mlir::RewritePatternSet &patterns);
+/// Writes out graph.moments and graph.batch_norm.
+void addStatisticsRewrites(mlir::RewritePatternSet &patterns);
 /// Turns convolutions and products into the forms that the libraries take.
 void addLibraryRewrites(mlir::RewritePatternSet &patterns);
 /// Recognises written-out attention, and causal masks.
@@ -36,6 +40,14 @@ mlir::Value foldComparison(graph::MapOp op, graph::GraphBuilder &builder);
 
 /// The number that every element of `value` is, if that is plain to see.
 std::optional<double> getUniformValue(mlir::Value value);
+
+/// Like `GraphBuilder::map`, but the result has the type of `peer`.
+inline mlir::Value mapLike(mlir::Value peer, graph::Function function,
+                           llvm::ArrayRef<mlir::Value> inputs,
+                           graph::GraphBuilder &b) {
+  return b.create<graph::MapOp>(graph::shapeOf(peer), graph::elementOf(peer),
+                                function, inputs);
+}
 
 /// Adds `rewrite`, which returns the value to replace an op with, or null.
 template <typename OpT>

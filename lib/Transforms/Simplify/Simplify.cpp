@@ -20,7 +20,7 @@ using namespace autochunk::graph;
 
 /// Applies the canonical rewrites, and those that `adders` add, to a fixpoint.
 static void rewrite(Block &body,
-                    ArrayRef<void (*)(RewritePatternSet &)> adders = {}) {
+                    ArrayRef<void (*)(RewritePatternSet &)> adders) {
   Operation *function = body.getParentOp();
   RewritePatternSet patterns(function->getContext());
   addCanonicalRewrites(patterns);
@@ -73,7 +73,7 @@ struct Simplify : autochunk::impl::SimplifyPassBase<Simplify> {
           << kMaxOps << "; compile its parts one by one";
       return signalPassFailure();
     }
-    rewrite(*body);
+    rewrite(*body, {addSamplingRewrites, addStatisticsRewrites});
     rewrite(*body, {addAttentionRewrites, addLibraryRewrites});
     if (Target::of(getOperation()).isCuda() && !keepWeightLayout)
       reorderFilters(*body);

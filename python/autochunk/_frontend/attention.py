@@ -1,14 +1,54 @@
 """Attention for training: fused in the forward pass, and written out again in the backward one.
 
 So no scores are saved, and the backward pass can be chunked like any other ops.
+
+Half types round where they do in flash attention: only as operands of a product. A score near 90
+in bf16 would be off by up to 0.25, and its weight by a quarter.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from autochunk._graph import compute_type
+
+
+@torch.library.custom_op("autochunk::wide_matmul", mutates_args=())
+def _wide_matmul(lhs: Tensor, rhs: Tensor) -> Tensor:
+    """The product of half types, not rounded to one."""
+    return lhs.float() @ rhs.float()
+
+
+_wide_matmul.register_fake(lambda lhs, rhs: lhs.float() @ rhs.float())
+
+
+def _multiply(lhs: Tensor, rhs: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    if lhs.itemsize == 2 and (dtype != lhs.dtype or scale != 1):
+        product: Tensor = _wide_matmul(lhs, rhs)
+        return (product * scale).to(dtype)
+    return lhs @ rhs * scale
+
+
+class _Product(torch.autograd.Function):
+    """`lhs @ rhs * scale` in `dtype`. In both passes, operands round to the type of `rhs`."""
+
+    @staticmethod
+    def forward(ctx: Any, lhs: Tensor, rhs: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+        ctx.scale, ctx.lhs_dtype = scale, lhs.dtype
+        lhs = lhs.to(rhs.dtype)
+        ctx.save_for_backward(lhs, rhs)
+        return _multiply(lhs, rhs, scale, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        lhs, rhs = ctx.saved_tensors
+        gradient = gradient.to(rhs.dtype)
+        of_lhs = _multiply(gradient, rhs.mT, ctx.scale, ctx.lhs_dtype)
+        return of_lhs, _multiply(lhs.mT, gradient, ctx.scale, rhs.dtype), None, None
 
 
 def _written_out(
@@ -26,7 +66,9 @@ def _written_out(
             x.repeat_interleave(heads // x.shape[-3], -3) if 1 < x.shape[-3] < heads else x
             for x in (key, value)
         )
-    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    multiply: Callable[..., Tensor] = _Product.apply
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = multiply(query, key.mT, scale, compute_type(query.dtype))
     if causal:
         queries, keys = (torch.arange(n, device=query.device) for n in scores.shape[-2:])
         scores = scores.masked_fill(keys > queries[:, None], -math.inf)
@@ -35,7 +77,7 @@ def _written_out(
     else:
         scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
         weights = torch.ops.aten._safe_softmax(scores, -1)
-    return functional.dropout(weights.to(value.dtype), dropout) @ value
+    return multiply(functional.dropout(weights, dropout), value, 1, value.dtype)
 
 
 _fused = torch.library.custom_op("autochunk::attention", _written_out, mutates_args=())
@@ -77,6 +119,8 @@ def scaled_dot_product_attention(
     device = query.device.type
     if torch.is_autocast_enabled(device) and query.dtype != torch.float64:
         query, key, value = (x.to(torch.get_autocast_dtype(device)) for x in (query, key, value))
+        if attn_mask is not None and attn_mask.is_floating_point():
+            attn_mask = attn_mask.to(query.dtype)
     with torch.autocast(device, enabled=False):
         attend = _written_out if dropout_p else _fused
         result: Tensor = attend(query, key, value, attn_mask, dropout_p, is_causal, scale)

@@ -161,7 +161,7 @@ class Translator:
                 )
         lowering = self._randomness.find_lowering(op) if self._randomness else None
         if lowering := lowering or find_lowering(op):
-            out = Result(tuple(first.shape), first.dtype, first.is_cpu)
+            out = Result.like(first)
             if node.meta.get("was_in_place") and torch.Tag.pointwise in op.tags:
                 out = out._replace(dtype=_out_of_place_type(op, examples))
             try:

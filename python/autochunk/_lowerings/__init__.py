@@ -3,6 +3,7 @@
 from autochunk._lowerings import (  # noqa: F401  Each registers its lowerings.
     creation,
     gradients,
+    grids,
     indexing,
     movement,
     norms,

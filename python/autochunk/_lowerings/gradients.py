@@ -1,19 +1,17 @@
 """The backward operators for which PyTorch has no decomposition, or only one that scatters."""
 
-import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
-from typing import Any
 
 import torch
 
 from autochunk import _graph as g
 from autochunk._graph import Value
-from autochunk._lowerings import resampling  # noqa: F401  Its lowerings are read below.
-from autochunk._lowerings.registry import LOWERINGS, Result, lowers, per_dim
-from autochunk._lowerings.windows import Sizes, count_taps
+from autochunk._lowerings.registry import Result, lowers, per_dim
+from autochunk._lowerings.resampling import transpose_of
+from autochunk._lowerings.windows import Sizes, adaptive_avg_pool, count_taps
 
 
 def _filter_gradient(
@@ -113,7 +111,7 @@ def _from_windows(
 ) -> Iterator[Value]:
     """For each of `size` elements: the last window that begins by it, the one before, ..."""
     length = pooled.shape[dim] * stride
-    repeated = g.resize(pooled, "nearest", dim, length, 1 / stride, 0.5, 0)
+    repeated = g.resample(pooled, "nearest", dim, length, 1 / stride, 0.5, 0)
     for start in range(low, low - span, -stride):
         yield _place(repeated, dim, -start, size)
 
@@ -175,38 +173,11 @@ def _total(terms: Iterable[Value]) -> Value:
     return reduce(operator.add, terms)
 
 
-# Resampling, which is linear and works on one dimension at a time.
-
-
-def _resampling_backward(forward: str, out: Result, gradient: Value, *arguments: Any) -> Value:
-    """Multiplies by the transpose of the matrix that `forward` makes of the identity."""
-    rank = int(forward.removesuffix("_aa")[-2])
-    if "pool" in forward:
-        options: Sequence[Any] = ()
-        factors: Sequence[Any] = ()
-    else:
-        count = 0 if "nearest" in forward else 1  # Of flags, which is `align_corners`.
-        options, factors = arguments[2 : 2 + count], arguments[2 + count :]
-    dims = range(out.rank - rank, out.rank)
-    for dim, factor in itertools.zip_longest(dims, factors):
-        size, count = out.shape[dim], gradient.shape[dim]
-        repeats = count // size
-        if "nearest" in forward and count % size == 0 and factor in (None, repeats):
-            window = g.resized([1] * out.rank, dim, repeats)
-            shape = g.resized(gradient.shape, dim, size)
-            gradient = g.pool(
-                "sum", gradient, shape, window, window, [1] * out.rank, [0] * out.rank
-            )
-            continue
-        identity = g.cast(g.apply("eq", g.iota(size, 1, 3), g.iota(size, 2, 3)), gradient.dtype)
-        spread = Result((1, size, count), gradient.dtype)
-        if "pool" in forward:
-            matrix = LOWERINGS["aten::adaptive_avg_pool1d"](spread, identity, None)
-        else:
-            matrix = LOWERINGS[f"aten::{forward}"](spread, identity, None, *options, factor)
-        assert isinstance(matrix, Value)
-        matrix = g.transpose(g.reshape(g.cast(matrix, gradient.dtype), (size, count)), [1, 0])
-        gradient = g.move_dim(g.matmul(g.move_dim(gradient, dim, -1), matrix), -1, dim)
+def _adaptive_avg_pool_backward(rank: int, out: Result, gradient: Value, _: Value) -> Value:
+    for dim in range(out.rank - rank, out.rank):
+        pooled = Result((1, out.shape[dim], gradient.shape[dim]), gradient.dtype)
+        forward = partial(adaptive_avg_pool, 1, pooled)
+        gradient = transpose_of(forward, gradient, dim, out.shape[dim])
     return gradient
 
 
@@ -227,6 +198,4 @@ for _n in (2, 3):
     lowers(f"max_pool{_n}d_with_indices_backward")(partial(_max_pool_backward, _n))
     lowers(f"avg_pool{_n}d_backward")(partial(_avg_pool_backward, _n))
     lowers(f"adaptive_max_pool{_n}d_backward")(partial(_adaptive_max_pool_backward, _n))
-for _name in [name.removeprefix("aten::") for name in LOWERINGS]:
-    if "upsample" in _name or _name.startswith("_adaptive_avg_pool"):
-        lowers(f"{_name}_backward")(partial(_resampling_backward, _name))
+    lowers(f"_adaptive_avg_pool{_n}d_backward")(partial(_adaptive_avg_pool_backward, _n))

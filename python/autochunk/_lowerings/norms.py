@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
 from autochunk import _graph as g
 from autochunk._graph import Value
 from autochunk._lowerings.registry import TRAINING_ADVICE, Result, UnsupportedError, lowers
@@ -32,10 +34,26 @@ def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
     return x + operand(bias) if bias else x
 
 
-def _statistics(x: Value, dims: Sequence[int], epsilon: float) -> tuple[Value, Value]:
+def _statistics(
+    x: Value, dims: Sequence[int], epsilon: float, groups: int | None = None, *, rms: bool = False
+) -> tuple[Value, Value]:
     """The mean and the reciprocal standard deviation."""
-    mean, variance = g.moments(x, dims)
+    mean, variance = g.moments(x, dims, groups, rms=rms)
     return mean, g.apply("rsqrt", variance + epsilon)
+
+
+@lowers("rms_norm", "_fused_rms_norm")
+def rms_norm(
+    out: Result,
+    x: Value,
+    shape: Sequence[int],
+    weight: Value | None = None,
+    epsilon: float | None = None,
+) -> tuple[Value, Value]:
+    x, dims = g.cast(x, out.dtype), range(x.rank - len(shape), x.rank)
+    epsilon = torch.finfo(g.compute_type(x.dtype)).eps if epsilon is None else epsilon
+    result = _affine(g.norm(x, dims, epsilon, rms=True), weight, None)
+    return result, _statistics(x, dims, epsilon, rms=True)[1]
 
 
 @lowers("layer_norm")
@@ -84,12 +102,8 @@ def native_group_norm(
     out: Result, x: Value, weight: Value | None, bias: Value | None, *sizes_and_epsilon: float
 ) -> tuple[Value, Value, Value]:
     groups, epsilon = int(sizes_and_epsilon[-2]), sizes_and_epsilon[-1]
-    # By way of each channel's moments, which the norm itself takes too.
-    grouped = (x.shape[0], groups, x.shape[1] // groups)
-    means, variances = (g.reshape(v, grouped) for v in g.moments(x, range(2, x.rank)))
-    mean, between = g.moments(means, [2])
-    scale = g.apply("rsqrt", g.reduce("mean", variances, [2]) + between + epsilon)
-    return group_norm(out, x, groups, weight, bias, epsilon), mean, scale
+    statistics = _statistics(x, range(1, x.rank), epsilon, groups)
+    return group_norm(out, x, groups, weight, bias, epsilon), *statistics
 
 
 def _channel_norm(
@@ -111,10 +125,7 @@ def _channel_norm(
         return _affine(g.norm(x, [*first_dims, *range(2, x.rank)], epsilon), weight, bias)
     if own_statistics:
         raise UnsupportedError(f"it updates its running statistics; {TRAINING_ADVICE}")
-    scale = g.apply("rsqrt", g.widen(variance) + epsilon)
-    scale = scale * g.widen(weight) if weight else scale
-    shift = g.widen(mean) * scale
-    return _affine(x, scale, g.widen(bias) - shift if bias else -shift)
+    return g.batch_norm(x, (mean, variance), weight, bias, epsilon)
 
 
 @lowers("_native_batch_norm_legit_no_training")
@@ -142,11 +153,8 @@ def running_batch_norm(
         raise UnsupportedError
     mean, variance = g.moments(x, [0, *range(2, x.rank)])
     scale = g.apply("rsqrt", variance + epsilon)
-    factor = per_channel(weight, x.rank)
-    factor = scale * g.widen(factor) if factor else scale
-    result = _affine(
-        (g.widen(x) - mean) * factor, None, per_channel(bias and g.widen(bias), x.rank)
-    )
+    weight, bias = (per_channel(v, x.rank) for v in (weight, bias))
+    result = g.batch_norm(x, (mean, variance), weight, bias, epsilon, centred=True)
 
     count = math.prod(x.shape) // x.shape[1]
     unbiased = variance * count / (count - 1)

@@ -19,6 +19,11 @@ def matmul(out: Result, lhs: Value, rhs: Value) -> Value:
     return g.matmul(g.with_rank(lhs, 2), rhs)
 
 
+@lowers("autochunk::wide_matmul")
+def wide_matmul(out: Result, lhs: Value, rhs: Value) -> Value:
+    return g.matmul(lhs, rhs, out.dtype)
+
+
 @lowers("linear")
 def linear(out: Result, x: Value, weight: Value, bias: Value | None = None) -> Value:
     product = g.reshape(matmul(out, x, g.move_dim(weight, 0, -1)), out.shape)
@@ -96,10 +101,11 @@ def scaled_dot_product_attention(
     if not all(key.shape):
         raise UnsupportedError
     batch = out.shape[:-3]
+    query, key, value = (g.cast(x, out.dtype) for x in (query, key, value))
 
     def fold_batch(x: Value, heads: int = 1) -> Value:
         """To [batch, head, token, feature], with at least `heads` heads."""
-        x = g.with_rank(g.cast(x, out.dtype), len(batch) + 3)
+        x = g.with_rank(x, len(batch) + 3)
         inner = (max(x.shape[-3], heads), *x.shape[-2:])
         return g.reshape(g.broadcast(x, batch + inner), (math.prod(batch), *inner))
 
@@ -113,7 +119,8 @@ def scaled_dot_product_attention(
     if mask is not None:
         if mask.dtype == torch.bool:
             mask = g.apply("select", mask, g.splat(0, out.dtype), g.splat(-math.inf, out.dtype))
-        mask = g.cast(mask, out.dtype)
+        if mask.dtype != g.compute_type(out.dtype):
+            mask = g.cast(mask, out.dtype)
         if len(batch) > 1:
             shared = math.prod(mask.shape[:-3]) == 1
             mask = g.reshape(mask, mask.shape[-3:]) if shared else fold_batch(mask)

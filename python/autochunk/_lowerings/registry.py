@@ -16,6 +16,15 @@ class Result(NamedTuple):
     dtype: torch.dtype
     #: The CPU's kernels round half types in other places than a GPU's.
     is_on_cpu: bool = False
+    #: Some of the CPU's kernels for this layout give other results.
+    channels_last: bool = False
+
+    @classmethod
+    def like(cls, example: torch.Tensor) -> "Result":
+        formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+        order = formats.get(example.dim())
+        channels_last = order is not None and example.is_contiguous(memory_format=order)
+        return cls(tuple(example.shape), example.dtype, example.is_cpu, channels_last)
 
     @property
     def rank(self) -> int:

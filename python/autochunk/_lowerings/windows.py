@@ -137,7 +137,7 @@ def _adaptive_taps(size: int, count: int) -> tuple[Value, Value]:
     return g.apply("min", starts + g.iota(longest, 1, 2), ends - 1), ends - starts
 
 
-def _adaptive_avg_pool(rank: int, out: Result, x: Value, _: object) -> Value:
+def adaptive_avg_pool(rank: int, out: Result, x: Value, *_: object) -> Value:
     dims = range(x.rank - rank, x.rank)
     if all(out.shape[d] == 1 for d in dims):
         return g.reduce("mean", x, dims)
@@ -172,7 +172,7 @@ for _n in (1, 2, 3):
     lowers(f"max_pool{_n}d")(partial(_max_pool, _n))
     lowers(f"max_pool{_n}d_with_indices")(partial(_max_pool_with_indices, _n))
     lowers(f"avg_pool{_n}d")(partial(_avg_pool, _n))
-    lowers(f"adaptive_avg_pool{_n}d")(partial(_adaptive_avg_pool, _n))
+    lowers(f"adaptive_avg_pool{_n}d")(partial(adaptive_avg_pool, _n))
     lowers(f"adaptive_max_pool{_n}d")(partial(_adaptive_max_pool, _n))
 for _n in (2, 3):
-    lowers(f"_adaptive_avg_pool{_n}d")(partial(_adaptive_avg_pool, _n))
+    lowers(f"_adaptive_avg_pool{_n}d")(partial(adaptive_avg_pool, _n))

@@ -135,6 +135,17 @@ _BELOW_AUTOGRAD: dict[OpOverload, Callable[..., Any]] = {
     aten.native_batch_norm.default: _native_batch_norm,
     aten._native_batch_norm_legit.default: _with_running_statistics,
 }
+#: The Python dispatcher would write these out as indexing, which rounds otherwise than their
+#: kernels do, and whose gradient scatters.
+_RESAMPLINGS = [
+    overload
+    for name in (
+        *(f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in "123"),
+        *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+        *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
+    )
+    for overload in (getattr(aten, name).default, getattr(aten, name).vec)
+]
 _ATTENTION = aten.scaled_dot_product_attention.default
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 
@@ -176,5 +187,10 @@ def above_autograd() -> Iterator[None]:
             stack.enter_context(
                 mock.patch.dict(op.py_kernels, {key: for_this_thread(op, override)})
             )
+            op._dispatch_cache.clear()
+        for op in _RESAMPLINGS:
+            kept = {k: x for k, x in op.py_kernels.items() if k not in (key, DispatchKey.Autograd)}
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(mock.patch.dict(op.py_kernels, kept, clear=True))
             op._dispatch_cache.clear()
         yield

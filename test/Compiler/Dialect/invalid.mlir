@@ -161,3 +161,27 @@ func.func @main(%x: tensor<1x4x2xf32>, %g: tensor<1x5x3xf32>) {
   %0 = graph.filter_gradient %x, %g strides [1] dilations [1] low [0] : (tensor<1x4x2xf32>, tensor<1x5x3xf32>) -> tensor<3x1x2xf32>
   return
 }
+
+// -----
+
+func.func @main(%x: tensor<8xf32>) {
+  // expected-error @+1 {{has a scale or shift out of range}}
+  %0 = graph.resample linear %x dim 0 scale 1.0 before 0.0 after 0.0 divisor 0.0 : (tensor<8xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<1x2x4x4xf32>, %grid: tensor<1x5x3xf32>) {
+  // expected-error @+1 {{has a grid that does not fit 'tensor<1x2x4x4xf32>'}}
+  %0 = graph.grid_sample linear %x at %grid padding constant : (tensor<1x2x4x4xf32>, tensor<1x5x3xf32>) -> tensor<1x2x5xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<2x6xf16>) {
+  // expected-error @+1 {{to have the shape [2, 2, 3] and elements of 'f32'}}
+  %0 = graph.moments %x dims [1] groups 3 along 1 : (tensor<2x6xf16>) -> tensor<2x2x3xf16>
+  return
+}
