@@ -7,6 +7,8 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 
+#include <set>
+
 using namespace mlir;
 using namespace autochunk;
 using namespace autochunk::graph;
@@ -86,25 +88,26 @@ void MemoryEstimate::addGradients() {
 /// most.
 void MemoryEstimate::findSlides() {
   ArrayRef<Buffer> all = buffers.getBuffers();
-  SmallVector<unsigned> earlier;
+  // The last use and the number of each. Those that die soonest can slide.
+  std::set<std::pair<int, unsigned>> earlier;
   for (unsigned result = 0; result < all.size(); ++result) {
     if (!blockOfBuffer.contains(result))
       continue;
-    llvm::erase_if(earlier, [&](unsigned input) {
-      return all[input].last <= all[result].first;
-    });
+    earlier.erase(earlier.begin(),
+                  earlier.lower_bound({all[result].first + 1, 0}));
     std::optional<unsigned> best;
     Slide slide{blockOfBuffer.at(result), 0, 0};
     int64_t mostShared = 0;
-    for (unsigned input : earlier) {
+    for (auto [last, input] : earlier) {
+      if (!buffers.canSlide(result, input))
+        break;
       size_t block = blockOfBuffer.at(input);
-      if (!buffers.canSlide(result, input) ||
-          blocks[block].last != all[input].last)
+      if (blocks[block].last != last)
         continue;
       int64_t lead = buffers.getLead(result, input);
       int64_t shared =
           std::min(blocks[slide.result].bytes - lead, blocks[block].bytes);
-      if (shared > mostShared) {
+      if (shared > mostShared || (shared == mostShared && input < best)) {
         mostShared = shared;
         best = input;
         slide = {slide.result, block, lead};
@@ -112,9 +115,9 @@ void MemoryEstimate::findSlides() {
     }
     if (best) {
       slides.push_back(slide);
-      llvm::erase(earlier, *best);
+      earlier.erase({all[*best].last, *best});
     }
-    earlier.push_back(result);
+    earlier.emplace(all[result].last, result);
   }
 }
 

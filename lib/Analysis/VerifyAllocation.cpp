@@ -3,6 +3,8 @@
 #include "autochunk/Analysis/CostModel.h"
 #include "autochunk/Analysis/Memory.h"
 
+#include <map>
+
 using namespace mlir;
 using namespace autochunk;
 using namespace autochunk::graph;
@@ -14,13 +16,42 @@ struct Claim {
   Lifetime lifetime;
   /// The buffer, or null for a workspace.
   const Buffer *buffer;
+};
 
-  bool overlaps(const Claim &other) const {
-    return place.space == other.place.space &&
-           std::max(place.offset, other.place.offset) <
-               std::min(place.offset + lifetime.bytes,
-                        other.place.offset + other.lifetime.bytes);
+/// Cuts memory into ranges, and knows who has claimed each.
+class Claims {
+public:
+  /// Returns the claims that `claim` overlaps while they are alive. None may
+  /// begin later than it does.
+  SmallVector<const Claim *> add(const Claim &claim) {
+    auto [space, offset] = claim.place;
+    auto end = cut({space, offset + claim.lifetime.bytes});
+    auto begin = cut({space, offset});
+    SmallVector<const Claim *> overlapped;
+    for (auto range = begin; range != end;) {
+      Owners &owners = range->second;
+      llvm::erase_if(owners, [&](const Claim *owner) {
+        return owner->lifetime.last < claim.lifetime.first;
+      });
+      overlapped.append(owners);
+      owners.push_back(&claim);
+      bool isSame = owners == std::prev(range)->second;
+      range = isSame ? ranges.erase(range) : std::next(range);
+    }
+    return overlapped;
   }
+
+private:
+  using Address = std::pair<int64_t, int64_t>;
+  using Owners = SmallVector<const Claim *, 2>;
+
+  std::map<Address, Owners>::iterator cut(Address at) {
+    return ranges.try_emplace(at, std::prev(ranges.upper_bound(at))->second)
+        .first;
+  }
+
+  /// Each reaches from its key to the next.
+  std::map<Address, Owners> ranges = {{{Place::kArena - 1, 0}, {}}};
 };
 } // namespace
 
@@ -122,7 +153,7 @@ LogicalResult autochunk::verifyAllocation(ModuleOp module,
   llvm::stable_sort(claims, [](const Claim &a, const Claim &b) {
     return a.lifetime.first < b.lifetime.first;
   });
-  SmallVector<const Claim *> alive;
+  Claims earlier;
   for (const Claim &claim : claims) {
     auto [space, offset] = claim.place;
     if (space < Place::kArena ||
@@ -131,18 +162,14 @@ LogicalResult autochunk::verifyAllocation(ModuleOp module,
       return claim.op->emitOpError("is placed out of bounds");
     if (offset % target.getAlignment() != 0)
       return claim.op->emitOpError("is placed at a misaligned offset");
-    llvm::erase_if(alive, [&](const Claim *other) {
-      return other->lifetime.last < claim.lifetime.first;
-    });
-    for (const Claim *other : alive)
-      if (claim.overlaps(*other) && !overwritesSafely(claim, *other, buffers) &&
+    for (const Claim *other : earlier.add(claim))
+      if (!overwritesSafely(claim, *other, buffers) &&
           !slidesSafely(claim, *other, buffers)) {
         InFlightDiagnostic error =
             claim.op->emitOpError("overlaps memory that is still in use");
         error.attachNote(other->op->getLoc()) << "which was claimed here";
         return error;
       }
-    alive.push_back(&claim);
   }
   return verifyPasses(buffers);
 }

@@ -1,7 +1,8 @@
 # Plain data and algorithms: this layer knows no MLIR.
 add_library(
   AutoChunkPlanning STATIC
-  Axis.cpp Chain.cpp Checkpoints.cpp Dataflow.cpp Limit.cpp Packing.cpp
+  Axis.cpp Chain.cpp Checkpoints.cpp Dataflow.cpp Limit.cpp Occupancy.cpp
+  Packing.cpp
   Recompute.cpp Reorder.cpp Rotor.cpp Rule.cpp Search.cpp Segment.cpp Sweep.cpp
   Tilings.cpp)
 target_include_directories(AutoChunkPlanning

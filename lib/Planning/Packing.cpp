@@ -1,5 +1,7 @@
 #include "autochunk/Planning/Packing.h"
 
+#include "Occupancy.h"
+
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/Sequence.h"
 #include "llvm/ADT/SmallVector.h"
@@ -7,7 +9,6 @@
 
 #include <cmath>
 #include <numeric>
-#include <span>
 
 using namespace autochunk;
 using llvm::ArrayRef;
@@ -25,106 +26,158 @@ std::vector<int64_t> autochunk::getLiveBytes(ArrayRef<Lifetime> blocks) {
 }
 
 namespace {
+/// Works on one line of addresses: the outputs, with a wall after each, and
+/// then the arena.
 class Packer {
 public:
   Packer(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
          int64_t alignment, ArrayRef<Slide> slides);
 
   /// Places the blocks in turn, each as low as it fits.
-  Packing place(ArrayRef<size_t> order) const;
-  /// The work of one placing.
-  int64_t countPairs() const {
-    int64_t pairs = 0;
-    for (ArrayRef<unsigned> others : aliveTogether)
-      pairs += std::ssize(others);
-    return pairs;
-  }
+  Packing place(ArrayRef<size_t> order);
 
 private:
-  /// How far above `lower` the block `upper` must begin.
-  int64_t getClearance(size_t lower, size_t upper) const {
-    const Slide *slide = slideOfResult[lower];
-    return slide && slide->input == upper ? slide->lead : blocks[lower].bytes;
-  }
-  int64_t findGap(size_t block, int64_t space, ArrayRef<Place> places) const;
+  /// An output that can hold blocks.
+  struct Room {
+    int64_t space, base;
+    /// The bytes of the largest up to this one.
+    int64_t mostBytes;
+  };
 
-  ArrayRef<Lifetime> blocks, outputs;
-  int64_t alignment;
-  std::vector<llvm::SmallVector<unsigned, 0>> aliveTogether;
-  std::vector<const Slide *> slideOfResult;
+  int64_t align(int64_t address) const {
+    return static_cast<int64_t>(llvm::alignTo(address, alignment));
+  }
+  void wallOutputs();
+  llvm::SmallVector<Occupancy::Shared, 2> getShared(size_t block) const;
+  int64_t findAddress(size_t block) const;
+
+  int64_t alignment, arenaBase = 0;
+  std::vector<Room> rooms;
+  /// The blocks and then the rooms' own contents, in compressed time.
+  std::vector<Lifetime> lives;
+  int steps;
+  std::optional<Occupancy> occupancy;
+  std::vector<const Slide *> slideOfResult, slideOfInput;
+  std::vector<std::optional<int64_t>> addresses;
 };
 } // namespace
 
 Packer::Packer(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
                int64_t alignment, ArrayRef<Slide> slides)
-    : blocks(blocks), outputs(outputs), alignment(alignment),
-      aliveTogether(blocks.size()), slideOfResult(blocks.size()) {
-  for (const Slide &slide : slides)
-    slideOfResult[slide.result] = &slide;
-  auto byStart = llvm::to_vector(llvm::seq<unsigned>(blocks.size()));
-  llvm::stable_sort(byStart, [&](unsigned a, unsigned b) {
-    return blocks[a].first < blocks[b].first;
-  });
-  llvm::SmallVector<unsigned> alive;
-  for (unsigned block : byStart) {
-    llvm::erase_if(alive, [&](unsigned other) {
-      return blocks[other].last < blocks[block].first;
-    });
-    for (unsigned other : alive)
-      aliveTogether[other].push_back(block);
-    aliveTogether[block].append(alive);
-    alive.push_back(block);
+    : alignment(alignment), lives(blocks), slideOfResult(blocks.size()),
+      slideOfInput(blocks.size()), addresses(blocks.size()) {
+  int end = 0;
+  for (const Lifetime &life : llvm::concat<const Lifetime>(blocks, outputs))
+    end = std::max({end, life.first, life.last});
+  int64_t mostBytes = 0;
+  for (auto [space, output] : llvm::enumerate(outputs)) {
+    if (output.first == 0 || output.bytes == 0)
+      continue;
+    mostBytes = std::max(mostBytes, output.bytes);
+    rooms.push_back({static_cast<int64_t>(space), arenaBase, mostBytes});
+    lives.push_back({output.bytes, output.first, end});
+    arenaBase = align(arenaBase + output.bytes + 1);
+  }
+  steps = compressTime(lives);
+  occupancy.emplace(steps);
+
+  // A block shares its memory with one other at a time.
+  auto follows = [&](const Slide *earlier, const Slide *later) {
+    return !earlier || !later ||
+           lives[earlier->input].last < lives[later->result].first;
+  };
+  for (const Slide &slide : slides) {
+    const Lifetime &result = lives[slide.result], &input = lives[slide.input];
+    if (result.first <= input.last && input.first <= result.last &&
+        !slideOfResult[slide.result] && !slideOfInput[slide.input] &&
+        follows(slideOfResult[slide.input], &slide) &&
+        follows(&slide, slideOfInput[slide.result]))
+      slideOfResult[slide.result] = slideOfInput[slide.input] = &slide;
   }
 }
 
-int64_t Packer::findGap(size_t block, int64_t space,
-                        ArrayRef<Place> places) const {
-  // Which of them are here is too random for a branch.
-  llvm::SmallVector<unsigned, 64> here;
-  here.resize_for_overwrite(aliveTogether[block].size());
-  size_t count = 0;
-  for (unsigned other : aliveTogether[block]) {
-    here[count] = other;
-    count += places[other].space == space;
+void Packer::wallOutputs() {
+  for (auto [room, output] :
+       llvm::zip(rooms, ArrayRef(lives).take_back(rooms.size()))) {
+    int64_t end = room.base + output.bytes;
+    occupancy->take({end, align(end + 1)}, 0, steps - 1);
+    occupancy->take({room.base, align(end)}, output.first, steps - 1);
   }
-  here.truncate(count);
-  // The open intervals in which the block may not begin.
-  llvm::SmallVector<std::pair<int64_t, int64_t>, 32> taken;
-  for (unsigned other : here)
-    taken.emplace_back(places[other].offset - getClearance(block, other),
-                       places[other].offset + getClearance(other, block));
-  llvm::sort(taken);
-  int64_t gap = 0;
-  for (auto [after, before] : taken) {
-    if (gap <= after)
-      break;
-    gap = std::max<int64_t>(gap, llvm::alignTo(before, alignment));
-  }
-  return gap;
 }
 
-Packing Packer::place(ArrayRef<size_t> order) const {
-  constexpr Place kNowhere{Place::kArena - 1};
-  Packing packing{std::vector<Place>(blocks.size(), kNowhere)};
+llvm::SmallVector<Occupancy::Shared, 2> Packer::getShared(size_t block) const {
+  llvm::SmallVector<Occupancy::Shared, 2> shared;
+  const Lifetime &own = lives[block];
+  // `block` must begin `below` under the other, or `above` over it.
+  auto add = [&](size_t other, int64_t below, int64_t above) {
+    const Lifetime &life = lives[other];
+    if (std::optional<int64_t> at = addresses[other])
+      shared.push_back({{*at, align(*at + life.bytes)},
+                        {*at - below, align(*at + above)},
+                        std::max(own.first, life.first),
+                        std::min(own.last, life.last)});
+  };
+  if (const Slide *slide = slideOfResult[block])
+    add(slide->input, slide->lead, lives[slide->input].bytes);
+  if (const Slide *slide = slideOfInput[block])
+    add(slide->result, own.bytes, slide->lead);
+  return shared;
+}
+
+int64_t Packer::findAddress(size_t block) const {
+  // Without a bound, thousands of small gaps would make packing quadratic.
+  constexpr int64_t kLeastPatience = 64, kPatienceForAll = 1 << 22;
+  int64_t patience =
+      std::max(kLeastPatience, kPatienceForAll / std::ssize(lives));
+  const Lifetime &life = lives[block];
+  auto shared = getShared(block);
+  auto room = llvm::partition_point(
+      rooms, [&](const Room &room) { return room.mostBytes < life.bytes; });
+  if (room != rooms.end())
+    if (std::optional<int64_t> gap =
+            occupancy->findGap(life, {room->base, arenaBase}, shared, patience))
+      return *gap;
+  if (std::optional<int64_t> gap =
+          occupancy->findGap(life, {arenaBase, INT64_MAX}, shared, patience))
+    return *gap;
+  return std::max(arenaBase, occupancy->getTop(life));
+}
+
+Packing Packer::place(ArrayRef<size_t> order) {
+  occupancy->clear();
+  wallOutputs();
+  llvm::fill(addresses, std::nullopt);
+  Packing packing{std::vector<Place>(order.size())};
   for (size_t block : order) {
-    Place &place = packing.places[block];
-    int64_t bytes = blocks[block].bytes;
-    for (int64_t space = 0; space < std::ssize(outputs); ++space) {
-      if (blocks[block].last >= outputs[space].first ||
-          bytes > outputs[space].bytes)
-        continue;
-      int64_t offset = findGap(block, space, packing.places);
-      if (offset + bytes <= outputs[space].bytes) {
-        place = {space, offset};
-        break;
-      }
+    auto [bytes, first, last] = lives[block];
+    if (bytes == 0)
+      continue;
+    int64_t address = findAddress(block);
+    addresses[block] = address;
+    occupancy->take({address, align(address + bytes)}, first, last);
+    if (address >= arenaBase) {
+      packing.places[block].offset = address - arenaBase;
+      packing.arenaBytes =
+          std::max(packing.arenaBytes, address - arenaBase + bytes);
+      continue;
     }
-    if (place == kNowhere) {
-      place = {Place::kArena, findGap(block, Place::kArena, packing.places)};
-      packing.arenaBytes = std::max(packing.arenaBytes, place.offset + bytes);
-    }
+    const Room &room =
+        std::ranges::upper_bound(rooms, address, {}, &Room::base)[-1];
+    packing.places[block] = {room.space, address - room.base};
   }
   return packing;
+}
+
+/// The pairs of blocks that are alive together.
+static int64_t countPairs(ArrayRef<Lifetime> blocks) {
+  std::vector<int> firsts;
+  for (const Lifetime &block : blocks)
+    firsts.push_back(block.first);
+  llvm::sort(firsts);
+  int64_t pairs = std::ssize(blocks) * (std::ssize(blocks) - 1) / 2;
+  for (const Lifetime &block : blocks)
+    pairs -= firsts.end() - llvm::upper_bound(firsts, block.last);
+  return pairs;
 }
 
 int64_t autochunk::getLeastArenaBytes(ArrayRef<Lifetime> blocks,
@@ -146,11 +199,11 @@ int64_t autochunk::getLeastArenaBytes(ArrayRef<Lifetime> blocks,
 static Packing packWithin(int64_t goodEnough, ArrayRef<Lifetime> blocks,
                           ArrayRef<Lifetime> outputs, int64_t alignment,
                           ArrayRef<Slide> slides) {
-  constexpr int64_t kMostRounds = 24, kMostComparisons = 1 << 23;
+  constexpr int64_t kMostRounds = 24, kMostPairs = 1 << 22;
   constexpr double kPromotion = 1.6;
   Packer packer(blocks, outputs, alignment, slides);
-  int64_t rounds = std::clamp<int64_t>(
-      kMostComparisons / (packer.countPairs() + 1), 1, kMostRounds);
+  int64_t rounds = std::clamp<int64_t>(kMostPairs / (countPairs(blocks) + 1), 1,
+                                       kMostRounds);
   std::optional<Packing> best;
   for (double weightOfTime : {0.0, 0.3, 1.0}) {
     std::vector<double> priorities;
@@ -200,20 +253,19 @@ Packing autochunk::pack(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
   llvm::stable_sort(bySize, [&](size_t a, size_t b) {
     return blocks[a].bytes < blocks[b].bytes;
   });
-  std::vector<Lifetime> others = blocks;
-  std::vector<int64_t> skyline(getLiveBytes(blocks).size());
+  std::vector<Lifetime> others = blocks, compressed = blocks;
+  Occupancy stack(compressTime(compressed));
   std::vector<std::pair<size_t, int64_t>> crumbs;
   for (size_t block : bySize) {
     Lifetime &life = others[block];
     if (life.last - life.first < kLongLife)
       continue;
-    auto below = std::span(skyline).first(life.last + 1).subspan(life.first);
-    int64_t offset = *llvm::max_element(below);
+    int64_t offset = stack.getTop(compressed[block]);
     auto top =
         static_cast<int64_t>(llvm::alignTo(offset + life.bytes, alignment));
     if (top > bound / kSpareShare)
       break;
-    llvm::fill(below, top);
+    stack.take({offset, top}, compressed[block].first, compressed[block].last);
     crumbs.emplace_back(block, offset);
     life = {0, life.first, life.first};
   }

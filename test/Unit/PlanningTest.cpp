@@ -78,6 +78,42 @@ TEST(Packing, BlocksThatLiveTogetherLieApart) {
   }
 }
 
+TEST(Packing, AResultOverlapsOnlyItsInputAndKeepsItsLead) {
+  std::mt19937 random(0);
+  auto below = [&](int bound) { return static_cast<int>(random() % bound); };
+  for (int trial = 0; trial < 200; ++trial) {
+    // A chain of slides, some of which happen at once, among other blocks.
+    std::vector<Lifetime> blocks;
+    std::vector<Slide> slides;
+    for (size_t i = 0; i < 5; ++i) {
+      int first = 4 * static_cast<int>(i);
+      blocks.push_back({500 + below(3000), first, first + 4 + below(6)});
+      if (i > 0)
+        slides.push_back({i, i - 1, below(900)});
+    }
+    for (int first = 0; first < 24; first += 2)
+      blocks.push_back({1 + below(2000), first, first + below(9)});
+    std::vector<Place> places = pack(blocks, {}, 64, slides).places;
+    for (size_t i = 0; i < blocks.size(); ++i)
+      for (size_t j = 0; j < i; ++j) {
+        int64_t clearance =
+            i < 5 && j == i - 1 ? slides[j].lead : blocks[i].bytes;
+        ASSERT_TRUE(blocks[i].last < blocks[j].first ||
+                    blocks[j].last < blocks[i].first ||
+                    places[i].offset + clearance <= places[j].offset ||
+                    places[j].offset + blocks[j].bytes <= places[i].offset);
+      }
+  }
+}
+
+TEST(Packing, AHundredThousandBlocksAreAliveAtOnce) {
+  std::vector<Lifetime> blocks;
+  for (int i = 0; i < 100'000; ++i)
+    blocks.push_back({int64_t{64} << i % 7, i, 200'000 - i});
+  EXPECT_EQ(pack(blocks, {}, 64).arenaBytes,
+            getLeastArenaBytes(blocks, {}, {}));
+}
+
 TEST(Packing, AnOutputHoldsBlocksUntilItIsWritten) {
   Lifetime output{1024, 2, 3};
   EXPECT_EQ(pack({{1024, 0, 1}}, output, 64).arenaBytes, 0);

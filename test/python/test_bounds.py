@@ -1,5 +1,6 @@
 """Graphs past the stated bounds, and files of a later format, are refused by name."""
 
+import json
 import subprocess
 
 import pytest
@@ -33,7 +34,6 @@ def nest_of_skips(depth):
 
 REFUSED = {
     "has 200001 operations, and the most is 200000": lambda: chain(200_001),
-    "more than 20000 tensors alive": lambda: nest_of_skips(20_001),
     "nest more than 256 deep": lambda: "module attributes {a.b = " + "[" * 10**6,
     "rank of at most 16": lambda: chain(1).replace("2x2x", "1x" * 17),
     "at most 2^48 elements": lambda: chain(1).replace("2x2x", "4294967296x" * 2),
@@ -55,6 +55,13 @@ def test_each_tool_refuses(command, message, tmp_path):
     assert result.returncode == 1
     assert message in result.stderr
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_any_number_of_tensors_may_be_alive(tmp_path):
+    (path := tmp_path / "model.mlir").write_text(nest_of_skips(21_000))
+    flags = ["--target=cpu", "--plan-only", "--json"]
+    report = subprocess.check_output([_native.find("bin/autochunk-compile"), path, *flags])
+    assert json.loads(report)["arena_bytes"] == pytest.approx(21_000 * 64, rel=0.01)
 
 
 def test_brackets_in_names_and_comments_do_not_nest():

@@ -45,6 +45,8 @@ struct Packing {
 ///
 /// The problem is NP-hard. This places blocks greedily in several orders, and
 /// then repeatedly moves those that came out on top to the front of the best.
+/// It takes near linear time, however many blocks are alive together: a block
+/// that has passed very many gaps that are too small goes on top of them all.
 Packing pack(llvm::ArrayRef<Lifetime> blocks, llvm::ArrayRef<Lifetime> outputs,
              int64_t alignment, llvm::ArrayRef<Slide> slides = {});
 

@@ -123,28 +123,9 @@ static LogicalResult separateForwardResults(Block &body) {
   return success();
 }
 
-/// Packing compares all tensors that are alive together.
-static llvm::Error checkWidth(Block &body) {
-  constexpr int64_t kMaxAlive = 20'000;
-  DenseSet<Value> alive;
-  for (StepOpInterface step : llvm::reverse(body.getOps<StepOpInterface>())) {
-    alive.erase(step->getResult(0));
-    for (Value operand : step->getOperands())
-      if (Value stored = Program::getStored(operand);
-          stored.getDefiningOp<StepOpInterface>())
-        alive.insert(stored);
-    if (std::ssize(alive) > kMaxAlive)
-      return llvm::createStringError(llvm::formatv(
-          "the model keeps more than {0} tensors alive at once", kMaxAlive));
-  }
-  return llvm::Error::success();
-}
-
 static llvm::Expected<Report> searchAndBuild(Block &body, const Target &target,
                                              const Limit &limit,
                                              const PipelineOptions &options) {
-  if (llvm::Error error = checkWidth(body))
-    return error;
   if (failed(insertCopies(body, target)))
     return llvm::createStringError("chunking needs a fused graph");
   if (isTrainingStep(body) && failed(separateForwardResults(body)))
