@@ -13,6 +13,7 @@
 #ifndef AUTOCHUNK_LIB_RUNTIME_BACKEND_H
 #define AUTOCHUNK_LIB_RUNTIME_BACKEND_H
 
+#include "CaptureGate.h"
 #include "Error.h"
 #include "autochunk/Runtime/Program.h"
 
@@ -46,6 +47,12 @@ struct AUTOCHUNK_API Fault : std::exception {
   std::string_view module;
 };
 
+/// The C API explains these. Calls on the CPU are like this in any case.
+struct CallOptions {
+  bool isDeterministic = false;
+  bool waitsForFaults = false;
+};
+
 /// Runs one program, and keeps its library plans.
 class Executor {
 public:
@@ -53,8 +60,12 @@ public:
 
   /// Runs or enqueues one call. The executor supplies `arguments.indexFault`.
   /// Given a `profile`, it appends each step and waits for the call to finish.
-  /// A backend whose calls are synchronous throws the Fault that it meets.
-  virtual void run(Arguments arguments, Stream stream, Profile *profile) = 0;
+  /// A call that is synchronous, or waits, throws the Fault that it meets.
+  virtual void run(Arguments arguments, Stream stream, Profile *profile,
+                   CallOptions options) = 0;
+
+  /// Whether a graph that a caller has captured can still run the program.
+  virtual bool isCaptured() { return false; }
 
   /// The fault word of the enqueued calls since the last time that this was
   /// asked. It does not wait for the device.
@@ -87,6 +98,10 @@ public:
   virtual std::unique_ptr<Executor> createExecutor(Program *program,
                                                    Arity arity) = 0;
 
+  /// Calls `destroy`, which frees executors, programs or memory, so that it
+  /// disturbs no capture in this thread or another.
+  virtual void tearDown(const std::function<void()> &destroy) { destroy(); }
+
   /// Allocates a positive number of bytes, aligned to 256.
   virtual void *allocate(int64_t bytes) = 0;
   virtual void deallocate(void *memory) noexcept = 0;
@@ -109,6 +124,6 @@ public:
 
 /// A backend library's one export. The caller owns the result.
 extern "C" AUTOCHUNK_API autochunk::rt::Backend *
-autochunkCreateBackend(int deviceIndex);
+autochunkCreateBackend(int deviceIndex, autochunk::rt::CaptureGate &gate);
 
 #endif // AUTOCHUNK_LIB_RUNTIME_BACKEND_H

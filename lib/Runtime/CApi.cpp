@@ -4,6 +4,8 @@
 
 #include "Model.h"
 
+#include <list>
+
 using namespace autochunk::rt;
 
 // NOLINTNEXTLINE(readability-identifier-naming)
@@ -15,6 +17,9 @@ static_assert(AUTOCHUNK_CUDA == static_cast<int>(Device::Cuda) &&
                   AUTOCHUNK_BOOL == static_cast<int>(DType::Bool) &&
                   AUTOCHUNK_U64 == static_cast<int>(DType::U64),
               "the C enums mirror those of Problems.h");
+
+static_assert(AUTOCHUNK_FORWARD == static_cast<int>(Phase::Forward) &&
+              AUTOCHUNK_BACKWARD == static_cast<int>(Phase::Backward));
 
 /// A plain array, so that reporting a lack of memory needs none.
 static thread_local char lastError[2048];
@@ -46,6 +51,19 @@ static std::span<const TensorSlot> getSlots(const Model &model,
   return {};
 }
 
+/// Destroys `model`, if any, and the models that were closed earlier, but for
+/// those that a caller's graph still needs.
+static void retire(autochunk_model *model) {
+  using Models = std::list<std::unique_ptr<autochunk_model>>;
+  // Never destroyed, as the driver may be gone when the process exits.
+  static auto &retired = *new Models;
+  static std::mutex mutex;
+  std::scoped_lock lock(mutex);
+  if (model)
+    retired.emplace_back(model);
+  retired.remove_if([](const auto &model) { return !model->isCaptured(); });
+}
+
 const char *autochunk_version() { return AUTOCHUNK_VERSION; }
 
 const char *autochunk_last_error() { return lastError; }
@@ -54,11 +72,12 @@ autochunk_status autochunk_model_open(const char *path, int deviceIndex,
                                       autochunk_model **model) {
   return guard([&] {
     *require(model, "model") = nullptr;
+    retire(nullptr);
     *model = new autochunk_model(require(path, "path"), deviceIndex);
   });
 }
 
-void autochunk_model_close(autochunk_model *model) { delete model; }
+void autochunk_model_close(autochunk_model *model) { retire(model); }
 
 autochunk_status autochunk_model_load_weights(autochunk_model *model,
                                               const char *path) {
@@ -99,26 +118,40 @@ autochunk_status autochunk_model_tensor_info(const autochunk_model *model,
   });
 }
 
+autochunk_status autochunk_model_call(autochunk_model *model,
+                                      const autochunk_call *call,
+                                      unsigned flags) {
+  return guard([&] {
+    unsigned pass =
+        flags & ~unsigned{AUTOCHUNK_DETERMINISTIC | AUTOCHUNK_WAIT_FOR_FAULTS};
+    if (pass > AUTOCHUNK_BACKWARD)
+      throw Error(AUTOCHUNK_INVALID_ARGUMENT, "the flags ", flags,
+                  " name both passes, or are unknown");
+    require(model, "model")
+        ->run(*require(call, "call"), nullptr, static_cast<Phase>(pass),
+              {.isDeterministic = (flags & AUTOCHUNK_DETERMINISTIC) != 0,
+               .waitsForFaults = (flags & AUTOCHUNK_WAIT_FOR_FAULTS) != 0});
+  });
+}
+
 autochunk_status autochunk_model_run(autochunk_model *model,
                                      const autochunk_call *call) {
-  return guard([&] { require(model, "model")->run(*require(call, "call")); });
+  return autochunk_model_call(model, call, 0);
 }
 
 autochunk_status autochunk_model_forward(autochunk_model *model,
                                          const autochunk_call *call) {
-  return guard([&] {
-    require(model, "model")
-        ->run(*require(call, "call"), nullptr, Phase::Forward);
-  });
+  return autochunk_model_call(model, call, AUTOCHUNK_FORWARD);
 }
 
 autochunk_status autochunk_model_backward(autochunk_model *model,
                                           const autochunk_call *call) {
-  return guard([&] {
-    require(model, "model")
-        ->run(*require(call, "call"), nullptr, Phase::Backward);
-  });
+  return autochunk_model_call(model, call, AUTOCHUNK_BACKWARD);
 }
+
+void autochunk_pause_recording() { getCaptureGate().close(); }
+
+void autochunk_resume_recording() { getCaptureGate().open(); }
 
 autochunk_status autochunk_model_check(autochunk_model *model) {
   return guard([&] { require(model, "model")->check(); });

@@ -19,6 +19,12 @@ static const char *getInstallAdvice(Device device) {
          "nvidia-cudnn-cu13` and add their lib folders to LD_LIBRARY_PATH";
 }
 
+CaptureGate &getCaptureGate() {
+  // Never destroyed, as a model may be in use while the process exits.
+  static auto &gate = *new CaptureGate;
+  return gate;
+}
+
 static Backend *createBackend(Device device, int index) {
   Path path = getInstallPrefix() / "lib" /
               ("libautochunk_" + std::string(spell(device)) + ".so");
@@ -33,7 +39,8 @@ static Backend *createBackend(Device device, int index) {
   if (!create)
     throw Error(AUTOCHUNK_UNAVAILABLE, dlerror(), ". ",
                 getInstallAdvice(device));
-  return reinterpret_cast<decltype(&autochunkCreateBackend)>(create)(index);
+  return reinterpret_cast<decltype(&autochunkCreateBackend)>(create)(
+      index, getCaptureGate());
 }
 
 Backend &getBackend(Device device, int index) {

@@ -12,6 +12,9 @@ namespace autochunk::rt {
 /// Opens a device on first use. It stays open until the process ends.
 Backend &getBackend(Device device, int index);
 
+/// One for the process, which its backends share.
+CaptureGate &getCaptureGate();
+
 /// A compiled model's program.so, loaded.
 class ProgramLibrary {
 public:

@@ -71,11 +71,19 @@ static Backend &getCompatibleBackend(const Target &target, int deviceIndex) {
 Model::Model(const Path &path, int deviceIndex)
     : folder(std::filesystem::absolute(path)), manifest(readManifest(path)),
       backend(getCompatibleBackend(manifest.target, deviceIndex)),
-      library(path / files::kProgram, manifest.program),
-      executor(backend.createExecutor(library.getProgram(),
+      library(std::in_place, path / files::kProgram, manifest.program),
+      executor(backend.createExecutor(library->getProgram(),
                                       {manifest.inputs.size(),
                                        manifest.weights.size(),
                                        manifest.outputs.size()})) {}
+
+Model::~Model() {
+  backend.tearDown([&] {
+    executor.reset();
+    library.reset();
+    weights.reset();
+  });
+}
 
 void Model::loadWeights(const std::optional<Path> &path) {
   if (!path && manifest.weights.empty())
@@ -198,7 +206,8 @@ private:
 
 } // namespace
 
-void Model::run(const autochunk_call &call, Profile *profile, Phase phase) {
+void Model::run(const autochunk_call &call, Profile *profile, Phase phase,
+                CallOptions options) {
   if (phase != Phase::Whole &&
       std::ranges::none_of(manifest.outputs, &TensorSlot::isGradient))
     throw Error(AUTOCHUNK_INVALID_ARGUMENT,
@@ -231,8 +240,9 @@ void Model::run(const autochunk_call &call, Profile *profile, Phase phase) {
                 "or pass them with the call");
 
   check();
+  options.waitsForFaults &= manifest.checksIndices;
   try {
-    executor->run(arguments, call.stream, profile);
+    executor->run(arguments, call.stream, profile, options);
   } catch (const Fault &fault) {
     throw explain(fault);
   }
@@ -240,7 +250,7 @@ void Model::run(const autochunk_call &call, Profile *profile, Phase phase) {
 
 void Model::check() {
   if (int32_t word = manifest.checksIndices ? executor->takeFault() : 0)
-    throw explain(Fault(word));
+    throw explain(Fault(word, "an earlier call"));
 }
 
 Error Model::explain(const Fault &fault) const {

@@ -34,6 +34,10 @@ private:
 class Model {
 public:
   Model(const Path &path, int deviceIndex);
+  ~Model();
+
+  /// If so, it must not be destroyed yet.
+  bool isCaptured() const { return executor->isCaptured(); }
 
   const Manifest &getManifest() const { return manifest; }
   Backend &getBackend() const { return backend; }
@@ -44,7 +48,7 @@ public:
   void loadWeights(const std::function<TensorView(const TensorSlot &)> &source);
 
   void run(const autochunk_call &call, Profile *profile = nullptr,
-           Phase phase = Phase::Whole);
+           Phase phase = Phase::Whole, CallOptions options = {});
   void check();
 
 private:
@@ -53,7 +57,7 @@ private:
   Path folder;
   Manifest manifest;
   Backend &backend;
-  ProgramLibrary library;
+  std::optional<ProgramLibrary> library;
   std::unique_ptr<Executor> executor;
   std::optional<DeviceBuffers> weights;
 };

@@ -45,7 +45,9 @@ llvm::Expected<Report> autochunk::runPipeline(ModuleOp module,
                                               const PipelineOptions &options) {
   if (llvm::Error error = Limit::parse(options.maxMemory).takeError())
     return error;
-  Target{options.device, options.convTF32, options.matmulTF32}.attachTo(module);
+  Target{options.device, options.convTF32, options.matmulTF32,
+         options.allocator}
+      .attachTo(module);
   if (llvm::Error error =
           run(module, createSimplifyPass({options.keepWeightLayout})))
     return error;

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from autochunk import _host
+from autochunk._sharing import allocator_rounding
 
 #: A size such as "2GiB", a number of bytes, a percentage, "min", "auto", or None for no limit.
 MemoryLimit: TypeAlias = str | int | None
@@ -15,20 +16,24 @@ class Target(NamedTuple):
     device: torch.device
     conv_tf32: bool = False
     matmul_tf32: bool = False
+    allocator: tuple[int, ...] = ()
 
     @staticmethod
     def current(device: torch.device) -> "Target":
-        """`device` under PyTorch's present TF32 flags."""
+        """`device` under PyTorch's present TF32 flags and allocator settings."""
         if device.type == "cpu":
             return Target(device)
         conv = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-        return Target(device, conv == "tf32", torch.backends.cuda.matmul.fp32_precision == "tf32")
+        matmul = torch.backends.cuda.matmul.fp32_precision
+        return Target(device, conv == "tf32", matmul == "tf32", allocator_rounding())
 
     def flags(self) -> list[str]:
         flags = [f"--target={self.device.type}"]
         if self.device.type == "cuda":
             major, minor = torch.cuda.get_device_capability(self.device)
             flags.append(f"--arch=sm_{major}{minor}")
+        if self.allocator:
+            flags.append(f"--allocator={','.join(map(str, self.allocator))}")
         return flags + ["--conv-tf32"] * self.conv_tf32 + ["--matmul-tf32"] * self.matmul_tf32
 
 

@@ -7,14 +7,14 @@ import math
 import os
 import weakref
 from collections.abc import Sequence
-from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_uint, c_void_p
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from autochunk import _host, _native
+from autochunk import _host, _native, _sharing
 from autochunk.errors import (
     AutoChunkError,
     DamagedModelError,
@@ -32,6 +32,8 @@ _DTYPES = (
 _TARGETS = ("cpu", "cuda")
 _INPUT_ALIGNMENT, _OUTPUT_ALIGNMENT = 16, 256
 _INPUT, _OUTPUT, _WEIGHT = range(3)
+_PASSES = {"run": 0, "forward": 1, "backward": 2}
+_DETERMINISTIC, _WAIT_FOR_FAULTS = 4, 8
 
 Pointers: TypeAlias = "ctypes.Array[c_void_p]"
 
@@ -81,9 +83,7 @@ def _library() -> ctypes.CDLL:
         "model_arena_bytes": (c_size_t, c_void_p),
         "model_num_tensors": (c_size_t, c_void_p, c_int),
         "model_tensor_info": (c_int, c_void_p, c_int, c_size_t, POINTER(_TensorInfo)),
-        "model_run": (c_int, c_void_p, POINTER(_Call)),
-        "model_forward": (c_int, c_void_p, POINTER(_Call)),
-        "model_backward": (c_int, c_void_p, POINTER(_Call)),
+        "model_call": (c_int, c_void_p, POINTER(_Call), c_uint),
     }
     for name, (result, *arguments) in prototypes.items():
         function = getattr(library, f"autochunk_{name}")
@@ -126,12 +126,6 @@ class TensorSpec(NamedTuple):
         return copy.copy_(tensor.detach())
 
 
-def _close(handle: c_void_p, device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    _library().autochunk_model_close(handle)
-
-
 def _read_program_files(folder: Path) -> dict[str, bytes]:
     files = {}
     for name in _host.program_files():
@@ -150,12 +144,21 @@ class Program:
         _check(library.autochunk_model_open(os.fsencode(folder), device_index, byref(self._handle)))
         self._on_cuda = _TARGETS[library.autochunk_model_target(self._handle)] == "cuda"
         self.device = torch.device("cuda", device_index) if self._on_cuda else torch.device("cpu")
-        weakref.finalize(self, _close, self._handle, self.device).atexit = False
+        weakref.finalize(self, library.autochunk_model_close, self._handle).atexit = False
         self.inputs, self.outputs, self.weights = map(self._specs, (_INPUT, _OUTPUT, _WEIGHT))
         self.arena_bytes: int = library.autochunk_model_arena_bytes(self._handle)
         self.report: Report = parse_report(self._files.get("report.json"), folder)
         if self._files != _read_program_files(folder):
             raise DamagedModelError(f"{folder} changed while it was being opened")
+        #: The values of PyTorch's deterministic flag under which the whole program has run.
+        self._tuned_for: set[bool] = set()
+        if self._on_cuda:
+            _sharing.keep_recordings_apart_from_waits()
+            _sharing.make_room(self.device, 0)  # Before new weights settle in its large blocks.
+
+    def needs_tuning(self) -> bool:
+        """Whether the libraries' plans have yet to be chosen, which only a whole run does."""
+        return self._on_cuda and torch.are_deterministic_algorithms_enabled() not in self._tuned_for
 
     def has_sources(self) -> bool:
         """Whether `write` gives the files too that running does not need."""
@@ -190,6 +193,8 @@ class Program:
         return result.set_(raw.untyped_storage(), skipped, shape, ())
 
     def new_arena(self) -> Tensor:
+        if self.needs_tuning():
+            _sharing.make_room(self.device, self.report.peak_bytes + self.report.gradient_bytes)
         return self._allocate((self.arena_bytes,), torch.uint8)
 
     def new_outputs(self, part: slice = slice(None)) -> list[Tensor]:
@@ -231,6 +236,10 @@ class Program:
             len(self.outputs),
             *(weights, len(weights)),
             *(arena.data_ptr(), self.arena_bytes),
-            torch.cuda.current_stream(self.device).cuda_stream if self._on_cuda else None,
+            torch._C._cuda_getCurrentRawStream(self.device.index) if self._on_cuda else None,
         )
-        _check(getattr(_library(), f"autochunk_model_{part}")(self._handle, byref(call)))
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        flags = _PASSES[part] | _WAIT_FOR_FAULTS | _DETERMINISTIC * deterministic
+        _check(_library().autochunk_model_call(self._handle, byref(call), flags))
+        if part == "run":
+            self._tuned_for.add(deterministic)

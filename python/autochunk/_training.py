@@ -52,7 +52,6 @@ class TrainingVariant(Variant):
 
     differentiation: Differentiation
     spare: SpareArena
-    is_tuned: bool = False
 
     def run(self, inputs: Sequence[Tensor], held: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.differentiation.takes_seed:
@@ -82,11 +81,10 @@ class TrainingVariant(Variant):
         pointers, weights = self.weights.lend(held)
         readable = program.readable(inputs, program.inputs)
         arena = self.spare.take(program)
-        if not self.is_tuned and arena.is_cuda:  # Only a whole run times the libraries' plans.
+        if program.needs_tuning():
             blanks = [self._or_zeros(None, i) for i in self.differentiation.tracked]
             program.enqueue("run", readable + blanks, program.new_outputs(), pointers, arena)
             del blanks
-            self.is_tuned = True
         outputs = program.new_outputs(slice(self._first_gradient))
         program.enqueue("forward", readable, outputs, pointers, arena)
 

@@ -117,6 +117,10 @@ TEST_F(Api, RefusesBadCalls) {
   }
   EXPECT_STATUS(autochunk_model_run(model.get(), nullptr),
                 AUTOCHUNK_INVALID_ARGUMENT, "`call` is null");
+  Call good;
+  for (unsigned flags : {AUTOCHUNK_FORWARD | AUTOCHUNK_BACKWARD, 16})
+    EXPECT_STATUS(autochunk_model_call(model.get(), &good.call, flags),
+                  AUTOCHUNK_INVALID_ARGUMENT, "the flags");
   EXPECT_STATUS(autochunk_model_check(nullptr), AUTOCHUNK_INVALID_ARGUMENT,
                 "`model` is null");
   expectWorks();

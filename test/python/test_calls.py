@@ -151,8 +151,7 @@ def test_an_index_out_of_range_is_an_error(device):
     good, bad = torch.tensor([[3], [4]], device=device)
     fast = autochunk.compile(model, (good,))
     with pytest.raises(IndexError):
-        fast(bad).cpu()
-        fast(good)  # A GPU reports it with the next call.
+        fast(bad)
     assert_matches(fast(good), model(good))
 
 

@@ -75,14 +75,6 @@ def compiled(device):
     return autochunk.compile(MODEL, max_memory=None)
 
 
-def call(fast, *args):
-    result = fast(*args)
-    if args[0].is_cuda:
-        torch.cuda.synchronize()
-        fast(*args)
-    return result
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_a_bad_value_raises_and_a_good_one_does_not(name, device):
     fast = compiled(device)
@@ -93,9 +85,9 @@ def test_a_bad_value_raises_and_a_good_one_does_not(name, device):
         with pytest.raises((IndexError, RuntimeError)) as theirs:
             CASES[name](x, indices[name])
         with pytest.raises(theirs.type, match=words):
-            call(fast, *arguments(device, **{name: value}))
+            fast(*arguments(device, **{name: value}))
     good = {name: -3} if name in FROM_THE_END else {}
-    results = [y.cpu() for y in call(fast, *arguments(device, **good))]
+    results = [y.cpu() for y in fast(*arguments(device, **good))]
     torch.testing.assert_close(results, MODEL(*arguments("cpu", **good)))
 
 
@@ -111,7 +103,7 @@ def test_the_error_names_the_module_and_its_line(device):
     for line, indices in enumerate([(good + 1, good), (good, good + 1)], 1):
         line += Lookup.forward.__code__.co_firstlineno
         with pytest.raises(IndexError, match=rf"size 2, in lookup \(.*test_faults.py:{line}\)"):
-            call(fast, x, *indices)
+            fast(x, *indices)
 
 
 def test_what_cannot_fail_is_not_checked(tmp_path):
@@ -138,14 +130,14 @@ def test_checks_run_in_every_chunk(training, device):
     with torch.set_grad_enabled(training):
         fast = compile_tightly(model, (x, labels), limit="30%", training=training)
         assert fast.report.regions
-        assert_matches(call(fast, x, labels), model(x, labels))
+        assert_matches(fast(x, labels), model(x, labels))
         for row in (0, 500, 999):
             index = (torch.tensor([row], device=device),)
             with pytest.raises(RuntimeError, match="it has diverged"):
-                call(fast, x.index_put(index, x[0] * 1e9), labels)
+                fast(x.index_put(index, x[0] * 1e9), labels)
             for label in (20, -2) if training else (20, -2, 9):
                 with pytest.raises(IndexError):
-                    call(fast, x, labels.index_put(index, labels.new_tensor(label)))
+                    fast(x, labels.index_put(index, labels.new_tensor(label)))
 
 
 def test_an_assertion_on_a_gradient_fails_the_backward_pass(device):
@@ -166,6 +158,6 @@ def test_an_assertion_on_a_gradient_fails_the_backward_pass(device):
         def gradient(x, slope):
             return torch.autograd.grad(fast(x), x, slope)[0]
 
-        assert_matches(call(gradient, x, x), 2 * x)
+        assert_matches(gradient(x, x), 2 * x)
         with pytest.raises(RuntimeError, match="not finite"):
-            call(gradient, x, x / 0)
+            gradient(x, x / 0)

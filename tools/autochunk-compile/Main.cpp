@@ -40,6 +40,10 @@ struct Flags {
   cl::opt<bool> matmulTF32{"matmul-tf32",
                            cl::desc("Allow TF32 in products and attention"),
                            cl::cat(category)};
+  cl::list<int64_t> allocator{
+      "allocator", cl::CommaSeparated, cl::Hidden,
+      cl::desc("How PyTorch's allocator is set to round, as in Target.h"),
+      cl::cat(category)};
   cl::opt<bool> keepWeightLayout{"keep-weight-layout",
                                  cl::desc("Keep every weight row-major"),
                                  cl::cat(category)};
@@ -83,6 +87,7 @@ CompileOptions Flags::getOptions() const {
   options.pipeline.maxSlowdown = maxSlowdown;
   options.pipeline.convTF32 = convTF32;
   options.pipeline.matmulTF32 = matmulTF32;
+  options.pipeline.allocator.assign(allocator.begin(), allocator.end());
   options.pipeline.keepWeightLayout = keepWeightLayout;
   if (target.getNumOccurrences() > 0)
     options.device = target;

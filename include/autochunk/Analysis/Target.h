@@ -14,6 +14,11 @@ struct Target {
   rt::Device device = rt::Device::Cuda;
   bool convTF32 = false;
   bool matmulTF32 = false;
+  /// The settings of PyTorch's allocator that make a block larger than its
+  /// request; empty for the defaults. First `max_split_size` in bytes, or 0,
+  /// and `max_non_split_rounding_size`. Then `roundup_power2_divisions` for
+  /// sizes below 2 MiB, below 4 MiB and so on; the last holds for all the rest.
+  llvm::ArrayRef<int64_t> allocator = {};
 
   static Target of(mlir::ModuleOp module);
   void attachTo(mlir::ModuleOp module) const;

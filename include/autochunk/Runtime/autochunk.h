@@ -78,6 +78,19 @@ enum {
   AUTOCHUNK_OUTPUT_ALIGNMENT = 256
 };
 
+/** The flags of autochunk_model_call. */
+enum {
+  /** One pass, as in autochunk_model_forward or autochunk_model_backward. */
+  AUTOCHUNK_FORWARD = 1,
+  AUTOCHUNK_BACKWARD = 2,
+  /** Equal calls give equal bits, in this process and in others with the same
+   *  kind of GPU and the same libraries. */
+  AUTOCHUNK_DETERMINISTIC = 4,
+  /** If the program checks indices or values, the call waits for its work and
+   *  reports its own fault. No effect on a stream that is capturing. */
+  AUTOCHUNK_WAIT_FOR_FAULTS = 8
+};
+
 typedef struct autochunk_model autochunk_model;
 
 /** Describes one packed tensor. The model owns what it points to. */
@@ -124,7 +137,9 @@ AUTOCHUNK_API autochunk_status autochunk_model_open(const char *path,
                                                     int device_index,
                                                     autochunk_model **model);
 
-/** Frees `model`, which may be null. The work of its calls must be done. */
+/** Frees `model`, which may be null, after waiting for the work of its calls.
+ * If a graph of the caller's has captured one, the model stays until the first
+ *  open or close after that graph's end. */
 AUTOCHUNK_API void autochunk_model_close(autochunk_model *model);
 
 /** Copies the weights to device memory that the model owns, in place of any
@@ -166,6 +181,17 @@ AUTOCHUNK_API autochunk_status
 autochunk_model_forward(autochunk_model *model, const autochunk_call *call);
 AUTOCHUNK_API autochunk_status
 autochunk_model_backward(autochunk_model *model, const autochunk_call *call);
+
+/** As autochunk_model_run, but with any of the flags above. */
+AUTOCHUNK_API autochunk_status autochunk_model_call(autochunk_model *model,
+                                                    const autochunk_call *call,
+                                                    unsigned flags);
+
+/** CUDA forbids cudaDeviceSynchronize while another thread records a graph, as
+ *  a call with new addresses does. Between these two, no call does so. Any
+ *  thread may use them, and the pairs may nest and overlap. */
+AUTOCHUNK_API void autochunk_pause_recording(void);
+AUTOCHUNK_API void autochunk_resume_recording(void);
 
 /** Reports, once, an index out of range in work that the GPU has finished. It
  *  does not wait: synchronise the stream first. */

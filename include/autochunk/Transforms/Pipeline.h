@@ -21,6 +21,8 @@ struct PipelineOptions {
   rt::Device device = rt::Device::Cuda;
   bool convTF32 = false;
   bool matmulTF32 = false;
+  /// As in Target.
+  std::vector<int64_t> allocator;
   /// Whether weights must stay row-major. If so, a convolution's filter is
   /// rearranged during each call, within the limit.
   bool keepWeightLayout = false;

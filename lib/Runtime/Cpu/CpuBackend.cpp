@@ -128,7 +128,8 @@ class CpuExecutor final : public Executor {
 public:
   explicit CpuExecutor(Program *program) : program(program) {}
 
-  void run(Arguments arguments, Stream, Profile *profile) override {
+  void run(Arguments arguments, Stream, Profile *profile,
+           CallOptions) override {
     int32_t indexFault = 0;
     arguments.indexFault = &indexFault;
     CpuContext context(plans, profile, indexFault);
@@ -191,7 +192,8 @@ public:
 } // namespace
 } // namespace autochunk::rt::cpu
 
-autochunk::rt::Backend *autochunkCreateBackend(int deviceIndex) {
+autochunk::rt::Backend *autochunkCreateBackend(int deviceIndex,
+                                               autochunk::rt::CaptureGate &) {
   using namespace autochunk::rt;
   if (deviceIndex != 0)
     throw Error(AUTOCHUNK_INVALID_ARGUMENT, "the CPU is device 0, not ",

@@ -32,8 +32,8 @@ DeviceInfo describeDevice(int device) {
 
 class CudaBackend final : public Backend {
 public:
-  explicit CudaBackend(int device)
-      : device(device), info(describeDevice(device)) {}
+  CudaBackend(int device, CaptureGate &gate)
+      : device(device), info(describeDevice(device)), gate(gate) {}
 
   DeviceInfo getInfo() override { return info; }
 
@@ -47,7 +47,16 @@ public:
   std::unique_ptr<Executor> createExecutor(Program *program,
                                            Arity arity) override {
     return cuda::createExecutor(program, arity, device,
-                                info.name + ' ' + info.libraries);
+                                info.name + ' ' + info.libraries, gate);
+  }
+
+  void tearDown(const std::function<void()> &destroy) override {
+    DeviceScope scope(device);
+    RelaxedCapture relaxed;
+    // Unloading kernels waits for the device.
+    gate.close();
+    destroy();
+    gate.open();
   }
 
   void *allocate(int64_t bytes) override {
@@ -104,11 +113,13 @@ private:
 
   int device;
   DeviceInfo info;
+  CaptureGate &gate;
 };
 
 } // namespace
 } // namespace autochunk::rt::cuda
 
-autochunk::rt::Backend *autochunkCreateBackend(int deviceIndex) {
-  return new autochunk::rt::cuda::CudaBackend(deviceIndex);
+autochunk::rt::Backend *
+autochunkCreateBackend(int deviceIndex, autochunk::rt::CaptureGate &gate) {
+  return new autochunk::rt::cuda::CudaBackend(deviceIndex, gate);
 }

@@ -129,6 +129,16 @@ private:
   int device, previous;
 };
 
+/// Lets this thread allocate, free and wait while some stream is capturing.
+class RelaxedCapture {
+public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode); }
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode); }
+
+private:
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+};
+
 /// Prints a line on standard error if AUTOCHUNK_CUDA_LOG is 1.
 template <typename... Parts>
 void log(const Parts &...parts) {

@@ -1,12 +1,14 @@
 //===- Executor.cpp - Runs one program on a GPU ---------------------------===//
 
 #include "Executor.h"
+#include "FaultWords.h"
 #include "Graphs.h"
 #include "Kernels/Kernels.h"
 #include "Solver.h"
 
 #include <nvtx3/nvToolsExt.h>
 
+#include <array>
 #include <atomic>
 #include <map>
 #include <mutex>
@@ -88,7 +90,8 @@ public:
   }
   void scatter(const ScatterProblem &p, const ScatterOperands &operands,
                Workspace) override {
-    checkLaunch(launchScatter(p, operands, solver.getStream()));
+    checkLaunch(launchScatter(p, operands, solver.isDeterministic(),
+                              solver.getStream()));
   }
 
 private:
@@ -98,68 +101,121 @@ private:
   std::vector<const char *> regions;
 };
 
-/// Lets this thread set up libraries while some stream is capturing.
-class RelaxedCapture {
+/// The end of the latest work on each stream. Waiting for these, unlike waiting
+/// for the device, is allowed while a stream is capturing.
+class WorkInFlight {
 public:
-  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode); }
-  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode); }
+  ~WorkInFlight() {
+    for (const auto &[stream, end] : ends)
+      cudaEventSynchronize(end.get());
+  }
+
+  /// Marks the end of `stream` when the result goes out of scope.
+  auto track(cudaStream_t stream) {
+    if (!ends.contains(stream)) {
+      std::erase_if(ends, [](const auto &entry) {
+        return cudaEventQuery(entry.second.get()) == cudaSuccess;
+      });
+      cudaEvent_t event = nullptr;
+      check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming),
+            "create an event");
+      ends[stream].reset(event);
+    }
+    auto mark = [stream](cudaEvent_t end) { cudaEventRecord(end, stream); };
+    return std::unique_ptr<CUevent_st, decltype(mark)>(ends[stream].get(),
+                                                       mark);
+  }
 
 private:
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  std::map<cudaStream_t, Event> ends;
 };
 
 class CudaExecutor final : public Executor {
 public:
-  CudaExecutor(Program *program, Arity arity, int device, std::string platform)
-      : program(program), arity(arity), device(device),
-        solver(std::move(platform)) {
-    void *words = nullptr;
-    check(cudaHostAlloc(&words, sizeof(Faults),
-                        cudaHostAllocMapped | cudaHostAllocPortable),
-          "allocate pinned memory");
-    faults.reset(new (words) Faults());
-  }
+  CudaExecutor(Program *program, Arity arity, int device, std::string platform,
+               CaptureGate &gate)
+      : program(program), arity(arity), device(device), gate(gate),
+        solver(std::move(platform)) {}
 
-  ~CudaExecutor() override {
-    // Calls in flight use the plans, and the program's kernels.
-    scope.emplace(device);
-    cudaDeviceSynchronize();
-  }
-
-  void run(Arguments arguments, Stream rawStream, Profile *profile) override {
+  void run(Arguments arguments, Stream rawStream, Profile *profile,
+           CallOptions options) override {
     auto *stream = static_cast<cudaStream_t>(rawStream);
     DeviceScope onDevice(device);
     RelaxedCapture relaxed;
-    std::scoped_lock lock(mutex);
+    std::unique_lock lock(mutex);
+    solver.setDeterministic(options.isDeterministic);
+    arguments.indexFault = lateFault.get();
 
-    bool capturing = isCapturing(stream);
-    if (capturing && profile)
-      throw Error(AUTOCHUNK_INVALID_ARGUMENT,
-                  "cannot profile a call on a stream that is capturing");
-    // Tuning spoils the arena, which one pass alone could not fill again.
-    if (!capturing && !isTuned && arguments.phase == Phase::Whole) {
-      arguments.indexFault = &faults->whileTuning;
-      enqueue(arguments, stream, /*tune=*/true);
-      isTuned = true;
-    }
-
-    arguments.indexFault = &faults->real;
-    if (profile)
-      return runProfiled(arguments, stream, *profile);
-    if (capturing || !usesGraphs)
+    if (isCapturing(stream)) {
+      if (profile)
+        throw Error(AUTOCHUNK_INVALID_ARGUMENT,
+                    "cannot profile a call on a stream that is capturing");
+      retainInCapture(stream, token);
       return enqueue(arguments, stream);
-    launch(graphs[arguments.phase].get(
-               getAddresses(arguments), stream,
-               [&](cudaStream_t to) { enqueue(arguments, to); }),
-           stream);
+    }
+    if (!options.waitsForFaults)
+      return start(arguments, stream, profile);
+
+    // Each call that waits has its own word. The last to come back is the next
+    // to go, so one thread's calls find their graphs again.
+    if (idleWords.empty())
+      idleWords.push_back(FaultWords::borrow());
+    FaultWords::Word word = std::move(idleWords.back());
+    idleWords.pop_back();
+    arguments.indexFault = word.get();
+    try {
+      start(arguments, stream, profile);
+    } catch (...) {
+      cudaStreamSynchronize(stream);
+      throw;
+    }
+    lock.unlock();
+    check(cudaStreamSynchronize(stream), "finish the call");
+    int32_t fault = std::exchange(*word, 0);
+    lock.lock();
+    idleWords.push_back(std::move(word));
+    if (fault != 0)
+      throw Fault(fault);
   }
 
+  bool isCaptured() override { return token.use_count() > 1; }
+
   int32_t takeFault() override {
-    std::atomic_ref word(faults->real);
+    std::atomic_ref word(*lateFault);
     return word.load() != 0 ? word.exchange(0) : 0;
   }
 
 private:
+  /// Enqueues a call on a stream that is not capturing.
+  void start(const Arguments &arguments, cudaStream_t stream,
+             Profile *profile) {
+    auto tracked = inFlight.track(stream);
+    // Tuning spoils the arena, which one pass alone could not fill again.
+    if (bool &isTuned = tuned[solver.isDeterministic()];
+        !isTuned && arguments.phase == Phase::Whole) {
+      Arguments spoilt = arguments;
+      spoilt.indexFault = ignoredFault.get();
+      enqueue(spoilt, stream, /*tune=*/true);
+      isTuned = true;
+    }
+    if (profile)
+      return runProfiled(arguments, stream, *profile);
+
+    auto record = [&](cudaStream_t to) { enqueue(arguments, to); };
+    if (cudaGraphExec_t graph =
+            usesGraphs ? getGraphs(arguments.phase)
+                             .get(getAddresses(arguments), stream, record)
+                       : nullptr)
+      launch(graph, stream);
+    else
+      record(stream);
+  }
+
+  GraphCache &getGraphs(Phase phase) {
+    return graphs.try_emplace({phase, solver.isDeterministic()}, gate)
+        .first->second;
+  }
+
   void enqueue(const Arguments &arguments, cudaStream_t stream,
                bool tune = false, Timeline *timeline = nullptr) {
     solver.begin(stream, tune);
@@ -183,11 +239,12 @@ private:
                    Profile &profile) {
     Timeline timeline;
     auto record = [&](cudaStream_t to) {
+      timeline = {};
       enqueue(arguments, to, /*tune=*/false, &timeline);
     };
-    if (usesGraphs)
-      launch(instantiate(graphs[arguments.phase].capture(record)).get(),
-             stream);
+    if (Graph graph =
+            usesGraphs ? getGraphs(arguments.phase).capture(record) : nullptr)
+      launch(instantiate(graph).get(), stream);
     else
       record(stream);
     check(cudaStreamSynchronize(stream), "finish the call");
@@ -201,41 +258,44 @@ private:
   }
 
   GraphCache::Addresses getAddresses(const Arguments &arguments) const {
-    GraphCache::Addresses addresses{arguments.arena};
+    GraphCache::Addresses addresses{arguments.arena, arguments.indexFault};
     std::copy_n(arguments.outputs, arity.outputs, back_inserter(addresses));
     std::copy_n(arguments.inputs, arity.inputs, back_inserter(addresses));
     std::copy_n(arguments.weights, arity.weights, back_inserter(addresses));
     return addresses;
   }
 
-  /// Host memory that kernels write. The tuning run computes on spoilt values,
-  /// so its faults mean nothing.
-  struct Faults {
-    int32_t real = 0, whileTuning = 0;
-  };
-
-  /// Keeps the device current while the members below are destroyed.
-  std::optional<DeviceScope> scope;
   Program *program;
   Arity arity;
   int device;
+  CaptureGate &gate;
   bool usesGraphs = getSetting("AUTOCHUNK_CUDA_GRAPHS") != "0";
-  Owned<Faults *, cudaFreeHost> faults;
+  /// Each graph of a caller's that has captured the program holds a copy.
+  std::shared_ptr<void> token = std::make_shared<char>();
+  /// For calls that do not wait, and for tuning, whose faults mean nothing.
+  FaultWords::Word lateFault = FaultWords::borrow(),
+                   ignoredFault = FaultWords::borrow();
 
   /// Guards what follows, while a call is enqueued.
   std::mutex mutex;
-  bool isTuned = false;
+  std::vector<FaultWords::Word> idleWords;
   Solver solver;
-  std::map<Phase, GraphCache> graphs;
+  /// Deterministic calls have plans and graphs of their own.
+  std::array<bool, 2> tuned = {};
+  std::map<std::pair<Phase, bool>, GraphCache> graphs;
+  /// It is destroyed first, and that waits for the calls that use the rest.
+  WorkInFlight inFlight;
 };
 
 } // namespace
 
 std::unique_ptr<Executor> createExecutor(Program *program, Arity arity,
-                                         int device, std::string platform) {
+                                         int device, std::string platform,
+                                         CaptureGate &gate) {
   DeviceScope onDevice(device);
+  RelaxedCapture relaxed;
   return std::make_unique<CudaExecutor>(program, arity, device,
-                                        std::move(platform));
+                                        std::move(platform), gate);
 }
 
 } // namespace autochunk::rt::cuda

@@ -9,7 +9,8 @@ namespace autochunk::rt::cuda {
 
 /// `platform` names the device and the libraries.
 std::unique_ptr<Executor> createExecutor(Program *program, Arity arity,
-                                         int device, std::string platform);
+                                         int device, std::string platform,
+                                         CaptureGate &gate);
 
 } // namespace autochunk::rt::cuda
 

@@ -58,13 +58,24 @@ cudnnContext *Solver::getCudnn() {
   return cudnn.get();
 }
 
-cublasLtContext *Solver::getCublas() {
-  if (!cublas) {
-    cublasLtHandle_t handle = nullptr;
-    check(cublasLtCreate(&handle), "start cuBLASLt");
-    cublas.reset(handle, cublasLtDestroy);
+/// One for each device, never destroyed: that would wait for the whole device.
+static cublasLtHandle_t getSharedCublas() {
+  static auto &handles = *new std::unordered_map<int, cublasLtHandle_t>;
+  static std::mutex mutex;
+  std::scoped_lock lock(mutex);
+  cublasLtHandle_t &handle = handles[getCurrentDevice()];
+  if (!handle) {
+    cublasLtHandle_t created = nullptr;
+    check(cublasLtCreate(&created), "start cuBLASLt");
+    handle = created;
   }
-  return cublas.get();
+  return handle;
+}
+
+cublasLtContext *Solver::getCublas() {
+  if (!cublas)
+    cublas = getSharedCublas();
+  return cublas;
 }
 
 bool passesOnNaN(Solver &solver, DType type, int64_t channels,
@@ -126,6 +137,8 @@ size_t Solver::pick(const std::string &key, std::span<const std::string> names,
         least = seconds;
         winner = i;
       }
+      if (deterministic)
+        break;
     } catch (const Error &error) {
       // An engine may refuse its operands only once it sees them.
       log("  ", names[i], " fails: ", error.what());

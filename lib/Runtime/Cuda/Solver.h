@@ -102,6 +102,11 @@ public:
   /// `tune` is set, a new problem gets the plan that its library recommends.
   void begin(cudaStream_t stream, bool tune);
 
+  /// Has each later problem take the first plan that works, which unlike the
+  /// fastest is the same in every process.
+  void setDeterministic(bool value) { deterministic = value; }
+  bool isDeterministic() const { return deterministic; }
+
   cudaStream_t getStream() const { return stream; }
   bool isTuning() const { return tune; }
   cudnnContext *getCudnn();
@@ -112,6 +117,8 @@ public:
   template <typename Operands, typename Propose>
   void solve(Key key, const Operands &operands, Workspace workspace,
              Propose propose) {
+    if (deterministic)
+      key.add("deterministic", true);
     const std::string &text = key.add("workspace", workspace.bytes).str();
     auto found = plans.find(text);
     if (found == plans.end()) {
@@ -133,10 +140,10 @@ private:
               const std::function<void(size_t)> &run);
 
   cudaStream_t stream = nullptr;
-  bool tune = false, cudnnHasStream = false;
+  bool tune = false, deterministic = false, cudnnHasStream = false;
   Choices choices;
   std::shared_ptr<cudnnContext> cudnn;
-  std::shared_ptr<cublasLtContext> cublas;
+  cublasLtContext *cublas = nullptr;
   std::unordered_map<std::string, std::any> plans;
 };
 

@@ -127,7 +127,7 @@ const char *run(Executor *executor, const void *call, const void *const *inputs,
   return attempt([&] {
     Profile profile;
     executor->run({inputs, &call, &output, workspace, nullptr}, stream,
-                  seconds ? &profile : nullptr);
+                  seconds ? &profile : nullptr, /*options=*/{});
     if (!seconds)
       return;
     if (profile.size() != 1 || profile[0].module != "module" ||

@@ -109,9 +109,14 @@ def test_choices_are_read_back_from_disk(tmp_path, monkeypatch, capfd):
     assert is_timed()
     assert not is_timed()
     assert not is_timed(loaded_earlier)
+    # A process reads each file once, so these are two more.
     (file,) = (tmp_path / "engines").iterdir()
-    file.write_text(file.read_text().replace("#", "#999") + "half a li")
-    assert is_timed()
+    good = file.read_text()
+    for text, times in [(good, False), (good.replace("#", "#999") + "half a li", True)]:
+        (copy := tmp_path / str(times) / "engines").mkdir(parents=True)
+        (copy / file.name).write_text(text)
+        monkeypatch.setenv("AUTOCHUNK_CACHE_DIR", str(copy.parent))
+        assert is_timed() == times
 
 
 @pytest.mark.parametrize("reload", [False, True])

@@ -75,6 +75,22 @@ def test_scatter(shape, dtype, combiner):
     assert_equal(Call(problem, [x, indices, updates], torch.empty_like(x)).run(), expected)
 
 
+@pytest.mark.parametrize("shape", [(2, 1500, 3), (1, 20_000, 1)], ids=str)
+def test_scatter_adds_in_order(shape):
+    outer, count, inner = shape
+    x, updates, indices = torch.randn(outer, 5, inner), torch.randn(shape), torch.randint(5, shape)
+    problem = Scatter(DTYPES.index(f32), outer, 5, count, inner, COMBINERS.index("sum"))
+    expected = x.cpu().scatter_add(1, indices.cpu(), updates.cpu())
+    assert_equal(Call(problem, [x, indices, updates], torch.empty_like(x)).run(), expected)
+
+
+def test_scatter_shares_a_very_long_line():
+    x, indices = torch.zeros(8), torch.randint(8, (100_000,))
+    problem = Scatter(DTYPES.index(f32), 1, 8, len(indices), 1, COMBINERS.index("sum"))
+    call = Call(problem, [x, indices, torch.ones(len(indices))], torch.empty_like(x))
+    assert_equal(call.run(), indices.bincount())
+
+
 def test_scatter_skips_indices_out_of_range():
     x = torch.zeros(4)
     indices = torch.tensor([4, -5, 1, 2**62])

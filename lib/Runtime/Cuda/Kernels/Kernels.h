@@ -95,8 +95,10 @@ cudaError_t launchScan(const ScanProblem &, const void *input, void *output,
                        cudaStream_t);
 cudaError_t launchArgsort(const ArgsortProblem &, const void *input,
                           void *output, void *workspace, cudaStream_t);
+/// Unless `inOrder` is set, few lines of very many updates get them in any
+/// order.
 cudaError_t launchScatter(const ScatterProblem &, const ScatterOperands &,
-                          cudaStream_t);
+                          bool inOrder, cudaStream_t);
 
 /// Keeps the stream busy, so that work queued behind starts without gaps.
 cudaError_t launchDelay(int microseconds, cudaStream_t);

@@ -148,6 +148,42 @@ __global__ void scatter(ScatterProblem p, const int64_t *indices,
   }
 }
 
+constexpr int kLanes = 32;
+
+/// A warp applies all the updates of one line, in order. Of the lanes that meet
+/// at an element, the first combines the updates of all.
+template <typename T>
+__global__ void scatterByWarp(ScatterProblem p, const int64_t *indices,
+                              const T *updates, T *output) {
+  __shared__ Wide<T> staged[kBlockThreads];
+  int64_t line = globalThread() / kLanes;
+  if (line >= p.outer * p.inner)
+    return;
+  int lane = threadIdx.x % kLanes;
+  Wide<T> *values = staged + threadIdx.x - lane;
+  int64_t from = lineStart(line, p.updates, p.inner);
+  output += lineStart(line, p.length, p.inner);
+#pragma unroll 1
+  for (int64_t u = lane; u - lane < p.updates; u += kLanes) {
+    int64_t index = p.length;
+    if (u < p.updates) {
+      index = indices[from + u * p.inner];
+      index += index < 0 ? p.length : 0;
+      values[lane] = Wide<T>(updates[from + u * p.inner]);
+    }
+    unsigned peers = __match_any_sync(~0U, static_cast<long long>(index));
+    __syncwarp();
+    if (index >= 0 && index < p.length && lane == __ffs(peers) - 1) {
+      T element = output[index * p.inner];
+      for (; peers != 0; peers &= peers - 1)
+        element =
+            T(combine(p.combiner, Wide<T>(element), values[__ffs(peers) - 1]));
+      output[index * p.inner] = element;
+    }
+    __syncwarp();
+  }
+}
+
 /// Enough threads to occupy a GPU.
 constexpr int64_t kManyThreads = 1 << 15;
 
@@ -183,7 +219,7 @@ cudaError_t launchArgsort(const ArgsortProblem &p, const void *input,
 }
 
 cudaError_t launchScatter(const ScatterProblem &p, const ScatterOperands &o,
-                          cudaStream_t stream) {
+                          bool inOrder, cudaStream_t stream) {
   int64_t lines = p.outer * p.inner;
   if (o.output != o.input)
     if (cudaError_t status = cudaMemcpyAsync(
@@ -191,15 +227,22 @@ cudaError_t launchScatter(const ScatterProblem &p, const ScatterOperands &o,
             cudaMemcpyDeviceToDevice, stream))
       return status;
 
-  // One thread to a line gives a repeatable result. Only a few long lines are
-  // worth giving that up for.
+  // A thread or a warp to a line gives a repeatable result. Only a few very
+  // long lines are worth giving that up for.
   int64_t run =
       std::max<int64_t>(ceilDiv(p.updates, ceilDiv(kManyThreads, lines)), 1024);
-  unsigned blocks = blocksFor(lines * ceilDiv(p.updates, run));
+  bool byWarp = lines < kManyThreads && p.updates >= kLanes &&
+                (inOrder || p.updates / kLanes <= 2 * run);
   return launchForType(p.type, [&]<typename T>(T) {
-    scatter<<<blocks, kBlockThreads, 0, stream>>>(
-        p, static_cast<const int64_t *>(o.indices),
-        static_cast<const T *>(o.updates), static_cast<T *>(o.output), run);
+    auto *indices = static_cast<const int64_t *>(o.indices);
+    auto *updates = static_cast<const T *>(o.updates);
+    auto *output = static_cast<T *>(o.output);
+    if (byWarp)
+      scatterByWarp<<<blocksFor(lines * kLanes), kBlockThreads, 0, stream>>>(
+          p, indices, updates, output);
+    else
+      scatter<<<blocksFor(lines * ceilDiv(p.updates, run)), kBlockThreads, 0,
+                stream>>>(p, indices, updates, output, run);
   });
 }
 
