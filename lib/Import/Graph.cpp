@@ -5,6 +5,7 @@
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/Verifier.h"
 #include "llvm/ADT/SetVector.h"
+#include "llvm/ADT/StringExtras.h"
 
 #include <cmath>
 
@@ -17,19 +18,19 @@ using graph::Numbers;
 void Graph::refuseUnknown(Value value) const {
   SetVector<Value> sources;
   sources.insert(value);
-  SmallVector<std::string> names;
+  std::vector<std::string> names;
   for (size_t i = 0; i < sources.size(); ++i) {
     if (Operation *op = sources[i].getDefiningOp())
       sources.insert_range(op->getOperands());
     else
       names.push_back(
-          quote(inputNames[cast<BlockArgument>(sources[i]).getArgNumber()]));
+          inputNames[cast<BlockArgument>(sources[i]).getArgNumber()]);
   }
   if (names.empty())
     unsupported("computation of a size, an axis or a condition");
-  // The Python backend reads this list.
-  unsupported("dynamic size, axis or condition: it depends on the inputs [{0}]",
-              llvm::make_range(names.begin(), names.end()));
+  throw Refusal("dynamic size, axis or condition: it depends on the inputs [" +
+                    llvm::join(llvm::map_range(names, quote), ", ") + "]",
+                Refusal::Cause::Dynamic, names);
 }
 
 /// Bounds the time and memory that unrolling can take.

@@ -367,7 +367,8 @@ Tensors Importer::callFunction(const Function &function,
 /// Checks the operators of a node that cannot be converted, and of its graphs.
 void Importer::checkOperators(const onnx::NodeProto &node) {
   if (!findConverter(node) && !findFunction(node))
-    complain(getOperator(node), getName(node), "unsupported operator");
+    complain(getOperator(node), getName(node),
+             Refusal("operator", Refusal::Cause::Unsupported));
   for (const AttributeProto &attribute : node.attribute())
     for (const onnx::NodeProto &inner : attribute.g().node())
       checkOperators(inner);
@@ -384,10 +385,9 @@ Tensors Importer::dispatch(const onnx::NodeProto &node, const Scope &scope,
 }
 
 void Importer::convertNode(const onnx::NodeProto &node, Scope &scope) {
-  // Not a Refusal, which the enclosing call would catch.
   if (++numNodes > kMaxNodes || scope.depth > kMaxDepth)
-    throw std::length_error(
-        formatv("unsupported size: once inlined and unrolled, the model has "
+    throw TooLarge(
+        formatv("size: once inlined and unrolled, the model has "
                 "more than {0} nodes or nests more than {1} functions",
                 kMaxNodes, kMaxDepth)
             .str());
@@ -404,7 +404,7 @@ void Importer::convertNode(const onnx::NodeProto &node, Scope &scope) {
         result =
             graph.constant(result.type(), result.shape(), *graph.find(result));
   } catch (const Refusal &refusal) {
-    complain(getOperator(node), name, refusal.what());
+    complain(getOperator(node), name, refusal);
   } catch (const Skipped &) {
     checkOperators(node);
   }
@@ -416,23 +416,16 @@ void Importer::convertNode(const onnx::NodeProto &node, Scope &scope) {
 // Complaints
 //===----------------------------------------------------------------------===//
 
-void Importer::complain(StringRef kind, StringRef name, StringRef problem) {
-  std::string quoted = quote(kind);
-  complaints[{quoted.substr(1, quoted.size() - 2), problem.str()}].push_back(
-      quote(name));
+void Importer::complain(StringRef kind, StringRef name,
+                        const Refusal &refusal) {
+  complaints
+      .try_emplace({kind.str(), refusal.what()}, Complaint{refusal, kind.str()})
+      .first->second.names.push_back(name.str());
 }
 
-SmallVector<std::string> Importer::getComplaints() const {
-  SmallVector<std::string> lines;
-  for (const auto &[problem, names] : complaints) {
-    ArrayRef<std::string> shown = ArrayRef(names).take_front(3);
-    std::string subject = formatv("{0} {1}", problem.first,
-                                  make_range(shown.begin(), shown.end()));
-    if (names.size() > shown.size())
-      subject += formatv(" and {0} more", names.size() - shown.size());
-    lines.push_back(subject + ": " + problem.second);
-  }
-  return lines;
+std::vector<Complaint> Importer::getComplaints() const {
+  auto all = make_second_range(complaints);
+  return {all.begin(), all.end()};
 }
 
 } // namespace autochunk::importer

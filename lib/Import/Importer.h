@@ -26,9 +26,8 @@ public:
 
   /// Notes that the `name` of this `kind`, such as an input, has a problem.
   void complain(llvm::StringRef kind, llvm::StringRef name,
-                llvm::StringRef problem);
-  /// A line for each problem, with the first few things that have it.
-  llvm::SmallVector<std::string> getComplaints() const;
+                const Refusal &refusal);
+  std::vector<Complaint> getComplaints() const;
 
 private:
   class ProtoNode;
@@ -83,9 +82,7 @@ private:
   int64_t numNodes = 0;
 
   using Problem = std::pair<std::string, std::string>;
-  llvm::MapVector<Problem, llvm::SmallVector<std::string>,
-                  std::map<Problem, unsigned>>
-      complaints;
+  llvm::MapVector<Problem, Complaint, std::map<Problem, unsigned>> complaints;
 };
 
 /// The inputs that a caller supplies: those without an initializer.

@@ -70,13 +70,12 @@ public:
     for (const std::string &name : names)
       if (!sizes.contains(name))
         importer.complain("dimension", name,
-                          formatv("it is unbound; give its size with --dim {0}",
-                                  quote(name + "=SIZE"))
-                              .str());
+                          Refusal("it is unbound; give its size with --dim " +
+                                  quote(name + "=SIZE")));
     for (const auto &[name, size] : sizes)
       if (!is_contained(names, name))
         importer.complain("--dim", name,
-                          "no input has this symbolic dimension");
+                          Refusal("no input has this symbolic dimension"));
   }
 
 private:
@@ -105,7 +104,7 @@ static Tensor declareInput(const onnx::ValueInfoProto &input,
   std::optional<Shape> shape = dimensions.bind(input);
   DType type = fromOnnxType(input.type().tensor_type().elem_type());
   if (!input.type().tensor_type().has_shape())
-    unsupported("tensor of unknown rank");
+    throw Refusal("tensor of unknown rank", Refusal::Cause::Dynamic);
   return shape ? graph.input(input.name(), type, *shape) : Tensor();
 }
 
@@ -119,11 +118,11 @@ static void checkOutput(const onnx::ValueInfoProto &output, Tensor result) {
             getName(fromOnnxType(code)), result);
 }
 
-/// Gives the module, or else adds to `errors` or throws.
+/// Gives the module, or else adds to `complaints` or throws.
 static OwningOpRef<ModuleOp> convert(MemoryBufferRef file,
                                      mlir::MLIRContext &context,
                                      const OnnxImportOptions &options,
-                                     SmallVector<std::string> &errors) {
+                                     std::vector<Complaint> &complaints) {
   onnx::ModelProto model;
   parseModel(file.getBuffer(), model);
   Storage storage(file.getBufferIdentifier());
@@ -134,7 +133,7 @@ static OwningOpRef<ModuleOp> convert(MemoryBufferRef file,
     try {
       step();
     } catch (const Refusal &refusal) {
-      importer.complain(kind, name, refusal.what());
+      importer.complain(kind, name, refusal);
     }
   };
 
@@ -156,8 +155,8 @@ static OwningOpRef<ModuleOp> convert(MemoryBufferRef file,
     if (result)
       attempt("output", output.name(), [&] { checkOutput(output, result); });
   }
-  errors = importer.getComplaints();
-  if (!errors.empty())
+  complaints = importer.getComplaints();
+  if (!complaints.empty())
     return nullptr;
 
   auto [module, weights] = graph.finish(outputs);
@@ -169,21 +168,32 @@ static OwningOpRef<ModuleOp> convert(MemoryBufferRef file,
   return std::move(module);
 }
 
+static OwningOpRef<ModuleOp> tryToConvert(MemoryBufferRef model,
+                                          mlir::MLIRContext &context,
+                                          const OnnxImportOptions &options,
+                                          std::vector<Complaint> &complaints) {
+  context.loadDialect<graph::GraphDialect, mlir::func::FuncDialect>();
+  try {
+    return convert(model, context, options, complaints);
+  } catch (const Refusal &refusal) {
+    complaints.push_back({refusal});
+  } catch (const TooLarge &error) {
+    complaints.push_back({Refusal(error.what(), Refusal::Cause::Unsupported)});
+  } catch (const std::exception &exception) {
+    complaints.push_back({Refusal(exception.what())});
+  }
+  return nullptr;
+}
+
 OwningOpRef<ModuleOp> autochunk::importOnnx(MemoryBufferRef model,
                                             mlir::MLIRContext &context,
                                             const OnnxImportOptions &options) {
-  context.loadDialect<graph::GraphDialect, mlir::func::FuncDialect>();
-  SmallVector<std::string> errors;
-  try {
-    if (auto module = convert(model, context, options, errors))
-      return module;
-  } catch (const std::exception &exception) {
-    errors.push_back(exception.what());
-  }
-  for (const std::string &error : errors)
+  std::vector<Complaint> complaints;
+  auto module = tryToConvert(model, context, options, complaints);
+  for (const Complaint &complaint : complaints)
     emitError(mlir::UnknownLoc::get(&context))
-        << model.getBufferIdentifier() << ": " << error;
-  return nullptr;
+        << model.getBufferIdentifier() << ": " << complaint.toText();
+  return module;
 }
 
 //===----------------------------------------------------------------------===//
@@ -198,6 +208,8 @@ struct Flags {
   cl::opt<std::string> weights{
       "weights", cl::value_desc("file"),
       cl::desc("Where --import-onnx writes the weights (default: beside -o)")};
+  cl::opt<bool> printJson{
+      "json", cl::desc("Also prints why --import-onnx fails as JSON")};
   cl::opt<bool> listOperators{
       "list-onnx-ops",
       cl::desc("Lists the supported ONNX operators, and exits"),
@@ -224,14 +236,22 @@ static LogicalResult translate(const Flags &flags, MemoryBufferRef model,
   if (weights.empty() && !output.empty())
     weights = fs::path(output).replace_extension("safetensors");
 
-  // The default handler would begin each line with an unknown location.
-  mlir::ScopedDiagnosticHandler handler(
-      &context, [](mlir::Diagnostic &it) { WithColor::error() << it << '\n'; });
-  OwningOpRef<ModuleOp> module =
-      importOnnx(model, context,
-                 {{flags.dimensions.begin(), flags.dimensions.end()}, weights});
-  if (!module)
+  std::vector<Complaint> complaints;
+  OwningOpRef<ModuleOp> module = tryToConvert(
+      model, context,
+      {{flags.dimensions.begin(), flags.dimensions.end()}, weights},
+      complaints);
+  if (!module) {
+    json::Array list;
+    for (const Complaint &complaint : complaints) {
+      WithColor::error() << model.getBufferIdentifier() << ": "
+                         << complaint.toText() << '\n';
+      list.push_back(complaint.toJSON());
+    }
+    if (flags.printJson)
+      outs() << json::Value(std::move(list)) << '\n';
     return failure();
+  }
   if (!output.empty()) {
     fs::path folder = fs::absolute(output).parent_path().lexically_normal();
     weights =

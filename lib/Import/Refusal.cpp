@@ -1,6 +1,6 @@
 #include "Refusal.h"
 
-#include "llvm/Support/JSON.h"
+#include "llvm/ADT/StringExtras.h"
 
 using namespace llvm;
 
@@ -12,6 +12,33 @@ std::string toUtf8(StringRef name) {
 
 std::string quote(StringRef name) {
   return formatv("{0}", json::Value(toUtf8(name)));
+}
+
+static std::string listNames(ArrayRef<std::string> names) {
+  ArrayRef<std::string> shown = names.take_front(3);
+  std::string list = join(map_range(shown, quote), ", ");
+  if (names.size() > shown.size())
+    list += formatv(" and {0} more", names.size() - shown.size());
+  return list;
+}
+
+std::string Complaint::toText() const {
+  if (names.empty())
+    return refusal.what();
+  return formatv("{0} {1}: {2}",
+                 StringRef(quote(kind)).drop_front().drop_back(),
+                 listNames(names), refusal.what());
+}
+
+json::Value Complaint::toJSON() const {
+  constexpr const char *kCauses[] = {"invalid", "unsupported", "dynamic"};
+  return json::Object{
+      {"cause", kCauses[to_underlying(refusal.cause)]},
+      {"kind", toUtf8(kind)},
+      {"names", listNames(names)},
+      {"reason", toUtf8(refusal.what())},
+      {"inputs", json::Array(map_range(refusal.inputs, toUtf8))},
+      {"message", toUtf8(toText())}};
 }
 
 std::string describe(Ints values) {

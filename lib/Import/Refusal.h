@@ -11,14 +11,47 @@
 
 #include "llvm/ADT/ArrayRef.h"
 #include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/JSON.h"
 
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace autochunk::importer {
 
 struct Refusal : std::runtime_error {
-  using runtime_error::runtime_error;
+  enum class Cause : uint8_t {
+    Invalid,
+    Unsupported,
+    /// Unsupported, unless the caller fixes the shape of an input, or the
+    /// values of `inputs`.
+    Dynamic,
+  };
+
+  explicit Refusal(const std::string &reason, Cause cause = Cause::Invalid,
+                   std::vector<std::string> inputs = {})
+      : runtime_error(cause == Cause::Invalid ? reason
+                                              : "unsupported " + reason),
+        cause(cause), inputs(std::move(inputs)) {}
+
+  Cause cause;
+  std::vector<std::string> inputs;
+};
+
+/// Ends the import at once, where a Refusal would end only a node.
+struct TooLarge : std::length_error {
+  using length_error::length_error;
+};
+
+/// A refusal, and all the things of one kind that it is true of.
+struct Complaint {
+  std::string toText() const;
+  llvm::json::Value toJSON() const;
+
+  Refusal refusal;
+  /// An operator, or a word such as "input". It is empty for the whole model.
+  std::string kind = {};
+  std::vector<std::string> names = {};
 };
 
 /// The model is wrong.
@@ -34,12 +67,12 @@ void require(bool condition, const char *format,
     refuse(format, arguments...);
 }
 
-/// The model may be right, but we lack a feature. The Python backend tells the
-/// two apart by the first word.
+/// The model may be right, but we lack a feature.
 template <typename... Arguments>
 [[noreturn]] void unsupported(const char *format,
                               const Arguments &...arguments) {
-  refuse("unsupported {0}", llvm::formatv(format, arguments...).str());
+  throw Refusal(llvm::formatv(format, arguments...).str(),
+                Refusal::Cause::Unsupported);
 }
 
 /// Replaces any malformed sequences in a name from the model.

@@ -17,7 +17,7 @@ import subprocess
 import tempfile
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import onnx
@@ -54,9 +54,17 @@ _MAX_PROGRAMS = 8
 # Names of dimensions that say only that a size is unknown, and not that two sizes are equal.
 _PLACEHOLDER = re.compile(r"[\W\d_]*|unk|unknown|none|null|dynamic|any", re.IGNORECASE)
 
-# The importer's diagnostics.
-_UNSUPPORTED = re.compile(r'(?:(?P<op>\S+) (?P<nodes>".*?): )?(?P<reason>unsupported .*)')
-_DYNAMIC = re.compile(r"unsupported dynamic .*? depends on the inputs (?P<names>\[.*\])")
+
+class _Complaint(NamedTuple):
+    """One reason that the importer gives for refusing a model."""
+
+    message: str
+    cause: Literal["invalid", "unsupported", "dynamic"] = "invalid"
+    kind: str = ""
+    names: str = ""
+    reason: str = ""
+    #: The inputs whose values would settle a dynamic one.
+    inputs: Sequence[str] = ()
 
 
 class _UnsupportedModelError(UnsupportedOpError):
@@ -134,7 +142,7 @@ def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
     return copy
 
 
-def _import(model: onnx.ModelProto, folder: Path) -> list[str]:
+def _import(model: onnx.ModelProto, folder: Path) -> list[_Complaint]:
     """Writes model.mlir and model.safetensors, or else returns the importer's complaints."""
     # External data lets the model pass protobuf's 2 GiB. Saving appends to that file.
     (folder / "model.data").unlink(missing_ok=True)
@@ -143,21 +151,23 @@ def _import(model: onnx.ModelProto, folder: Path) -> list[str]:
         if tensor.HasField("raw_data"):
             onnx.external_data_helper.set_external_data(tensor, "model.data")
     onnx.save(model, folder / "model.onnx")
-    result = _translate("--import-onnx", "model.onnx", "-o", "model.mlir", folder=folder)
+    result = _translate("--import-onnx", "model.onnx", "-o", "model.mlir", "--json", folder=folder)
     if result.returncode == 0:
         return []
-    lines = [line.removeprefix("error: model.onnx: ") for line in result.stderr.split("\n") if line]
-    return lines or [f"autochunk-translate failed with status {result.returncode}"]
+    if result.stdout:
+        return [_Complaint(**fields) for fields in json.loads(result.stdout)]
+    failure = f"autochunk-translate failed with status {result.returncode}"
+    return [_Complaint(result.stderr.strip() or failure)]
 
 
-def _to_error(complaints: Sequence[str]) -> AutoChunkError:
-    matches = [match for line in complaints if (match := _UNSUPPORTED.fullmatch(line))]
-    if len(matches) < len(complaints):
-        return AutoChunkError("\n  ".join(["cannot import the ONNX model:", *complaints]))
+def _to_error(complaints: Sequence[_Complaint]) -> AutoChunkError:
+    if any(it.cause == "invalid" for it in complaints):
+        messages = [it.message for it in complaints]
+        return AutoChunkError("\n  ".join(["cannot import the ONNX model:", *messages]))
     return _UnsupportedModelError(
         [
-            UnsupportedOp(it["op"] or "something", it["nodes"] or "the model", "", 0, it["reason"])
-            for it in matches
+            UnsupportedOp(it.kind or "something", it.names or "the model", "", 0, it.reason)
+            for it in complaints
         ]
     )
 
@@ -277,8 +287,7 @@ class PreparedModel(base.BackendRep):
         with tempfile.TemporaryDirectory(prefix="autochunk-") as name:
             folder = Path(name)
             while complaints := _import(_specialize(self._model, arrays, constants), folder):
-                lists = [it["names"] for it in map(_DYNAMIC.search, complaints) if it]
-                needed = {name for names in lists for name in json.loads(names)} & set(arrays)
+                needed = {name for it in complaints for name in it.inputs} & set(arrays)
                 if needed <= constants:
                     raise _to_error(complaints)
                 constants |= needed
@@ -291,12 +300,7 @@ def _check_support(model: onnx.ModelProto) -> None:
     """Raises for whatever the importer lacks, if no inputs could make up for it."""
     with tempfile.TemporaryDirectory(prefix="autochunk-") as folder:
         complaints = _import(model, Path(folder))
-    lacking = [
-        line
-        for line in complaints
-        if _UNSUPPORTED.fullmatch(line) and not _DYNAMIC.search(line) and "unknown rank" not in line
-    ]
-    if lacking:
+    if lacking := [it for it in complaints if it.cause == "unsupported"]:
         raise _to_error(lacking)
 
 
