@@ -16,6 +16,8 @@ static std::optional<Ratio> mapPitch(Ratio pitch, ArrayRef<IndexMap> maps,
         std::max(std::abs(map.scale), map.divisor) > kLargestTerm)
       return std::nullopt;
     int64_t scale = std::abs(map.scale);
+    if (scale == map.divisor)
+      continue;
     pitch = isForward ? pitch.times(map.divisor, scale)
                       : pitch.times(scale, map.divisor);
     if (std::max(pitch.numerator, pitch.denominator) > kLargestTerm)
@@ -30,13 +32,9 @@ static bool canChunk(const Node &node, int loop) {
   return !node->rule.loops[loop].isBlocked();
 }
 
-Axis::Axis(const Dataflow &dataflow, NodeId seed, int loop)
-    : loops(dataflow.size(), Access::kNoLoop), pitches(dataflow.size()) {
-  std::vector<llvm::SmallVector<NodeId, 2>> consumers(dataflow.size());
-  for (NodeId id = 0; id < dataflow.size(); ++id)
-    for (NodeId operand : dataflow[id].operands)
-      consumers[operand].push_back(id);
-
+Axis::Axis(const Dataflow &dataflow, const Consumers &consumers, NodeId seed,
+           int loop)
+    : Axis(dataflow.size()) {
   struct Offer {
     NodeId node;
     int loop;
@@ -73,6 +71,25 @@ Axis::Axis(const Dataflow &dataflow, NodeId seed, int loop)
             offers.push_back({consumer, access.loop, *pitch});
       }
   }
+}
+
+Axis Axis::restrictedTo(const Excerpt &excerpt) const {
+  Axis part(excerpt.dataflow.size());
+  for (NodeId id = excerpt.dataflow.getFirstStep();
+       id < excerpt.dataflow.size(); ++id) {
+    part.loops[id] = loops[excerpt.origins[id]];
+    part.pitches[id] = pitches[excerpt.origins[id]];
+  }
+  return part;
+}
+
+void Axis::sign(Signature &signature) const {
+  llvm::append_range(signature, loops);
+  for (auto [loop, pitch] : llvm::zip(loops, pitches))
+    if (loop != Access::kNoLoop) {
+      signature.push_back(static_cast<int32_t>(pitch.numerator));
+      signature.push_back(static_cast<int32_t>(pitch.denominator));
+    }
 }
 
 bool Axis::streams(const Dataflow &dataflow, NodeId consumer,
@@ -120,13 +137,18 @@ std::vector<Axis> autochunk::findAxes(const Dataflow &dataflow) {
     if (dataflow[id]->getBytes() > dataflow[largest]->getBytes())
       largest = id;
 
+  Axis::Consumers consumers(dataflow.size());
+  for (NodeId id = 0; id < dataflow.size(); ++id)
+    for (NodeId operand : dataflow[id].operands)
+      consumers[operand].push_back(id);
+
   std::vector<Axis> axes;
   for (NodeId seed : {largest, last})
     for (int loop = 0; loop < static_cast<int>(dataflow[seed]->rule.resultRank);
          ++loop) {
       if (!canChunk(dataflow[seed], loop))
         continue;
-      Axis axis(dataflow, seed, loop);
+      Axis axis(dataflow, consumers, seed, loop);
       if (!llvm::is_contained(axes, axis))
         axes.push_back(std::move(axis));
     }

@@ -3,7 +3,7 @@
 #ifndef AUTOCHUNK_PLANNING_AXIS_H
 #define AUTOCHUNK_PLANNING_AXIS_H
 
-#include "autochunk/Planning/Dataflow.h"
+#include "Excerpt.h"
 
 #include <numeric>
 
@@ -26,8 +26,15 @@ struct Ratio {
 /// only guides the choice of sweeps: no result depends on it.
 class Axis {
 public:
+  using Consumers = std::vector<llvm::SmallVector<NodeId, 4>>;
+
   /// Spreads out from `loop` of `seed`, to producers before consumers.
-  Axis(const Dataflow &dataflow, NodeId seed, int loop);
+  Axis(const Dataflow &dataflow, const Consumers &consumers, NodeId seed,
+       int loop);
+
+  /// The same axis through the steps of an excerpt.
+  Axis restrictedTo(const Excerpt &excerpt) const;
+  void sign(Signature &signature) const;
 
   bool reaches(NodeId node) const { return loops[node] != Access::kNoLoop; }
   int getLoop(NodeId node) const { return loops[node]; }
@@ -46,6 +53,8 @@ public:
   bool operator==(const Axis &other) const { return loops == other.loops; }
 
 private:
+  explicit Axis(NodeId nodes) : loops(nodes, Access::kNoLoop), pitches(nodes) {}
+
   std::vector<int> loops;
   std::vector<Ratio> pitches;
 };

@@ -1,10 +1,9 @@
 # Plain data and algorithms: this layer knows no MLIR.
 add_library(
   AutoChunkPlanning STATIC
-  Axis.cpp Chain.cpp Checkpoints.cpp Dataflow.cpp Limit.cpp Occupancy.cpp
-  Packing.cpp
-  Recompute.cpp Reorder.cpp Rotor.cpp Rule.cpp Search.cpp Segment.cpp Sweep.cpp
-  Tilings.cpp)
+  Axis.cpp Chain.cpp Checkpoints.cpp Dataflow.cpp Excerpt.cpp Limit.cpp
+  Occupancy.cpp Packing.cpp Recompute.cpp Reorder.cpp Rotor.cpp Rule.cpp
+  Search.cpp Segment.cpp Staging.cpp Sweep.cpp Tilings.cpp)
 target_include_directories(AutoChunkPlanning
                            PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_include_directories(AutoChunkPlanning SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS})

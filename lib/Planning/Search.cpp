@@ -3,34 +3,28 @@
 #include "Checkpoints.h"
 #include "Segment.h"
 
-#include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/Sequence.h"
 
 #include <cmath>
-#include <map>
 
 using namespace autochunk;
 using llvm::ArrayRef;
 using llvm::SmallVector;
 
-/// Stretches of one structure share a Segment, and with it what is known of its
-/// costs: the layers of a transformer, and most of any two variants.
-struct Search::SegmentCache {
-  Segment &get(const Dataflow &stretch) {
-    std::vector<unsigned> key;
-    for (const Node &node : stretch.nodes) {
-      key.push_back(node->classId << 2 | node.isResult << 1 | node.isGiven);
-      llvm::append_range(key, node.operands);
-    }
-    return segments.try_emplace(std::move(key), stretch).first->second;
+/// What is known of each kind of stretch and of sweep, wherever it occurs.
+struct Search::Cache {
+  Segment &getSegment(Excerpt stretch) {
+    return segments.get(stretch.getSignature(), std::move(stretch.dataflow),
+                        tilings);
   }
 
-  std::map<std::vector<unsigned>, Segment> segments;
+  Shared<Tilings> tilings;
+  Shared<Segment> segments;
 };
 
 class Search::Variant {
 public:
-  Variant(Dataflow steps, SegmentCache &cache);
+  Variant(Dataflow steps, Cache &cache);
 
   const Dataflow &getDataflow() const { return dataflow; }
   double getLeastSeconds() const { return secondsBefore.back(); }
@@ -53,11 +47,11 @@ private:
 
   std::vector<NodeId> findCuts() const;
   void findStretches();
-  Dataflow extract(NodeId begin, NodeId end, std::vector<NodeId> &ids) const;
+  Excerpt getExcerpt(NodeId begin, NodeId end) const;
   Plan trace(ArrayRef<Route> routes) const;
 
   Dataflow dataflow;
-  SegmentCache &cache;
+  Cache &cache;
   std::vector<NodeId> lastUses;
   std::vector<int64_t> bytesAtCuts, bytesAtSteps;
   std::vector<double> secondsBefore = {0};
@@ -65,7 +59,7 @@ private:
   std::vector<SmallVector<Stretch>> stretches;
 };
 
-Search::Variant::Variant(Dataflow steps, SegmentCache &cache)
+Search::Variant::Variant(Dataflow steps, Cache &cache)
     : dataflow(std::move(steps)), cache(cache),
       lastUses(dataflow.getLastUses()), bytesAtCuts(dataflow.getBytesAtCuts()),
       bytesAtSteps(dataflow.getBytesAtSteps()) {
@@ -129,29 +123,9 @@ void Search::Variant::findStretches() {
   }
 }
 
-/// The steps as a dataflow of their own. `ids` gets the id here of each node.
-Dataflow Search::Variant::extract(NodeId begin, NodeId end,
-                                  std::vector<NodeId> &ids) const {
-  Dataflow stretch{{}, {}, dataflow.getCopySeconds};
-  llvm::SmallDenseMap<NodeId, NodeId, 32> given;
-  for (NodeId id = begin; id < end; ++id)
-    for (NodeId operand : dataflow[id].operands)
-      if (operand < begin && given.try_emplace(operand, given.size()).second) {
-        stretch.nodes.push_back({dataflow[operand].producer,
-                                 {},
-                                 lastUses[operand] >= end,
-                                 /*isGiven=*/true});
-        ids.push_back(operand);
-      }
-  for (NodeId id = begin; id < end; ++id) {
-    Node &node = stretch.nodes.emplace_back(dataflow[id]);
-    node.isResult = lastUses[id] >= end;
-    for (NodeId &operand : node.operands)
-      operand =
-          operand < begin ? given[operand] : operand - begin + given.size();
-    ids.push_back(id);
-  }
-  return stretch;
+Excerpt Search::Variant::getExcerpt(NodeId begin, NodeId end) const {
+  return {dataflow, llvm::to_vector(llvm::seq(begin, end)),
+          [&](NodeId id) { return lastUses[id] >= end; }};
 }
 
 std::optional<Plan> Search::Variant::solve(Budget budget) {
@@ -180,10 +154,8 @@ std::optional<Plan> Search::Variant::solve(Budget budget) {
       if (stretch.begin > *lastOverflow ||
           !(spare > secondsBefore[end] - secondsBefore[stretch.begin]))
         continue;
-      if (!stretch.segment) {
-        std::vector<NodeId> ids;
-        stretch.segment = &cache.get(extract(stretch.begin, end, ids));
-      }
+      if (!stretch.segment)
+        stretch.segment = &cache.getSegment(getExcerpt(stretch.begin, end));
       int64_t base = bytesAtCuts[stretch.begin];
       if (auto choice = stretch.segment->choose({bytes - base, spare, sliding}))
         route = {{std::max(before.bytes, base + choice->cost.bytes),
@@ -207,27 +179,17 @@ Plan Search::Variant::trace(ArrayRef<Route> routes) const {
       plan.sweeps.push_back({{end}, {{end}}, {}});
       continue;
     }
-    std::vector<NodeId> ids;
-    extract(route.stretch->begin, end, ids);
+    Excerpt excerpt = getExcerpt(route.stretch->begin, end);
     std::vector<Sweep> sweeps = route.stretch->segment->build(route.choice);
-    for (Sweep &sweep : llvm::reverse(sweeps)) {
-      for (NodeId &member : sweep.members)
-        member = ids[member];
-      for (SweepTarget &target : sweep.targets) {
-        target.node = ids[target.node];
-        if (target.overwrites)
-          target.overwrites = ids[*target.overwrites];
-      }
-      plan.sweeps.push_back(std::move(sweep));
-    }
+    for (Sweep &sweep : llvm::reverse(sweeps))
+      plan.sweeps.push_back(excerpt.lift(std::move(sweep)));
     end = route.stretch->begin;
   }
   std::reverse(plan.sweeps.begin(), plan.sweeps.end());
   return plan;
 }
 
-Search::Search(const Dataflow &dataflow)
-    : cache(std::make_unique<SegmentCache>()) {
+Search::Search(const Dataflow &dataflow) : cache(std::make_unique<Cache>()) {
   if (llvm::any_of(dataflow.nodes, [](const Node &node) {
         return node.isResult && node->isGradient;
       }))

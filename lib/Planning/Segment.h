@@ -1,18 +1,15 @@
 //===- Segment.h - Running a stretch of steps in less memory --------------===//
 //
-// Along an axis, a stretch of steps is one sweep only if chunks can stream from
-// end to end. A reduction over the axis, or a tensor that is needed whole, is a
-// barrier: it is stored by an earlier sweep, and what both sweeps need is
-// computed by each.
-//
-//   x -> conv -> moments -> apply -> conv -> y      1: conv, moments
-//          `---------------^                        2: conv, apply, conv
+// A segment tries each axis through its steps: the axis decides the sweeps, and
+// each sweep then takes the fastest tiling that fits beside what is stored.
+// Every level is worked out only once the bounds of the one above allow it.
 //
 //===----------------------------------------------------------------------===//
 
 #ifndef AUTOCHUNK_PLANNING_SEGMENT_H
 #define AUTOCHUNK_PLANNING_SEGMENT_H
 
+#include "Excerpt.h"
 #include "Tilings.h"
 
 namespace autochunk {
@@ -27,7 +24,7 @@ public:
 
   /// The given nodes of `stretch` are what it reads, and its results what must
   /// outlast it.
-  explicit Segment(Dataflow stretch);
+  Segment(Dataflow stretch, Shared<Tilings> &tilings);
   Segment(const Segment &) = delete;
 
   /// The fastest way to run within `budget`, whose bytes are those beyond what
@@ -37,16 +34,20 @@ public:
 
 private:
   struct Stage {
-    Tilings tilings;
-    /// How much more is stored when it begins than when the segment does.
-    int64_t storedBytes;
+    llvm::SmallVector<NodeId, 2> members, targets;
+    /// The stored tensors that it is the last to read.
+    llvm::SmallVector<NodeId, 2> dying = {};
+    /// How much more is stored when it begins than when the segment does, and
+    /// the time of running whole.
+    SweepCost least = {};
+    Tilings *tilings = nullptr;
   };
   /// Most are ruled out by their bounds at every budget, and keep no stages.
   struct Schedule {
     const Axis &axis;
     bool storesConstants;
-    /// No choice costs less. It is zero until the stages have been found once.
-    SweepCost least = {};
+    /// No choice costs less.
+    SweepCost least;
     std::vector<Stage> stages = {};
 
     bool mayFit(Budget budget) const {
@@ -54,9 +55,12 @@ private:
     }
   };
 
-  void findStages(Schedule &schedule);
+  void findStages(Schedule &schedule) const;
+  Excerpt getExcerpt(const Stage &stage) const;
+  Tilings &getTilings(Stage &stage, const Axis &axis);
 
   Dataflow dataflow;
+  Shared<Tilings> &sharedTilings;
   std::vector<Axis> axes;
   std::vector<Schedule> schedules;
 };

@@ -11,13 +11,6 @@ Shape Sweep::getMiddle() const {
   return middle;
 }
 
-std::optional<size_t> Sweep::findMember(NodeId node) const {
-  const NodeId *found = llvm::lower_bound(members, node);
-  if (found == members.end() || *found != node)
-    return std::nullopt;
-  return found - members.begin();
-}
-
 const SweepTarget *Sweep::findTarget(NodeId node) const {
   const SweepTarget *found = llvm::find_if(
       targets, [&](const SweepTarget &target) { return target.node == node; });
@@ -101,9 +94,9 @@ struct Footprint {
 Box Tiles::getRead(NodeId input) const {
   Box read;
   for (auto [member, box] : llvm::zip(sweep.members, loops))
-    for (const Read &each : dataflow[member]->rule.reads)
-      if (dataflow[member].operands[each.operand] == input)
-        unite(read, each.apply(box));
+    for (auto [number, operand] : llvm::enumerate(dataflow[member].operands))
+      if (operand == input)
+        unite(read, dataflow[member]->rule.needed(number, box));
   return read;
 }
 
@@ -115,15 +108,18 @@ bool Tiles::readsOnlyOwned(const SweepTarget &target, NodeId input) const {
 int64_t Tiles::getSlidingBytes(const SweepTarget &target, NodeId input,
                                Sliding sliding) const {
   const Node &result = dataflow[target.node];
-  Box read = getRead(input), owned = getOwned(target);
+  Box owned = getOwned(target);
+  if (isPartial(target) || result->isGradient ||
+      !Footprint(owned, result->shape).isContiguous())
+    return 0;
   bool isReadLate = llvm::any_of(sweep.members, [&](NodeId member) {
     return member >= target.node &&
            llvm::is_contained(dataflow[member].operands, input);
   });
-  if (sliding < (isReadLate ? Sliding::ByChunk : Sliding::ByHalo) ||
-      isPartial(target) || result->isGradient ||
-      !Footprint(read, dataflow[input]->shape).isContiguous() ||
-      !Footprint(owned, result->shape).isContiguous())
+  if (sliding < (isReadLate ? Sliding::ByChunk : Sliding::ByHalo))
+    return 0;
+  Box read = getRead(input);
+  if (!Footprint(read, dataflow[input]->shape).isContiguous())
     return 0;
   // What is read beyond the iteration's share of the input must stay apart.
   double share = isReadLate

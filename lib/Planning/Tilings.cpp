@@ -15,18 +15,26 @@ constexpr int64_t kTrips[] = {2,    3,    4,    5,    6,     8,     10,   12,
                               1024, 2048, 4096, 8192, 16384, 32768, 65536};
 constexpr SweepCost kUnusable{std::numeric_limits<int64_t>::max(), 0};
 
-Tilings::Tilings(const Dataflow &dataflow, Sweep sweep, ArrayRef<NodeId> dying,
-                 const Axis *first, ArrayRef<Axis> others)
-    : dataflow(dataflow), sweep(std::move(sweep)), dying(dying), first(first),
-      others(others) {
+Tilings::Tilings(Dataflow excerpt, std::vector<Axis> axes)
+    : dataflow(std::move(excerpt)), axes(std::move(axes)) {
   // Planning looks at every iteration, so only huge tensors get very many.
   constexpr int64_t kBytesPerExtraTrip = 4 << 20;
   int64_t largest = 0;
-  for (NodeId member : this->sweep.members) {
-    leastSeconds += dataflow[member]->wholeCost.seconds;
-    largest = std::max(largest, dataflow[member]->getBytes());
+  for (NodeId id = 0; id < dataflow.size(); ++id) {
+    const Node &node = dataflow[id];
+    if (node.isGiven) {
+      if (!node.isResult)
+        dying.push_back(id);
+      continue;
+    }
+    sweep.members.push_back(id);
+    if (node.isResult)
+      sweep.targets.push_back({id});
+    leastSeconds += node->wholeCost.seconds;
+    largest = std::max(largest, node->getBytes());
   }
   mostTrips = std::clamp<int64_t>(largest / kBytesPerExtraTrip, 1600, 1 << 16);
+  addLadders();
 }
 
 //===----------------------------------------------------------------------===//
@@ -35,15 +43,14 @@ Tilings::Tilings(const Dataflow &dataflow, Sweep sweep, ArrayRef<NodeId> dying,
 
 std::optional<Tilings::Direction>
 Tilings::getDirection(const Axis &axis) const {
+  const Axis &first = axes.front();
   double span = INFINITY;
   for (const SweepTarget &target : sweep.targets) {
-    if (!axis.reaches(target.node))
-      return std::nullopt;
     const Rule &rule = dataflow[target.node]->rule;
     int loop = axis.getLoop(target.node);
     // Partial results are of no use to the members that would read them.
-    if (&axis != first &&
-        (loop == first->getLoop(target.node) ||
+    if (&axis != &first &&
+        (loop == first.getLoop(target.node) ||
          (rule.reduces(loop) && llvm::any_of(sweep.members, [&](NodeId member) {
             return llvm::is_contained(dataflow[member].operands, target.node);
           }))))
@@ -94,13 +101,12 @@ void Tilings::addLadders() {
   // A short axis, such as a batch or the heads, is best split all the way.
   constexpr double kShortAxis = 32;
   ladders.push_back({{}, {Rung{}}});
-  std::optional<Direction> inner = first ? getDirection(*first) : std::nullopt;
-  if (!inner)
+  if (axes.empty())
     return;
+  std::optional<Direction> inner = getDirection(axes.front());
   addLadder(*inner, [](int64_t trips) { return Shape{trips}; });
-  for (const Axis &axis : others) {
-    std::optional<Direction> outer =
-        &axis == first ? std::nullopt : getDirection(axis);
+  for (const Axis &axis : llvm::drop_begin(axes)) {
+    std::optional<Direction> outer = getDirection(axis);
     if (!outer)
       continue;
     double quanta = outer->span / outer->quantum;
@@ -162,13 +168,13 @@ int64_t Tilings::getSlidingBytes(const Sweep &tiled, const Tiles &tiles,
                                  Sliding sliding) const {
   int64_t most = 0;
   for (NodeId input : dying) {
-    if (tiled.trips.empty() ||
+    if (tiled.trips.empty() || dataflow[input]->getBytes() <= most ||
         llvm::any_of(tiled.targets, [&](const SweepTarget &target) {
           return target.overwrites == input;
         }))
       continue;
     for (const SweepTarget &target : tiled.targets)
-      if (!target.overwrites)
+      if (!target.overwrites && dataflow[target.node]->getBytes() > most)
         most = std::max(most, tiles.getSlidingBytes(target, input, sliding));
   }
   return most;
@@ -223,8 +229,6 @@ SweepCost Tilings::price(const Ladder &ladder, Rung &rung) const {
 }
 
 std::optional<Tilings::Choice> Tilings::choose(Budget budget) {
-  if (ladders.empty())
-    addLadders();
   auto getCost = [&](const Ladder &ladder, Rung &rung) {
     SweepCost cost = price(ladder, rung);
     cost.bytes -= rung.slidingBytes[llvm::to_underlying(budget.sliding)];
@@ -232,6 +236,10 @@ std::optional<Tilings::Choice> Tilings::choose(Budget budget) {
   };
   std::optional<Choice> best;
   for (auto [number, ladder] : llvm::enumerate(ladders)) {
+    // Most ladders are too slow from their first rung on.
+    if (ladder.rungs.empty() ||
+        price(ladder, ladder.rungs.front()).seconds >= budget.seconds)
+      continue;
     while (!ladder.rungs.empty() &&
            price(ladder, ladder.rungs.back()).bytes == kUnusable.bytes)
       ladder.rungs.pop_back();

@@ -19,13 +19,11 @@ public:
     unsigned ladder = 0, rung = 0;
   };
 
-  /// `sweep` has no trips yet. `dying` are the stored tensors that it is the
-  /// last to read. Without a `first` axis it can only run whole.
-  Tilings(const Dataflow &dataflow, Sweep sweep, llvm::ArrayRef<NodeId> dying,
-          const Axis *first, llvm::ArrayRef<Axis> others);
-
-  /// The time of running whole, which no choice beats.
-  double getLeastSeconds() const { return leastSeconds; }
+  /// The steps of `excerpt` are the sweep's members, and its results the
+  /// targets and the inputs that stay alive. Each of `axes` reaches every
+  /// target. The innermost loop runs along the first; with none, it runs whole.
+  Tilings(Dataflow excerpt, std::vector<Axis> axes);
+  Tilings(const Tilings &) = delete;
 
   /// The fastest tiling within `budget`, whose bytes are those beyond what is
   /// stored before the sweep begins.
@@ -62,11 +60,13 @@ private:
                          const Sweep &tiled, const Tiles &tiles) const;
   SweepCost price(const Ladder &ladder, Rung &rung) const;
 
-  const Dataflow &dataflow;
+  Dataflow dataflow;
+  std::vector<Axis> axes;
+  /// It has no trips yet.
   Sweep sweep;
+  /// The inputs that it is the last to read.
   llvm::SmallVector<NodeId, 2> dying;
-  const Axis *first;
-  llvm::ArrayRef<Axis> others;
+  /// The time of running whole, which no choice beats.
   double leastSeconds = 0;
   int64_t mostTrips;
   std::vector<Ladder> ladders;

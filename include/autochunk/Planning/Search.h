@@ -42,12 +42,12 @@ public:
 
 private:
   class Variant;
-  struct SegmentCache;
+  struct Cache;
 
   std::optional<Plan> solveInference(Budget budget);
   std::optional<Plan> solveTraining(Budget budget);
 
-  std::unique_ptr<SegmentCache> cache;
+  std::unique_ptr<Cache> cache;
   /// Null for inference.
   std::unique_ptr<Checkpoints> checkpoints;
   /// The first computes nothing twice. A later one is null until it is needed.

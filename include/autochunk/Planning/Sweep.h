@@ -16,6 +16,17 @@
 
 namespace autochunk {
 
+/// The position of `id` among `ids`, which ascend.
+inline std::optional<size_t> findSorted(llvm::ArrayRef<NodeId> ids, NodeId id) {
+  if (ids.empty() || id < ids.front() || id > ids.back())
+    return std::nullopt;
+  // An excerpt's steps have no gaps.
+  if (ids.back() - ids.front() == ids.size() - 1)
+    return id - ids.front();
+  const NodeId *found = llvm::lower_bound(ids, id);
+  return *found == id ? std::optional(found - ids.begin()) : std::nullopt;
+}
+
 struct SweepTarget {
   struct Axis {
     /// The loop of the target's rule that is chunked, and by how much. The last
@@ -43,7 +54,9 @@ struct Sweep {
 
   /// The iteration that is farthest from the borders.
   Shape getMiddle() const;
-  std::optional<size_t> findMember(NodeId node) const;
+  std::optional<size_t> findMember(NodeId node) const {
+    return findSorted(members, node);
+  }
   const SweepTarget *findTarget(NodeId node) const;
 };
 
