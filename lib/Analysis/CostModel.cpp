@@ -102,6 +102,13 @@ CostModel::CostModel(Operation *step, const Target &target)
                                        : cast<RuleOpInterface>(step).getRule();
 }
 
+int64_t CostModel::getWorkspaceBytes(Operation *step, const Target &target) {
+  auto kernel = dyn_cast<KernelOp>(step);
+  if (kernel && !kernel.getRoot().getDefiningOp<ReduceOp>())
+    return 0;
+  return CostModel(step, target).getCost().workspaceBytes;
+}
+
 double CostModel::getCopySeconds(int64_t bytes, const Target &target) {
   const Machine &machine = getMachine(target);
   return machine.kernelLaunch + 2 * static_cast<double>(bytes) / machine.bytes;

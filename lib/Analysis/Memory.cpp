@@ -53,7 +53,7 @@ MemoryEstimate::MemoryEstimate(const Buffers &buffers, const Target &target)
   }
 
   for (Operation *step : buffers.getSteps())
-    if (int64_t bytes = CostModel(step, target).getCost().workspaceBytes) {
+    if (int64_t bytes = CostModel::getWorkspaceBytes(step, target)) {
       int position = buffers.getPosition(step);
       blockOfWorkspace[step] = blocks.size();
       blocks.push_back({bytes, position, position});

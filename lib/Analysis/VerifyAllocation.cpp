@@ -144,7 +144,7 @@ LogicalResult autochunk::verifyAllocation(ModuleOp module,
   }
   for (Operation *step : buffers.getSteps()) {
     auto [place, bytes] = getWorkspace(step);
-    if (bytes < CostModel(step, target).getCost().workspaceBytes)
+    if (bytes < CostModel::getWorkspaceBytes(step, target))
       return step->emitOpError("has too small a workspace");
     int position = buffers.getPosition(step);
     claims.push_back({step, place, {bytes, position, position}, nullptr});

@@ -19,6 +19,8 @@ public:
   /// The cost of the op as it stands.
   StepCost getCost() const { return getCost(rule.wholeLoops()); }
 
+  /// The workspace of a step as it stands, found with less work than its cost.
+  static int64_t getWorkspaceBytes(mlir::Operation *step, const Target &target);
   static double getCopySeconds(int64_t bytes, const Target &target);
 
 private:

@@ -29,7 +29,13 @@ namespace {
 struct MovingBox {
   /// Where it is in the first iteration of the run.
   Box first;
-  SmallVector<AffineExpr> begins;
+  /// For each loop, how far a trip moves it along each dimension. A box that
+  /// stands still may have none.
+  SmallVector<Shape, 2> steps = {};
+
+  int64_t getStep(size_t loop, size_t dim) const {
+    return steps.empty() ? 0 : steps[loop][dim];
+  }
 };
 
 /// A value that holds one box of a tensor.
@@ -64,7 +70,7 @@ private:
   Value buildTile(Operation *op, ValueRange operands, ArrayRef<MovingBox> boxes,
                   bool isPartial = false, Value accumulator = {});
 
-  Piece asWhole(Value value);
+  AffineExpr getOffset(const MovingBox &part, const MovingBox &in, size_t dim);
   SmallVector<OpFoldResult> getOffsets(const MovingBox &part,
                                        const MovingBox &in);
   Value extract(const Piece &piece, const MovingBox &part);
@@ -116,18 +122,30 @@ Operation *LoopBuilder::cloneWhole(Operation *op, ArrayRef<NodeId> sources) {
 // Slices
 //===----------------------------------------------------------------------===//
 
-Piece LoopBuilder::asWhole(Value value) {
-  return {value,
-          {wholeBox(shapeOf(value)),
-           SmallVector<AffineExpr>(rankOf(value),
-                                   builder.getAffineConstantExpr(0))}};
+static Piece asWhole(Value value) {
+  return {value, {wholeBox(shapeOf(value))}};
+}
+
+AffineExpr LoopBuilder::getOffset(const MovingBox &part, const MovingBox &in,
+                                  size_t dim) {
+  int64_t constant = part.first[dim].begin - in.first[dim].begin;
+  AffineExpr moving;
+  for (auto [loop, range] : llvm::enumerate(trips)) {
+    int64_t step = part.getStep(loop, dim) - in.getStep(loop, dim);
+    if (step == 0)
+      continue;
+    AffineExpr term = builder.getAffineDimExpr(loop) * step;
+    moving = moving ? moving + term : term;
+    constant -= range.begin * step;
+  }
+  return moving ? moving + constant : builder.getAffineConstantExpr(constant);
 }
 
 SmallVector<OpFoldResult> LoopBuilder::getOffsets(const MovingBox &part,
                                                   const MovingBox &in) {
   SmallVector<OpFoldResult> offsets;
-  for (auto [begin, origin] : llvm::zip(part.begins, in.begins)) {
-    AffineExpr offset = simplifyAffineExpr(begin - origin, chunks.size(), 0);
+  for (size_t dim = 0; dim < part.first.size(); ++dim) {
+    AffineExpr offset = getOffset(part, in, dim);
     if (auto constant = dyn_cast<AffineConstantExpr>(offset))
       offsets.push_back(builder.getIndexAttr(constant.getValue()));
     else
@@ -169,24 +187,19 @@ std::vector<MovingBox> LoopBuilder::getMovingBoxes() {
   for (Interval range : trips)
     first.push_back(range.begin);
   std::vector<MovingBox> boxes;
-  for (Box &box : Geometry(program, dataflow, sweep, first).boxes) {
-    MovingBox &moving = boxes.emplace_back(MovingBox{box, {}});
-    for (Interval interval : box)
-      moving.begins.push_back(builder.getAffineConstantExpr(interval.begin));
-  }
+  for (Box &box : Geometry(program, dataflow, sweep, first).boxes)
+    boxes.push_back(
+        {box, SmallVector<Shape, 2>(trips.size(), Shape(box.size()))});
   for (auto [loop, range] : llvm::enumerate(trips)) {
     if (range.size() == 1)
       continue;
     Shape second = first;
     ++second[loop];
-    AffineExpr index = builder.getAffineDimExpr(loop);
     Geometry next(program, dataflow, sweep, second);
     for (auto [moving, box] : llvm::zip(boxes, next.boxes))
-      for (auto [begin, from, to] :
-           llvm::zip(moving.begins, moving.first, box)) {
-        int64_t step = to.begin - from.begin;
-        begin = begin + index * step - range.begin * step;
-      }
+      for (auto [step, from, to] :
+           llvm::zip(moving.steps[loop], moving.first, box))
+        step = to.begin - from.begin;
   }
   return boxes;
 }
@@ -197,9 +210,14 @@ Value LoopBuilder::buildTile(Operation *op, ValueRange operands,
                              Value accumulator) {
   const Rule &rule = program.getRule(op);
   Tile tile{rule, boxes.front().first, {}, chunks, isPartial, accumulator};
-  for (const MovingBox &box : boxes)
-    tile.origins.push_back(simplifyAffineMap(
-        AffineMap::get(chunks.size(), 0, box.begins, builder.getContext())));
+  for (const MovingBox &box : boxes) {
+    MovingBox zero{Box(box.first.size())};
+    SmallVector<AffineExpr> begins;
+    for (size_t dim = 0; dim < box.first.size(); ++dim)
+      begins.push_back(getOffset(box, zero, dim));
+    tile.origins.push_back(
+        AffineMap::get(chunks.size(), 0, begins, builder.getContext()));
+  }
   Operation *clone = cloneWith(op, operands);
   Value result = clone->getResult(0);
   Type element = elementOf(result);
@@ -266,7 +284,7 @@ SmallVector<Value> LoopBuilder::buildIteration(SmallVector<Value> carried) {
     Piece piece{buildTile(step, operands, own,
                           target && tiles.isPartial(*target), accumulator),
                 own.front()};
-    piece.box.begins.truncate(rankOf(piece.value));
+    piece.box.first.truncate(rankOf(piece.value));
     pieces[member] = piece;
     if (!target)
       continue;

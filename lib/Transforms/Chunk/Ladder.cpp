@@ -53,19 +53,28 @@ Ladder::Trial Ladder::build(Rung rung) {
   return {std::move(function), std::move(*buffers)};
 }
 
-int64_t Ladder::getNeed(Rung rung, int64_t ceiling) {
+Ladder::Charge &Ladder::getCharge(Rung rung) {
   SweepCost cost = getPlan(rung)->cost;
-  Charge &charge = charges[{cost.bytes, cost.seconds}];
+  return charges[{cost.bytes, cost.seconds}];
+}
+
+int64_t Ladder::getNeed(Rung rung, int64_t ceiling) {
+  Charge &charge = getCharge(rung);
   if (!charge.isPacked && charge.bytes <= ceiling) {
     Trial trial = build(rung);
     MemoryEstimate estimate(trial.buffers, target);
     charge = {estimate.getLeastChargedBytes()};
-    if (charge.bytes <= ceiling)
-      charge = {Allocation(estimate).getChargedBytes(), /*isPacked=*/true};
+    if (charge.bytes <= ceiling) {
+      Report report = measure(estimate);
+      charge = {report.peakBytes, /*isPacked=*/true};
+      if (charge.bytes <= ceiling)
+        latest = {rung, std::move(trial.function), std::move(report)};
+    }
   }
   if (rung.depth == 0)
     return charge.bytes;
-  return std::max({charge.bytes, cost.bytes, getBudget(rung.depth + 1) + 1});
+  return std::max(
+      {charge.bytes, getPlan(rung)->cost.bytes, getBudget(rung.depth + 1) + 1});
 }
 
 std::string Ladder::describePeak(Rung rung) {
@@ -151,14 +160,18 @@ Survey Ladder::survey(Rung chosen) {
 }
 
 Report Ladder::commit(Rung rung) {
-  Trial trial = build(rung);
-  Report report = measure(MemoryEstimate(trial.buffers, target));
-  report.unchunkedBytes = getNeed({});
-  report.seconds = getPlan(rung)->cost.seconds;
+  int64_t unchunkedBytes = getNeed({});
+  if (!latest || &getCharge(latest->rung) != &getCharge(rung)) {
+    getCharge(rung) = {};
+    getNeed(rung);
+  }
+  auto [built, function, report] = std::move(*latest);
+  report.unchunkedBytes = unchunkedBytes;
+  report.seconds = getPlan(built)->cost.seconds;
   report.unchunkedSeconds = getPlan({})->cost.seconds;
   for (const Node &node : program.getDataflow().nodes)
     report.flops += node->wholeCost.flops;
-  explain(program, *getPlan(rung), report);
-  program.getBody().getParent()->takeBody(trial.function.get()->getRegion(0));
+  explain(program, *getPlan(built), report);
+  program.getBody().getParent()->takeBody(function.get()->getRegion(0));
   return report;
 }

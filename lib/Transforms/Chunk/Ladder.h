@@ -55,6 +55,14 @@ private:
     bool isPacked = false;
   };
 
+  /// A plan that has been built and packed.
+  struct Candidate {
+    Rung rung;
+    mlir::OwningOpRef<mlir::Operation *> function;
+    Report report;
+  };
+
+  Charge &getCharge(Rung rung);
   int64_t getBudget(int depth) const;
   const std::optional<Plan> &getPlan(Rung rung);
   int findDeepest(Sliding sliding, double seconds);
@@ -68,6 +76,8 @@ private:
   std::map<Rung, std::optional<Plan>> plans;
   /// By estimated bytes and seconds, as neighbouring rungs often share a plan.
   std::map<std::pair<int64_t, double>, Charge> charges;
+  /// The last that was within its ceiling, and so the likeliest to be chosen.
+  std::optional<Candidate> latest;
 };
 
 /// Packs a program, and gives a report with only its memory figures.
