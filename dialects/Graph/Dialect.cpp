@@ -2,6 +2,7 @@
 
 #include "Graph/Graph.h"
 
+#include "Graph/Phase.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -32,6 +33,8 @@ LogicalResult GraphDialect::verifyOperationAttribute(Operation *op,
   if (attribute.getName() == kWeightsAttr &&
       !isa<StringAttr>(attribute.getValue()))
     return emitError(op->getLoc()) << kWeightsAttr << " must be a file name";
+  if (attribute.getName() == kPhaseAttr)
+    return verifyPhaseAttr(op, attribute.getValue());
   if (attribute.getName() != kVersionAttr)
     return success();
   auto version = dyn_cast<IntegerAttr>(attribute.getValue());

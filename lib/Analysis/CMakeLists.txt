@@ -1,5 +1,5 @@
 autochunk_add_layer(
   AutoChunkAnalysis
-  SOURCES Buffers.cpp CostModel.cpp Memory.cpp Page.cpp Report.cpp
-          Slides.cpp Target.cpp VerifyAllocation.cpp
-  LINKS AutoChunkGraph)
+  SOURCES Buffers.cpp CostModel.cpp Memory.cpp Slides.cpp Target.cpp
+          VerifyAllocation.cpp
+  LINKS AutoChunkGraph AutoChunkReport)

@@ -11,6 +11,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Graph/Builder.h"
+#include "Graph/Phase.h"
 #include "autochunk/Analysis/Target.h"
 #include "autochunk/Transforms/Passes.h"
 #include "mlir/Analysis/TopologicalSortUtils.h"
@@ -382,27 +383,19 @@ void Fuser::repeatGenerators() {
   }
 }
 
-bool autochunk::isFused(Block &body) {
-  return llvm::any_of(body, [](Operation &op) {
-    return op.getNumRegions() != 0 || isa<BackwardOp>(op);
-  });
-}
-
 namespace {
 struct Fuse : autochunk::impl::FusePassBase<Fuse> {
   void runOnOperation() override {
     Block *body = getMainBody(getOperation());
     if (!body)
       return signalPassFailure();
-    if (isFused(*body))
-      return;
-    for (Operation &op : body->without_terminator())
-      if (!goesInKernel(&op) && !isa<WeightOp, StepOpInterface>(op)) {
-        op.emitOpError("cannot be fused: it is no op of a simplified graph");
-        return signalPassFailure();
-      }
+    if (getPhase(getOperation()) >= Phase::Fused)
+      return markAllAnalysesPreserved();
+    if (failed(verifyPhase(getOperation(), Phase::Simplified)))
+      return signalPassFailure();
     eraseUnused(*body);
     Fuser(*body, Target::of(getOperation()).device).run();
+    setPhase(getOperation(), Phase::Fused);
   }
 };
 } // namespace

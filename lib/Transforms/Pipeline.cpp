@@ -1,6 +1,5 @@
 #include "autochunk/Transforms/Pipeline.h"
 
-#include "Chunk/Chunk.h"
 #include "autochunk/Analysis/Target.h"
 #include "autochunk/Planning/Limit.h"
 #include "autochunk/Transforms/Passes.h"
@@ -14,6 +13,7 @@ namespace autochunk {
 using namespace mlir;
 using namespace autochunk;
 
+char InvalidLimitError::ID = 0;
 char MemoryLimitError::ID = 0;
 
 namespace {
@@ -32,31 +32,33 @@ struct SetTarget : autochunk::impl::SetTargetPassBase<SetTarget> {
 };
 } // namespace
 
-static llvm::Error run(ModuleOp module, std::unique_ptr<Pass> pass) {
-  PassManager manager(module.getContext(), ModuleOp::getOperationName());
-  std::string name = pass->getArgument().str();
-  manager.addPass(std::move(pass));
-  if (failed(manager.run(module)))
-    return llvm::createStringError("the model was refused by " + name);
-  return llvm::Error::success();
+void autochunk::addPlanningPasses(OpPassManager &manager,
+                                  const PipelineOptions &options,
+                                  ReportHandler handler) {
+  manager.addPass(createSimplifyPass({options.keepWeightLayout}));
+  manager.addPass(createFusePass());
+  manager.addPass(
+      createChunkPass({options.maxMemory, options.maxSlowdown, options.surveys},
+                      options.freeBytes, std::move(handler)));
 }
 
 llvm::Expected<Report> autochunk::runPipeline(ModuleOp module,
                                               const PipelineOptions &options) {
   if (llvm::Error error = Limit::parse(options.maxMemory).takeError())
-    return error;
+    return llvm::make_error<InvalidLimitError>(toString(std::move(error)),
+                                               llvm::inconvertibleErrorCode());
   Target{options.device, options.convTF32, options.matmulTF32,
          options.allocator}
       .attachTo(module);
-  if (llvm::Error error =
-          run(module, createSimplifyPass({options.keepWeightLayout})))
-    return error;
-  if (llvm::Error error = run(module, createFusePass()))
-    return error;
-  llvm::Expected<Report> report = chunk(module, options);
-  if (!report)
-    return report;
-  if (llvm::Error error = run(module, createAllocatePass()))
-    return error;
-  return report;
+
+  std::optional<llvm::Expected<Report>> outcome;
+  auto manager = PassManager::on<ModuleOp>(module.getContext());
+  addPlanningPasses(manager, options, [&](llvm::Expected<Report> report) {
+    outcome.emplace(std::move(report));
+  });
+  manager.addPass(createAllocatePass());
+  bool isDone = succeeded(manager.run(module));
+  if (outcome && (!*outcome || isDone))
+    return std::move(*outcome);
+  return llvm::createStringError("cannot compile the model");
 }

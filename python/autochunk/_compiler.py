@@ -22,7 +22,6 @@ from autochunk.errors import AutoChunkError, DamagedModelError, MemoryLimitError
 from autochunk.report import Report, read_report
 
 _TOOL = "bin/autochunk-compile"
-_TOOL_DECORATION = re.compile(r"^autochunk-compile: | \(\d+ s\)$")
 #: A plan made for this much less free memory than there is now is still used.
 _AUTO_TOLERANCE = 0.9
 
@@ -98,7 +97,7 @@ def _run_compiler(text: str, flags: Sequence[str], progress: Progress, name: str
             Path(scratch, "answer.json"),
         )
         source.write_text(text, encoding="utf-8")
-        command = [str(_native.find(_TOOL)), str(source), "--json", *flags]
+        command = [str(_native.find(_TOOL)), str(source), "--json", "--json-progress", *flags]
         with (
             answer.open("wb") as stdout,
             subprocess.Popen(
@@ -107,8 +106,10 @@ def _run_compiler(text: str, flags: Sequence[str], progress: Progress, name: str
         ):
             try:
                 for line in compiler.stderr or ():
-                    log.append(line)
-                    progress.stage(_TOOL_DECORATION.sub("", line.strip()))
+                    try:
+                        progress.stage(json.loads(line)["phase"])
+                    except (ValueError, LookupError, TypeError):
+                        log.append(line)
             except BaseException:
                 compiler.terminate()
                 raise
@@ -123,8 +124,7 @@ def _run_compiler(text: str, flags: Sequence[str], progress: Progress, name: str
             raise AutoChunkError(f"{status}:\n{''.join(log)}") from None
     if failure.get("error") == "memory_limit":
         raise MemoryLimitError(failure["message"], failure["minimum_bytes"])
-    message = failure.get("message") or "".join(log)
-    raise (ValueError if message.startswith("invalid memory limit") else AutoChunkError)(message)
+    raise (ValueError if "option" in failure else AutoChunkError)(failure["message"])
 
 
 def _toolchain() -> list[str]:

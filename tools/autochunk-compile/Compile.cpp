@@ -55,7 +55,7 @@ namespace {
 class Compilation {
 public:
   explicit Compilation(const CompileOptions &options)
-      : options(options), progress(options.quiet) {
+      : options(options), progress(options.quiet, options.jsonProgress) {
     mlir::DialectRegistry registry;
     graph::registerDialects(registry);
     context.appendDialectRegistry(registry);
@@ -221,8 +221,8 @@ llvm::Expected<Report> compile(CompileOptions options) {
                             : findDevice(options.deviceIndex, options.quiet);
     options.pipeline.device = device;
     options.pipeline.surveys = !options.html.empty();
-    options.pipeline.freeBytes = [device, index = options.deviceIndex] {
-      return getFreeBytes(device, index);
+    options.pipeline.freeBytes = [index = options.deviceIndex](rt::Device of) {
+      return getFreeBytes(of, index);
     };
     return Compilation(options).run();
   } catch (const std::exception &exception) {

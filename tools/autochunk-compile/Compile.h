@@ -22,10 +22,10 @@ struct CompileOptions {
   std::string arch;
   std::vector<std::string> dimensions;
   std::string weights;
-  bool noWeights = false, planOnly = false, quiet = false;
+  bool noWeights = false, planOnly = false, quiet = false, jsonProgress = false;
 };
 
-/// An error is a MemoryLimitError, an UnavailableError or a plain message.
+/// An error is one of Pipeline.h's, an UnavailableError or a plain message.
 llvm::Expected<Report> compile(CompileOptions options);
 
 } // namespace autochunk

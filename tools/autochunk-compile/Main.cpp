@@ -72,6 +72,9 @@ struct Flags {
   cl::opt<bool> printJson{"json",
                           cl::desc("Print the report, or the failure, as JSON"),
                           cl::cat(category)};
+  cl::opt<bool> jsonProgress{"json-progress",
+                             cl::desc("Print progress as lines of JSON"),
+                             cl::cat(category)};
   cl::opt<bool> quiet{"quiet",
                       cl::desc("Print no progress, and no report as text"),
                       cl::cat(category)};
@@ -98,6 +101,7 @@ CompileOptions Flags::getOptions() const {
   options.noWeights = noWeights;
   options.planOnly = planOnly;
   options.quiet = quiet;
+  options.jsonProgress = jsonProgress;
   return options;
 }
 
@@ -113,6 +117,7 @@ static int reportFailure(llvm::Error error, bool printJson) {
         failure["error"] = "memory_limit";
         failure["minimum_bytes"] = limit.getMinimumBytes();
       },
+      [&](const InvalidLimitError &) { failure["option"] = "max-memory"; },
       [&](const UnavailableError &) {
         exitCode = 4;
         failure["error"] = "unavailable";

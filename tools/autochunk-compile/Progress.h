@@ -14,7 +14,7 @@ namespace autochunk {
 /// Says every few seconds what is going on, so a short compile prints nothing.
 class Progress {
 public:
-  explicit Progress(bool quiet) {
+  Progress(bool quiet, bool asJson) : asJson(asJson) {
     if (!quiet)
       reporter =
           std::jthread([this](const std::stop_token &stop) { report(stop); });
@@ -31,10 +31,13 @@ private:
     auto isDone = [&] { return stop.stop_requested(); };
     for (auto elapsed = kInterval;
          !timer.wait_for(lock, stop, kInterval, isDone); elapsed += kInterval)
-      std::fprintf(stderr, "autochunk-compile: %s (%d s)\n", phase.load(),
-                   static_cast<int>(elapsed.count()));
+      std::fprintf(stderr,
+                   asJson ? "{\"phase\": \"%s\", \"seconds\": %d}\n"
+                          : "autochunk-compile: %s (%d s)\n",
+                   phase.load(), static_cast<int>(elapsed.count()));
   }
 
+  bool asJson;
   std::atomic<const char *> phase = "starting";
   std::jthread reporter;
 };

@@ -40,12 +40,11 @@ int main(int argc, char **argv) {
     if (device.getNumOccurrences() || tf32)
       manager.addPass(createSetTargetPass({device, tf32}));
     if (maxMemory.getNumOccurrences()) {
-      manager.addPass(createSimplifyPass());
-      manager.addPass(createFusePass());
-      manager.addPass(
-          createChunkPass({maxMemory, maxSlowdown}, [](rt::Device target) {
-            return getFreeBytes(target, 0);
-          }));
+      PipelineOptions options;
+      options.maxMemory = maxMemory;
+      options.maxSlowdown = maxSlowdown;
+      options.freeBytes = [](rt::Device of) { return getFreeBytes(of, 0); };
+      addPlanningPasses(manager, options);
     }
     return named.setupPassPipeline(manager);
   });

@@ -10,8 +10,8 @@
 #define AUTOCHUNK_ANALYSIS_MEMORY_H
 
 #include "autochunk/Analysis/Buffers.h"
-#include "autochunk/Analysis/Report.h"
 #include "autochunk/Planning/Packing.h"
+#include "autochunk/Report/Report.h"
 
 namespace autochunk {
 

@@ -4,6 +4,7 @@
 #define AUTOCHUNK_TRANSFORMS_PASSES_H
 
 #include "Graph/Graph.h"
+#include "autochunk/Transforms/Pipeline.h"
 #include "mlir/Pass/Pass.h"
 
 namespace autochunk {
@@ -13,13 +14,10 @@ namespace autochunk {
 #include "Transforms/Passes.h.inc"
 
 /// The chunk pass with a way to ask a device, which the limit `auto` needs.
-using FreeBytesQuery = std::function<llvm::Expected<int64_t>(rt::Device)>;
+/// Without a `handler`, the reason for a refusal is a diagnostic.
 std::unique_ptr<mlir::Pass> createChunkPass(ChunkPassOptions options,
-                                            FreeBytesQuery getFreeBytes);
-
-/// Whether `body` holds kernels or loops. Simplifying and fusing then leave it
-/// as it is, so that a printed program can be compiled from where it stands.
-bool isFused(mlir::Block &body);
+                                            FreeBytesQuery getFreeBytes,
+                                            ReportHandler handler);
 
 } // namespace autochunk
 

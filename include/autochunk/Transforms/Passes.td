@@ -57,6 +57,8 @@ def ChunkPass : ModelPass<"graph-chunk"> {
            "The limit: a size, a percentage or min">,
     Option<"maxSlowdown", "max-slowdown", "double", "2",
            "How much slower a min plan may be">,
+    Option<"surveys", "survey", "bool", "false",
+           "Also plan for other limits, for the report's web page">,
   ];
 }
 

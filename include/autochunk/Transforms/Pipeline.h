@@ -3,7 +3,7 @@
 #ifndef AUTOCHUNK_TRANSFORMS_PIPELINE_H
 #define AUTOCHUNK_TRANSFORMS_PIPELINE_H
 
-#include "autochunk/Analysis/Report.h"
+#include "autochunk/Report/Report.h"
 #include "autochunk/Runtime/Types.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "llvm/Support/Error.h"
@@ -11,7 +11,15 @@
 #include <functional>
 #include <string>
 
+namespace mlir {
+class OpPassManager;
+} // namespace mlir
+
 namespace autochunk {
+
+using FreeBytesQuery = std::function<llvm::Expected<int64_t>(rt::Device)>;
+/// Takes the report of a plan, or the reason that there is none.
+using ReportHandler = std::function<void(llvm::Expected<Report>)>;
 
 struct PipelineOptions {
   /// Any form of `--max-memory`; empty for no limit.
@@ -29,7 +37,15 @@ struct PipelineOptions {
   /// Whether the report gets a survey, unless the model is chunked already.
   bool surveys = false;
   /// Gives the device's free bytes, for `auto`.
-  std::function<llvm::Expected<int64_t>()> freeBytes;
+  FreeBytesQuery freeBytes;
+};
+
+/// `maxMemory` has none of the forms of a limit.
+class InvalidLimitError
+    : public llvm::ErrorInfo<InvalidLimitError, llvm::StringError> {
+public:
+  using ErrorInfo::ErrorInfo;
+  static char ID;
 };
 
 /// No plan fits. The message names the minimum and the operations at the peak.
@@ -51,8 +67,13 @@ private:
   int64_t minimumBytes;
 };
 
-/// Simplifies, fuses, chunks and allocates `module`, which is then ready to be
-/// emitted. Errors in the IR are also reported as diagnostics.
+/// Adds the passes that simplify, fuse and chunk a module for its own target.
+void addPlanningPasses(mlir::OpPassManager &manager,
+                       const PipelineOptions &options,
+                       ReportHandler handler = {});
+
+/// Runs those for the target of `options`, and allocates `module`, which is
+/// then ready to be emitted. Errors in the IR are also reported as diagnostics.
 llvm::Expected<Report> runPipeline(mlir::ModuleOp module,
                                    const PipelineOptions &options);
 

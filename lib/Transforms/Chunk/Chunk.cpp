@@ -1,11 +1,10 @@
 //===- Chunk.cpp - The forms of a limit, and the pass that meets it -------===//
 
-#include "Chunk.h"
-
 #include "../Allocate.h"
 #include "Ladder.h"
 
 #include "Graph/Builder.h"
+#include "Graph/Phase.h"
 #include "autochunk/Planning/Limit.h"
 #include "autochunk/Support/Sizes.h"
 #include "autochunk/Transforms/Passes.h"
@@ -48,10 +47,30 @@ static llvm::Error refuse(Block &body, const Limit &limit, int64_t bytes,
                                             minimum);
 }
 
+namespace {
+class Chunk : public autochunk::impl::ChunkPassBase<Chunk> {
+public:
+  using Base::Base;
+
+  void runOnOperation() override;
+
+  FreeBytesQuery getFreeBytes;
+  ReportHandler handler;
+
+private:
+  llvm::Expected<Report> plan(Block &body);
+  llvm::Expected<Report> checkChunked(Block &body, const Limit &limit);
+  llvm::Expected<Report> searchAndBuild(Block &body, const Limit &limit);
+  llvm::Expected<std::optional<int64_t>>
+  resolve(const Limit &limit, Block &body, int64_t unchunkedBytes);
+
+  Target target;
+};
+} // namespace
+
 /// The limit in bytes, if it is a number.
-static llvm::Expected<std::optional<int64_t>>
-resolve(const Limit &limit, Block &body, int64_t unchunkedBytes,
-        const PipelineOptions &options) {
+llvm::Expected<std::optional<int64_t>>
+Chunk::resolve(const Limit &limit, Block &body, int64_t unchunkedBytes) {
   switch (limit.kind) {
   case Limit::Kind::None:
   case Limit::Kind::Min:
@@ -64,9 +83,9 @@ resolve(const Limit &limit, Block &body, int64_t unchunkedBytes,
   case Limit::Kind::Auto:
     break;
   }
-  if (!options.freeBytes)
+  if (!getFreeBytes)
     return llvm::createStringError("'auto' needs a device to ask; give a size");
-  llvm::Expected<int64_t> free = options.freeBytes();
+  llvm::Expected<int64_t> free = getFreeBytes(target.device);
   if (!free)
     return free.takeError();
   return std::max<int64_t>(
@@ -74,9 +93,7 @@ resolve(const Limit &limit, Block &body, int64_t unchunkedBytes,
 }
 
 /// A program that is planned already is only held against the limit.
-static llvm::Expected<Report> checkChunked(Block &body, const Target &target,
-                                           const Limit &limit,
-                                           const PipelineOptions &options) {
+llvm::Expected<Report> Chunk::checkChunked(Block &body, const Limit &limit) {
   if (limit.kind == Limit::Kind::Share || limit.kind == Limit::Kind::Min)
     return llvm::createStringError("the model is chunked already; give a size, "
                                    "or the model as it was exported");
@@ -87,8 +104,7 @@ static llvm::Expected<Report> checkChunked(Block &body, const Target &target,
   MemoryEstimate estimate(*buffers, target);
   Report report = measure(estimate);
   report.unchunkedBytes = report.peakBytes;
-  if (llvm::Error error =
-          resolve(limit, body, 0, options).moveInto(report.limitBytes))
+  if (llvm::Error error = resolve(limit, body, 0).moveInto(report.limitBytes))
     return error;
   if (report.limitBytes && report.peakBytes > *report.limitBytes)
     return refuse(body, limit, *report.limitBytes, report.peakBytes,
@@ -123,23 +139,21 @@ static LogicalResult separateForwardResults(Block &body) {
   return success();
 }
 
-static llvm::Expected<Report> searchAndBuild(Block &body, const Target &target,
-                                             const Limit &limit,
-                                             const PipelineOptions &options) {
+llvm::Expected<Report> Chunk::searchAndBuild(Block &body, const Limit &limit) {
   if (failed(insertCopies(body, target)))
-    return llvm::createStringError("chunking needs a fused graph");
+    return llvm::createStringError("the model cannot be laid out in memory");
   if (isTrainingStep(body) && failed(separateForwardResults(body)))
     return llvm::createStringError(
         "a result of the forward pass depends on a gradient");
   Ladder ladder(body, target);
   std::optional<int64_t> bytes;
   if (llvm::Error error =
-          resolve(limit, body, ladder.getNeed({}), options).moveInto(bytes))
+          resolve(limit, body, ladder.getNeed({})).moveInto(bytes))
     return error;
 
   Ladder::Rung rung;
   if (limit.kind == Limit::Kind::Min) {
-    rung = ladder.findSmallest(options.maxSlowdown);
+    rung = ladder.findSmallest(maxSlowdown);
   } else if (bytes) {
     std::optional<Ladder::Rung> fitting = ladder.findFitting(*bytes);
     if (!fitting) {
@@ -150,29 +164,28 @@ static llvm::Expected<Report> searchAndBuild(Block &body, const Target &target,
     rung = *fitting;
   }
   std::optional<Survey> survey;
-  if (options.surveys)
+  if (surveys)
     survey = ladder.survey(rung);
+  bool turns = isTrainingStep(body);
   Report report = ladder.commit(rung);
   report.survey = std::move(survey);
   report.limitBytes = bytes;
+  setPhase(getOperation(),
+           turns || !report.regions.empty() ? Phase::Chunked : Phase::Fused);
   return report;
 }
 
-llvm::Expected<Report> autochunk::chunk(ModuleOp module,
-                                        const PipelineOptions &options) {
-  llvm::Expected<Limit> limit = Limit::parse(options.maxMemory);
+llvm::Expected<Report> Chunk::plan(Block &body) {
+  ModuleOp module = getOperation();
+  llvm::Expected<Limit> limit = Limit::parse(maxMemory);
   if (!limit)
     return limit.takeError();
-  if (!(options.maxSlowdown >= 1))
+  if (!(maxSlowdown >= 1))
     return llvm::createStringError("the slowdown allowed must be at least 1");
-  Block *body = getMainBody(module);
-  if (!body)
-    return llvm::createStringError("the module is not a model");
-  bool isPlanned = llvm::any_of(body->without_terminator(), [](Operation &op) {
-    return !isa<GraphDialect>(op.getDialect()) || isa<BackwardOp>(op);
-  });
-  llvm::Expected<Report> report = (isPlanned ? checkChunked : searchAndBuild)(
-      *body, Target::of(module), *limit, options);
+  target = Target::of(module);
+  llvm::Expected<Report> report = getPhase(module) == Phase::Chunked
+                                      ? checkChunked(body, *limit)
+                                      : searchAndBuild(body, *limit);
   if (!report)
     return report;
   for (WeightOp weight : getMainBody(module)->getOps<WeightOp>())
@@ -183,31 +196,26 @@ llvm::Expected<Report> autochunk::chunk(ModuleOp module,
   return report;
 }
 
-namespace {
-struct Chunk : autochunk::impl::ChunkPassBase<Chunk> {
-  using Base::Base;
-
-  void runOnOperation() override {
-    PipelineOptions options;
-    options.maxMemory = maxMemory;
-    options.maxSlowdown = maxSlowdown;
-    if (getFreeBytes)
-      options.freeBytes = [&] {
-        return getFreeBytes(Target::of(getOperation()).device);
-      };
-    if (llvm::Error error = chunk(getOperation(), options).takeError()) {
-      emitError(UnknownLoc::get(&getContext()), toString(std::move(error)));
-      signalPassFailure();
-    }
-  }
-
-  FreeBytesQuery getFreeBytes;
-};
-} // namespace
+void Chunk::runOnOperation() {
+  ModuleOp module = getOperation();
+  Block *body = getMainBody(module);
+  if (!body ||
+      failed(verifyPhase(module, std::max(getPhase(module), Phase::Fused))))
+    return signalPassFailure();
+  llvm::Expected<Report> report = plan(*body);
+  if (!report)
+    signalPassFailure();
+  if (handler)
+    handler(std::move(report));
+  else if (!report)
+    emitError(UnknownLoc::get(&getContext()), toString(report.takeError()));
+}
 
 std::unique_ptr<Pass> autochunk::createChunkPass(ChunkPassOptions options,
-                                                 FreeBytesQuery getFreeBytes) {
+                                                 FreeBytesQuery getFreeBytes,
+                                                 ReportHandler handler) {
   auto pass = std::make_unique<Chunk>(std::move(options));
   pass->getFreeBytes = std::move(getFreeBytes);
+  pass->handler = std::move(handler);
   return pass;
 }

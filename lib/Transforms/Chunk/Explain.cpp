@@ -2,7 +2,7 @@
 
 #include "Program.h"
 
-#include "autochunk/Analysis/Report.h"
+#include "autochunk/Report/Report.h"
 #include "llvm/ADT/SetVector.h"
 
 #include <cmath>

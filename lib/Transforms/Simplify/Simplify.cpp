@@ -2,6 +2,7 @@
 
 #include "Rewrites.h"
 
+#include "Graph/Phase.h"
 #include "autochunk/Analysis/Target.h"
 #include "autochunk/Transforms/Passes.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
@@ -30,8 +31,10 @@ static void rewrite(Block &body,
   // other.
   constexpr int64_t kRewritesPerOp = 64;
   auto config =
-      GreedyRewriteConfig().setUseTopDownTraversal().setMaxNumRewrites(
-          kRewritesPerOp * std::ssize(body.getOperations()));
+      GreedyRewriteConfig()
+          .setUseTopDownTraversal()
+          .setRegionSimplificationLevel(GreedySimplifyRegionLevel::Disabled)
+          .setMaxNumRewrites(kRewritesPerOp * std::ssize(body.getOperations()));
   (void)applyPatternsGreedily(function, std::move(patterns), config);
   IRRewriter rewriter(function->getContext());
   DominanceInfo dominance;
@@ -65,7 +68,7 @@ struct Simplify : autochunk::impl::SimplifyPassBase<Simplify> {
     Block *body = getMainBody(getOperation());
     if (!body)
       return signalPassFailure();
-    if (isFused(*body))
+    if (getPhase(getOperation()) > Phase::Simplified)
       return;
     if (int64_t ops = std::ssize(body->getOperations()) - 1; ops > kMaxOps) {
       emitError(UnknownLoc::get(&getContext()))
@@ -86,6 +89,7 @@ struct Simplify : autochunk::impl::SimplifyPassBase<Simplify> {
     if (Target::of(getOperation()).isCuda() && isTrainingStep(*body))
       rewrite(*body, addAlignmentRewrites);
     rewrite(*body, addReductionRewrites);
+    setPhase(getOperation(), Phase::Simplified);
   }
 };
 } // namespace

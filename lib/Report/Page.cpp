@@ -1,7 +1,7 @@
 //===- Page.cpp - A report as one HTML page -------------------------------===//
 
-#include "autochunk/Analysis/Report.h"
 #include "autochunk/Planning/Limit.h"
+#include "autochunk/Report/Report.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/Format.h"
 #include "llvm/Support/FormatVariadic.h"

@@ -1,7 +1,7 @@
 //===- Report.h - A plan explains itself ----------------------------------===//
 
-#ifndef AUTOCHUNK_ANALYSIS_REPORT_H
-#define AUTOCHUNK_ANALYSIS_REPORT_H
+#ifndef AUTOCHUNK_REPORT_REPORT_H
+#define AUTOCHUNK_REPORT_REPORT_H
 
 #include "llvm/Support/JSON.h"
 
@@ -100,4 +100,4 @@ void printPage(const Report &report, const Survey &survey,
 
 } // namespace autochunk
 
-#endif // AUTOCHUNK_ANALYSIS_REPORT_H
+#endif // AUTOCHUNK_REPORT_REPORT_H

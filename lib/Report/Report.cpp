@@ -1,4 +1,4 @@
-#include "autochunk/Analysis/Report.h"
+#include "autochunk/Report/Report.h"
 
 #include "autochunk/Planning/Limit.h"
 #include "llvm/ADT/StringExtras.h"
