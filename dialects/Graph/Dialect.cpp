@@ -179,6 +179,12 @@ std::optional<int64_t> ResizeOp::getRepeats() {
 
 Value KernelOp::getRoot() { return getBody()->getTerminator()->getOperand(0); }
 
+ReduceOp KernelOp::getReduction() {
+  return getRoot().getDefiningOp<ReduceOp>();
+}
+
+bool KernelOp::writesStrided() { return !getReduction(); }
+
 bool KernelOp::isAssertion() { return getRoot().getDefiningOp<AssertOp>(); }
 
 //===----------------------------------------------------------------------===//

@@ -17,6 +17,7 @@ def Graph_Dialect : Dialect {
     |---|---|---|
     | `graph.version` | module | the format version, 1 |
     | `graph.weights` | module | the safetensors file, relative to the model's |
+    | `graph.phase` | module | the last that a pass reached: `"simplified"`, `"fused"` or `"chunked"` |
     | `graph.name` | arguments, results | the tensor's name |
     | `graph.gradient` | arguments | it is the gradient of a result |
     | `graph.gradient` | results | it is the gradient of an `"input"` or a `"weight"` |

@@ -53,6 +53,8 @@ def Graph_StepOpInterface : OpInterface<"StepOpInterface"> {
         element is read only to compute the element that replaces it.
       }], "bool", "canOverwrite", (ins "unsigned":$operand), "",
       "return false;">,
+    InterfaceMethod<"Whether the result can go into a slice that is not packed.",
+      "bool", "writesStrided", (ins), "", "return false;">,
   ];
 }
 

@@ -486,7 +486,8 @@ def Graph_ScatterOp : Graph_LibraryOp<"scatter", [
 
 def Graph_KernelOp : Graph_Op<"kernel", [
     AttrSizedOperandSegments, IsolatedFromAbove, SingleBlock,
-    Ruled<["adaptToTile"]>, Step<["acceptsStrides", "canOverwrite"]>]> {
+    Ruled<["adaptToTile"]>,
+    Step<["acceptsStrides", "canOverwrite", "writesStrided"]>]> {
   let summary = "Fused ops that run as one generated kernel";
   let description = [{
     The body holds fusible ops, perhaps ending in a `graph.reduce`. None of its
@@ -513,6 +514,8 @@ def Graph_KernelOp : Graph_Op<"kernel", [
   let extraClassDeclaration = [{
     /// The value that the body yields.
     ::mlir::Value getRoot();
+    /// The reduction that the body ends in, or null.
+    ReduceOp getReduction();
     /// Whether it must run even if nothing uses its result.
     bool isAssertion();
   }];

@@ -380,7 +380,7 @@ Rule KernelOp::getRule() {
   assert(!getExtents() && "a tile cannot be tiled again");
   Rule rule = Rule::forResult(shapeOf(getRoot()));
   DenseMap<Value, SmallVector<Read, 1>> reads;
-  auto reduce = getRoot().getDefiningOp<ReduceOp>();
+  ReduceOp reduce = getReduction();
   if (reduce) {
     rule = reduce.getRule();
     reads[reduce.getInput()].push_back(rule.reads.pop_back_val());

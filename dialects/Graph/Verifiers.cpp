@@ -389,7 +389,7 @@ LogicalResult ScatterOp::verify() {
 //===----------------------------------------------------------------------===//
 
 static LogicalResult verifyTile(KernelOp kernel) {
-  auto reduce = kernel.getRoot().getDefiningOp<ReduceOp>();
+  ReduceOp reduce = kernel.getReduction();
   int64_t rank = rankOf(kernel.getRoot());
   ArrayRef<int64_t> extents = *kernel.getExtents();
   if (failed(expectArray(kernel, "the tile", extents,

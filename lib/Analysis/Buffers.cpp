@@ -192,11 +192,8 @@ bool BufferFinder::canWriteInto(StepOpInterface step,
                                 tensor::InsertSliceOp insert,
                                 const View &slice) {
   Value tile = step->getResult(0);
-  auto kernel = dyn_cast<KernelOp>(*step);
   bool isPackedSlice = isPacked(shapeOf(tile), slice.strides);
-  if (!isPackedSlice &&
-      (!kernel || kernel.getRoot().getDefiningOp<ReduceOp>() ||
-       !tile.hasOneUse()))
+  if (!isPackedSlice && (!step.writesStrided() || !tile.hasOneUse()))
     return false;
 
   // What is overwritten must have been read, or be read by this step in time.

@@ -104,7 +104,7 @@ CostModel::CostModel(Operation *step, const Target &target)
 
 int64_t CostModel::getWorkspaceBytes(Operation *step, const Target &target) {
   auto kernel = dyn_cast<KernelOp>(step);
-  if (kernel && !kernel.getRoot().getDefiningOp<ReduceOp>())
+  if (kernel && !kernel.getReduction())
     return 0;
   return CostModel(step, target).getCost().workspaceBytes;
 }

@@ -91,9 +91,7 @@ void Program::addStep(StepOpInterface step) {
              llvm::all_of(getViews(use.get()), llvm::IsaPred<ReshapeOp>),
          needsPacked(use)});
   }
-  auto kernel = dyn_cast<KernelOp>(*step);
-  producer.writesStrided =
-      kernel && !kernel.getRoot().getDefiningOp<ReduceOp>();
+  producer.writesStrided = step.writesStrided();
   CostModel model(step, target);
   producer.wholeCost = model.getCost();
   producer.getCost = [model](ArrayRef<Interval> loops) {
