@@ -54,7 +54,7 @@ class _Drift:
         constants = [x for x in capture.ops if x.number is not None and not x.shape]
         constants = [x for x in constants if x.dtype.is_floating_point]
         blank = set(constants)
-        key = hash(tuple([(x in blank or x.assembly, x.shape, x.dtype) for x in capture.ops]))
+        key = hash(tuple([(x.op, x in blank or x.assembly, x.shape, x.dtype) for x in capture.ops]))
         texts = [x.assembly for x in constants]
         before = self._texts.pop(key, texts)
         self._texts[key] = [a if a == b else None for a, b in zip(before, texts, strict=True)]

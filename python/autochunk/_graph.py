@@ -49,9 +49,11 @@ class Location:
 class Value:
     """A tensor, and the op that computes it.
 
-    `assembly` is the op's text up to its types, with a `%` for each operand.
+    `assembly` is the op's text between its name and its types, with a `%` for each operand.
     """
 
+    #: Its name in the dialect, such as "conv", or "" for an argument.
+    op: str
     assembly: str
     operands: Sequence[Value]
     shape: tuple[int, ...]
@@ -151,17 +153,21 @@ def _slots(values: Sequence[Value]) -> str:
 
 
 def _op(
-    assembly: str, operands: Sequence[Value], shape: Shape, dtype: torch.dtype | None = None
+    op: str,
+    assembly: str,
+    operands: Sequence[Value],
+    shape: Shape,
+    dtype: torch.dtype | None = None,
 ) -> Value:
-    return Value(f"graph.{assembly}", operands, tuple(shape), dtype or operands[0].dtype)
+    return Value(op, assembly, operands, tuple(shape), dtype or operands[0].dtype)
 
 
-def _source(assembly: str, shape: Shape, dtype: torch.dtype) -> Value:
-    return Value(f"graph.{assembly}", (), tuple(shape), dtype, prints_operand_types=False)
+def _source(op: str, assembly: str, shape: Shape, dtype: torch.dtype) -> Value:
+    return Value(op, assembly, (), tuple(shape), dtype, prints_operand_types=False)
 
 
-def _same_type(assembly: str, x: Value) -> Value:
-    return Value(f"graph.{assembly}", (x,), x.shape, x.dtype, prints_operand_types=False)
+def _same_type(op: str, assembly: str, x: Value) -> Value:
+    return Value(op, assembly, (x,), x.shape, x.dtype, prints_operand_types=False)
 
 
 def _bounded(x: Value, bounds: Bounds | None) -> Value:
@@ -170,25 +176,25 @@ def _bounded(x: Value, bounds: Bounds | None) -> Value:
     return x
 
 
-def _move(assembly: str, operands: Sequence[Value], shape: Shape) -> Value:
+def _move(op: str, assembly: str, operands: Sequence[Value], shape: Shape) -> Value:
     """An op whose elements are among those of its first operand."""
-    return _bounded(_op(assembly, operands, shape), operands[0]._bounds)
+    return _bounded(_op(op, assembly, operands, shape), operands[0]._bounds)
 
 
 # Sources
 
 
 def argument(shape: Shape, dtype: torch.dtype) -> Value:
-    return Value("", (), tuple(shape), dtype)
+    return Value("", "", (), tuple(shape), dtype)
 
 
 def weight(key: str, shape: Shape, dtype: torch.dtype) -> Value:
-    return _source(f"weight {quote(key)}", shape, dtype)
+    return _source("weight", quote(key), shape, dtype)
 
 
 def splat(number: Scalar, dtype: torch.dtype, shape: Shape = ()) -> Value:
     element = _literal(number, dtype) if math.prod(shape) else ""
-    constant = _source(f"constant dense<{element}>", shape, dtype)
+    constant = _source("constant", f"dense<{element}>", shape, dtype)
     constant.number = number
     return _bounded(constant, Bounds.around([number]) if isinstance(number, int) else None)
 
@@ -201,12 +207,12 @@ def table(tensor: torch.Tensor) -> Value:
 
     elements = nested(tensor.tolist()) if tensor.numel() else ""
     bounds = None if tensor.is_floating_point() else Bounds.around(tensor.flatten().tolist())
-    return _bounded(_source(f"constant dense<{elements}>", tensor.shape, tensor.dtype), bounds)
+    return _bounded(_source("constant", f"dense<{elements}>", tensor.shape, tensor.dtype), bounds)
 
 
 def iota(size: int, dim: int = 0, rank: int = 1) -> Value:
     """0 to `size` along `dim` of a tensor whose other sizes are 1."""
-    steps = _source(f"iota dim {dim}", resized((1,) * rank, dim, size), torch.int64)
+    steps = _source("iota", f"dim {dim}", resized((1,) * rank, dim, size), torch.int64)
     return _bounded(steps, Bounds(0, max(size - 1, 0)))
 
 
@@ -232,7 +238,7 @@ def apply(function: str, *operands: Operand, dtype: torch.dtype | None = None) -
     shape = broadcast_shape(*(x.shape for x in values))
     values = [with_rank(x, len(shape)) if x.rank else x for x in values]
     result_type = torch.bool if function in PREDICATES else dtype
-    result = _op(f"map {function} {_slots(values)}", values, shape, result_type)
+    result = _op("map", f"{function} {_slots(values)}", values, shape, result_type)
     if dtype.is_floating_point:
         return result
     return _bounded(result, of_map(function, [x.bounds for x in values]))
@@ -244,13 +250,13 @@ def cast(x: Operand, dtype: torch.dtype) -> Value:
     if x.dtype == dtype:
         return x
     bounds = None if x.dtype.is_floating_point else x.bounds
-    return _bounded(_op("cast %", [x], x.shape, dtype), bounds)
+    return _bounded(_op("cast", "%", [x], x.shape, dtype), bounds)
 
 
 def assertion(condition: Value, message: str, *, of_index: bool = False) -> Value:
     """Fails the call unless all of `condition` holds."""
     holds = reshape(reduce("min", condition, range(condition.rank)), ())
-    return _same_type(f"assert % else {'index ' * of_index}{quote(message)}", holds)
+    return _same_type("assert", f"% else {'index ' * of_index}{quote(message)}", holds)
 
 
 def widen(x: Value) -> Value:
@@ -267,7 +273,7 @@ def broadcast_shape(*shapes: Shape) -> tuple[int, ...]:
 
 
 def reshape(x: Value, shape: Shape) -> Value:
-    return x if x.shape == tuple(shape) else _move("reshape %", [x], shape)
+    return x if x.shape == tuple(shape) else _move("reshape", "%", [x], shape)
 
 
 def with_rank(x: Value, rank: int) -> Value:
@@ -278,7 +284,7 @@ def with_rank(x: Value, rank: int) -> Value:
 def transpose(x: Value, permutation: Sequence[int]) -> Value:
     if list(permutation) == list(range(x.rank)):
         return x
-    return _move(f"transpose % {list(permutation)}", [x], [x.shape[d] for d in permutation])
+    return _move("transpose", f"% {list(permutation)}", [x], [x.shape[d] for d in permutation])
 
 
 def move_dim(x: Value, source: int, target: int) -> Value:
@@ -289,13 +295,13 @@ def move_dim(x: Value, source: int, target: int) -> Value:
 
 def broadcast(x: Value, shape: Shape) -> Value:
     x = with_rank(x, len(shape)) if x.rank else x
-    return x if x.shape == tuple(shape) else _move("broadcast %", [x], shape)
+    return x if x.shape == tuple(shape) else _move("broadcast", "%", [x], shape)
 
 
 def strided_slice(x: Value, starts: Sequence[int], steps: Sequence[int], shape: Shape) -> Value:
     if x.shape == tuple(shape) and not any(starts):
         return x
-    return _move(f"slice % {_arrays(starts=starts, steps=steps)}", [x], shape)
+    return _move("slice", f"% {_arrays(starts=starts, steps=steps)}", [x], shape)
 
 
 def narrow(x: Value, dim: int, start: int, size: int, step: int = 1) -> Value:
@@ -308,7 +314,7 @@ def concat(pieces: Sequence[Value], dim: int) -> Value:
     if len(pieces) == 1:
         return pieces[0]
     shape = resized(pieces[0].shape, dim, sum(x.shape[dim] for x in pieces))
-    whole = _op(f"concat dim {dim} {_slots(pieces)}", pieces, shape)
+    whole = _op("concat", f"dim {dim} {_slots(pieces)}", pieces, shape)
     if whole.dtype.is_floating_point:
         return whole
     return _bounded(whole, Bounds.around(end for x in pieces for end in x.bounds))
@@ -319,15 +325,15 @@ def pad(x: Value, mode: str, low: Sequence[int], high: Sequence[int], fill: Oper
         return x
     operands = [x, cast(fill, x.dtype)] if mode == "constant" else [x]
     shape = [sum(sizes) for sizes in zip(low, x.shape, high, strict=True)]
-    return _op(f"pad {mode} {_slots(operands)} {_arrays(low=low, high=high)}", operands, shape)
+    return _op("pad", f"{mode} {_slots(operands)} {_arrays(low=low, high=high)}", operands, shape)
 
 
 def gather(x: Value, indices: Sequence[Value], dims: Sequence[int], shape: Shape) -> Value:
     indices = [cast(index, torch.int64) for index in indices]
     sizes = (size for size, dim in zip(x.shape, dims, strict=True) if dim < 0)
     is_safe = all(i.bounds.lie_within(0, n - 1) for i, n in zip(indices, sizes, strict=True))
-    assembly = f"gather %[{_slots(indices)}] dims {list(dims)}{' clamped' * is_safe}"
-    return _move(assembly, [x, *indices], shape)
+    assembly = f"%[{_slots(indices)}] dims {list(dims)}{' clamped' * is_safe}"
+    return _move("gather", assembly, [x, *indices], shape)
 
 
 def resample(
@@ -345,7 +351,7 @@ def resample(
     grid = f"scale {_literal(scale)} before {_literal(before)} after {_literal(after)}"
     if antialias:
         grid += f" coefficient -0.5 stretch {_literal(max(scale, 1))} exclude_outside"
-    return _op(f"resample {interpolation} % dim {dim} {grid}", [x], resized(x.shape, dim, size))
+    return _op("resample", f"{interpolation} % dim {dim} {grid}", [x], resized(x.shape, dim, size))
 
 
 @dataclass(frozen=True)
@@ -363,11 +369,11 @@ class Sampling:
 
 def grid_sample(x: Value, grid: Value, sampling: Sampling, slope: int | None = None) -> Value:
     derivative = "" if slope is None else f" slope {slope}"
-    return _op(f"grid_sample {sampling}{derivative}", [x, grid], x.shape[:2] + grid.shape[1:-1])
+    return _op("grid_sample", f"{sampling}{derivative}", [x, grid], x.shape[:2] + grid.shape[1:-1])
 
 
 def grid_spread(x: Value, grid: Value, shape: Shape, sampling: Sampling) -> Value:
-    return _op(f"grid_spread {sampling}", [x, grid], shape)
+    return _op("grid_spread", sampling, [x, grid], shape)
 
 
 # Reductions and windows
@@ -378,11 +384,11 @@ def reduce(reducer: str, x: Value, dims: Iterable[int]) -> Value:
     if not dims:
         return x
     shape = [1 if d in dims else size for d, size in enumerate(x.shape)]
-    assembly = f"reduce {reducer} % dims {dims}"
+    assembly = f"{reducer} % dims {dims}"
     if not reducer.startswith("arg"):
-        return _op(assembly, [x], shape)
+        return _op("reduce", assembly, [x], shape)
     count = math.prod(x.shape[d] for d in dims)
-    return _bounded(_op(assembly, [x], shape, torch.int64), Bounds(0, count - 1))
+    return _bounded(_op("reduce", assembly, [x], shape, torch.int64), Bounds(0, count - 1))
 
 
 def _population(dims: Sequence[int], groups: int | None, rms: bool) -> str:
@@ -398,9 +404,7 @@ def moments(
     shape = [1 if d in dims else size for d, size in enumerate(x.shape)]
     if groups:
         shape[dims[0]] = groups
-    stack = _op(
-        f"moments {_population(dims, groups, rms)}", [x], [2, *shape], compute_type(x.dtype)
-    )
+    stack = _op("moments", _population(dims, groups, rms), [x], [2, *shape], compute_type(x.dtype))
     return reshape(narrow(stack, 0, 0, 1), shape), reshape(narrow(stack, 0, 1, 1), shape)
 
 
@@ -422,13 +426,13 @@ def pool(
         low=[0] * len(ones) + list(low),
     )
     dtype = torch.int64 if reducer == "argmax" else x.dtype
-    return _op(f"pool {reducer} % {geometry}", [x], shape, dtype)
+    return _op("pool", f"{reducer} % {geometry}", [x], shape, dtype)
 
 
 def norm(
     x: Value, dims: Sequence[int], epsilon: float, groups: int | None = None, *, rms: bool = False
 ) -> Value:
-    return _same_type(f"norm {_population(dims, groups, rms)} epsilon {_literal(epsilon)}", x)
+    return _same_type("norm", f"{_population(dims, groups, rms)} epsilon {_literal(epsilon)}", x)
 
 
 def batch_norm(
@@ -441,27 +445,27 @@ def batch_norm(
     centred: bool = False,
 ) -> Value:
     operands = [x, *statistics, weight or splat(1, x.dtype), bias or splat(0, x.dtype)]
-    assembly = f"batch_norm {'centred ' * centred}{_slots(operands)} epsilon {_literal(epsilon)}"
-    return _op(assembly, operands, x.shape)
+    assembly = f"{'centred ' * centred}{_slots(operands)} epsilon {_literal(epsilon)}"
+    return _op("batch_norm", assembly, operands, x.shape)
 
 
 def softmax(x: Value, dim: int, *, log: bool = False) -> Value:
-    return _same_type(f"softmax {'log ' if log else ''}% dim {dim}", x)
+    return _same_type("softmax", f"{'log ' if log else ''}% dim {dim}", x)
 
 
 # Library calls
 
 
 def conv(x: Value, kernel: Value, shape: Shape, **geometry: Sequence[int]) -> Value:
-    return _op(f"conv %, % {_arrays(**geometry)}", [x, kernel], shape)
+    return _op("conv", f"%, % {_arrays(**geometry)}", [x, kernel], shape)
 
 
 def conv_transpose(x: Value, kernel: Value, shape: Shape, **geometry: Sequence[int]) -> Value:
-    return _op(f"conv_transpose %, % {_arrays(**geometry)}", [x, kernel], shape)
+    return _op("conv_transpose", f"%, % {_arrays(**geometry)}", [x, kernel], shape)
 
 
 def filter_gradient(x: Value, gradient: Value, shape: Shape, **geometry: Sequence[int]) -> Value:
-    return _op(f"filter_gradient %, % {_arrays(**geometry)}", [x, gradient], shape)
+    return _op("filter_gradient", f"%, % {_arrays(**geometry)}", [x, gradient], shape)
 
 
 def matmul(lhs: Value, rhs: Value, dtype: torch.dtype | None = None) -> Value:
@@ -470,31 +474,31 @@ def matmul(lhs: Value, rhs: Value, dtype: torch.dtype | None = None) -> Value:
     shape = (*batch, lhs.shape[-2], rhs.shape[-1])
     if not lhs.shape[-1]:
         return splat(0, dtype or lhs.dtype, shape)
-    return _op("matmul %, %", [with_rank(x, len(shape)) for x in (lhs, rhs)], shape, dtype)
+    return _op("matmul", "%, %", [with_rank(x, len(shape)) for x in (lhs, rhs)], shape, dtype)
 
 
 def attention(
     query: Value, key: Value, value: Value, bias: Value | None, scale: float, *, causal: bool
 ) -> Value:
     """A row that `bias` masks entirely gives zeros."""
-    operands, assembly = [query, key, value], "attention %, %, %"
+    operands, assembly = [query, key, value], "%, %, %"
     if bias is not None:
         operands.append(bias)
         assembly += " biases %"
     flags = " causal" * causal + " zero_masked" * (bias is not None)
     shape = (*query.shape[:-1], value.shape[-1])
-    return _op(f"{assembly} scale {_literal(scale)}{flags}", operands, shape)
+    return _op("attention", f"{assembly} scale {_literal(scale)}{flags}", operands, shape)
 
 
 def scan(combiner: str, x: Value, dim: int) -> Value:
-    return _same_type(f"scan {combiner} % dim {dim}", x)
+    return _same_type("scan", f"{combiner} % dim {dim}", x)
 
 
 def argsort(x: Value, dim: int, *, descending: bool) -> Value:
-    order = _op(f"argsort % dim {dim}{' descending' * descending}", [x], x.shape, torch.int64)
+    order = _op("argsort", f"% dim {dim}{' descending' * descending}", [x], x.shape, torch.int64)
     return _bounded(order, Bounds(0, x.shape[dim] - 1))
 
 
 def scatter(combiner: str, x: Value, indices: Value, updates: Value, dim: int) -> Value:
     operands = [x, cast(indices, torch.int64), updates]
-    return _op(f"scatter {combiner} %[%], % dim {dim}", operands, x.shape)
+    return _op("scatter", f"{combiner} %[%], % dim {dim}", operands, x.shape)

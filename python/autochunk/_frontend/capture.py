@@ -101,7 +101,7 @@ class Capture:
         self.weights = [key for key in trace.keys if key in used]
         self.constants = {key: x for key, x in self.constants.items() if key in used}
         self.scalars = {x: position for x, position in self.scalars.items() if x in needed}
-        kernels = (op.operands[1] for op in self.ops if op.assembly.startswith("graph.conv"))
+        kernels = (x.operands[1] for x in self.ops if x.op in ("conv", "conv_transpose"))
         convolved = {x for kernel in kernels for x in kernel.operands}
         #: The convolution filters among `weights`.
         self.filters = [key for key in self.weights if self._sources[key] in convolved]

@@ -8,7 +8,7 @@ from autochunk._graph import ELEMENT_TYPES, Location, Value, quote
 FORMAT_VERSION = 1
 
 #: These may leave elements of their first operand unread.
-_SELECTIVE = ("graph.slice", "graph.gather", "graph.pool", "graph.resize")
+_SELECTIVE = ("slice", "gather", "pool", "resample", "grid_sample")
 
 
 def _type(value: Value) -> str:
@@ -65,7 +65,7 @@ class Function:
         whole = set(results)
         for value in reversed(self._ops):
             if value in whole:
-                whole.update(value.operands[value.assembly.startswith(_SELECTIVE) :])
+                whole.update(value.operands[value.op in _SELECTIVE :])
         return whole
 
     def print(
@@ -97,7 +97,8 @@ class Function:
         ops = [value for value in needed if value not in names]
         for number, value in enumerate(ops):
             names[value] = f"%{number}"
-            assembly = substitutes.get(value, value).assembly.replace("%", "%s")
+            printed = substitutes.get(value, value)
+            assembly = f"graph.{printed.op} {printed.assembly}".replace("%", "%s")
             assembly %= tuple(names[x] for x in value.operands)
             types = _type(value)
             if value.prints_operand_types:

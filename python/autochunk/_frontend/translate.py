@@ -100,7 +100,7 @@ class Translator:
     def _stand_in(
         self, node: fx.Node, reason: str, operands: Sequence[Value], example: object
     ) -> Value:
-        value = Value("", operands, (), torch.bool)
+        value = Value("", "", operands, (), torch.bool)
         if isinstance(example, Tensor) and not _is_dynamic(example):
             value.shape, value.dtype = tuple(example.shape), example.dtype
         where = self._location

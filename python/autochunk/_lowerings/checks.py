@@ -52,7 +52,7 @@ def _require(condition: Value, message: str, *, of_index: bool = False) -> Itera
 
 
 def _unrepeated(x: Value) -> Value:
-    return x.operands[0] if x.assembly.startswith("graph.broadcast") and all(x.shape) else x
+    return x.operands[0] if x.op == "broadcast" and all(x.shape) else x
 
 
 def _is_within(index: Value, begin: int, end: int) -> Value:
