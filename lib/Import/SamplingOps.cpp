@@ -87,8 +87,10 @@ Positions getPositions(StringRef mapping, const Scaling &it) {
   if (mapping == "tf_half_pixel_for_nn")
     return {.before = 0.5, .divisor = it.scale};
   Positions positions{0.5, 1, it.scale, -0.5};
-  if (mapping == "half_pixel_symmetric")
-    positions.after += (extent - size / it.scale) / 2;
+  if (mapping == "half_pixel_symmetric") {
+    float exact = static_cast<float>(extent) * static_cast<float>(it.scale);
+    positions.after += extent / 2 * (1 - (static_cast<float>(size) / exact));
+  }
   return positions;
 }
 
@@ -139,7 +141,8 @@ Tensor resize(Node &node) {
       it.from = static_cast<double>(roi.toNumbers()[i]);
       it.to = static_cast<double>(roi.toNumbers()[axes.size() + i]);
     }
-    if (it.scale == 1 && it.from == 0 && it.to == 1)
+    bool isKept = antialias ? it.size == it.extent : it.scale == 1;
+    if (isKept && it.from == 0 && it.to == 1)
       continue;
     require(it.size > 0, "an axis of {0} is resized to 0", it.extent);
     Positions at = getPositions(mapping, it);

@@ -111,7 +111,7 @@ def test_keeps_layers_whole_and_evaluates_shapes(folder):
             t = Reshape(a, s)
             y = Softmax(t)
         }""", opset=23))  # fmt: skip
-    for op in ("conv", "norm", "resize", "pool", "attention", "softmax"):
+    for op in ("conv", "norm", "resample", "pool", "attention", "softmax"):
         assert f"graph.{op} " in text
     assert "i64>" not in text
 

@@ -32,7 +32,9 @@ def random_resize(rng, mode, mapping, by_sizes=False):
     extents = [rng.choice([1, 2, 3, 5, 6, 7, 10, 14, 21, 33, 60]) for _ in range(2)]
     attributes, inputs = {"mode": mode, "coordinate_transformation_mode": mapping}, {}
     if mode == "nearest":
-        attributes["nearest_mode"] = rng.choice(ROUNDINGS)
+        # In this mapping onnxruntime mixes f32 and f64, so a whole position may fall either way.
+        choices = ROUNDINGS[2:] if mapping == "half_pixel_symmetric" else ROUNDINGS
+        attributes["nearest_mode"] = rng.choice(choices)
     else:
         attributes["antialias"] = rng.randrange(2)
     if mode == "cubic":
