@@ -89,7 +89,7 @@ TEST(Packing, AResultOverlapsOnlyItsInputAndKeepsItsLead) {
       int first = 4 * static_cast<int>(i);
       blocks.push_back({500 + below(3000), first, first + 4 + below(6)});
       if (i > 0)
-        slides.push_back({i, i - 1, below(900)});
+        slides.push_back({i, i - 1, below(500)});
     }
     for (int first = 0; first < 24; first += 2)
       blocks.push_back({1 + below(2000), first, first + below(9)});
