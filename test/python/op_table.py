@@ -48,12 +48,13 @@ These Core ATen operators are not supported:
 
 Nor are:
 
-- control flow that depends on a tensor's values, `torch.cond` included, and indexing with a mask
-  (`x[mask]`; assigning one value through a mask works);
+- control flow that depends on a tensor's values, `torch.cond` included and `assert` excepted;
+- indexing with a mask (`x[mask]`; assigning one value through a mask works);
 - complex, float8, quantised and sparse tensors, and `view(dtype)`;
 - active dropout and running statistics, except with [`training=True`](training.md);
 - convolutions of integers;
-- matrix factorisations and solvers, and most of `torch.special`;
+- matrix factorisations and solvers, `ctc_loss`, `embedding` with `max_norm`, and the polynomials,
+  `polygamma`, `zeta`, incomplete gamma and most Bessel functions of `torch.special`;
 - mixture-of-experts layers in `transformers`, whose products have sizes that depend on values;
 - custom operators that have no decomposition.
 

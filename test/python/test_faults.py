@@ -15,6 +15,19 @@ def _unused(x, _):
     return x * 2
 
 
+def _assigned(x, i):
+    x = x.clone()
+    x[:, i] = 1
+    return x
+
+
+def _asserting(statement):
+    """It is compiled here, as pytest rewrites the `assert` statements of this file."""
+    scope = {}
+    exec(f"def case(x, i):\n  {statement}\n  return x * 2", scope)
+    return scope["case"]
+
+
 # Each takes `x` of 4 x 4 and two indices, which are valid from 0 to 3, or here from -4.
 FROM_THE_END = {
     "index": lambda x, i: x[:, i],
@@ -22,6 +35,7 @@ FROM_THE_END = {
     "index, unused": lambda x, i: _unused(x, x[i]),
     "index_put": lambda x, i: x.index_put((i[:1], i[1:]), x[0, 0]),
     "index_put, accumulating": lambda x, i: x.index_put((i,), x[:2], accumulate=True),
+    "assignment": _assigned,
     "index_fill": lambda x, i: x.index_fill(1, i, 2),
     "take": lambda x, i: x[0].take(i),
     "put": lambda x, i: x[0].put(i, x[1, :2]),
@@ -33,6 +47,7 @@ FROM_THE_START = {
     "embedding, partly used": lambda x, i: F.embedding(i, x)[:1],
     "embedding_bag": lambda x, i: F.embedding_bag(i[None], x),
     "scatter": lambda x, i: x.scatter(1, i[None], 1.0),
+    "scatter_": lambda x, i: x.clone().scatter_(1, i[None], 1.0),
     "scatter_add": lambda x, i: x.scatter_add(1, i[None], x),
     "scatter_reduce": lambda x, i: x.scatter_reduce(1, i[None], x, "amax"),
     "index_add": lambda x, i: x.index_add(0, i, x[:2]),
@@ -48,12 +63,19 @@ FROM_THE_START = {
 OTHERS = {
     "floor_divide": ("division by zero", lambda x, i: 7 // (4 - i)),
     "remainder": ("division by zero", lambda x, i: i % (4 - i)),
+    "remainder_": ("division by zero", lambda x, i: (i + 1).remainder_(4 - i)),
     "fmod": ("division by zero", lambda x, i: i.int().fmod(4 - i[1])),
     "div": ("division by zero", lambda x, i: i.div(4 - i, rounding_mode="trunc")),
     "bce input": ("0 and 1", lambda x, i: F.binary_cross_entropy(i / 3, x[0, :2].sigmoid())),
     "bce target": ("0 and 1", lambda x, i: F.binary_cross_entropy(x[0, :2].sigmoid(), i / 3)),
     "offsets": ("offsets", lambda x, i: F.embedding_bag(i[:1].expand(3) * 0, x, i)),
+    "repeats": ("output_size", lambda x, i: x[:2].repeat_interleave(i, 0, output_size=3)),
+    "histc": ("not finite", lambda x, i: torch.histc(1 / (4 - i), 3)),
     "assertion": ("zero", lambda x, i: _unused(x, torch._assert_async(i[1] - 4))),
+    "_assert": ("large", lambda x, i: _unused(x, torch._assert(i[1] < 4, "too large"))),
+    "assert": ("large", _asserting("assert (i < 4).all(), 'too large'")),
+    "assert not": ("assertion", _asserting("assert not i[1] > 3, f'{x.shape}'")),
+    "assert and": ("assertion", _asserting("assert i[1] < 4 and i[0] < 4")),
     "message": (
         '"4" is 100% é',
         lambda x, i: _unused(x, torch._assert_async(i[1] < 4, '"4" is 100% é')),
@@ -82,7 +104,7 @@ def test_a_bad_value_raises_and_a_good_one_does_not(name, device):
     bad = [4] if name in OTHERS else [4, 2**32, -5 if name in FROM_THE_END else -1]
     for value in bad:
         x, indices = arguments("cpu", **{name: value})
-        with pytest.raises((IndexError, RuntimeError)) as theirs:
+        with pytest.raises((IndexError, RuntimeError, AssertionError)) as theirs:
             CASES[name](x, indices[name])
         with pytest.raises(theirs.type, match=words):
             fast(*arguments(device, **{name: value}))
@@ -135,7 +157,7 @@ def test_checks_run_in_every_chunk(training, device):
             index = (torch.tensor([row], device=device),)
             with pytest.raises(RuntimeError, match="it has diverged"):
                 fast(x.index_put(index, x[0] * 1e9), labels)
-            for label in (20, -2) if training else (20, -2, 9):
+            for label in (20, -2, 9):
                 with pytest.raises(IndexError):
                     fast(x, labels.index_put(index, labels.new_tensor(label)))
 

@@ -121,6 +121,8 @@ class Translator:
         example = node.meta.get("val")
         examples: Any = fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
         tensors = _check_types(example, (*examples[0], *examples[1].values()))
+        if "unique" in op._opname:  # Of an empty tensor, for which PyTorch infers the wrong types.
+            raise UnsupportedError
         results: Any = ()
         if any(x.numel() for x in tensors):
             results = self._lower(node, op, tensors[0], (args, kwargs), examples)

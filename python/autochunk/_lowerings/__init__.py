@@ -11,6 +11,7 @@ from autochunk._lowerings import (  # noqa: F401  Each registers its lowerings.
     products,
     reductions,
     resampling,
+    special,
     windows,
 )
 from autochunk._lowerings.registry import LOWERINGS, Result, UnsupportedError, find_lowering

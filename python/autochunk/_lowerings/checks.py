@@ -130,11 +130,6 @@ def _bags(
         )
 
 
-@_checks("one_hot")
-def _classes(result: Value, x: Value, **_: object) -> Iterator[Check]:
-    return _in_range(x, result.shape[-1])
-
-
 @_checks("max_unpool2d", "max_unpool3d")
 def _winners(_: Value, indices: Value, output_size: g.Shape, **__: object) -> Iterator[Check]:
     return _in_range(indices, math.prod(output_size))
@@ -192,7 +187,23 @@ def _chances(_: Value, x: Value, p: Operand | None = None, **__: object) -> Iter
         yield from _require(_is_probability(chance), "a probability must be between 0 and 1")
 
 
-@_checks("_assert_async", "_functional_assert_async")
+@_checks("repeat_interleave")
+def _repeats(
+    result: Value, repeats: Operand, x: Value | None = None, **_: object
+) -> Iterator[Check]:
+    if x is None and isinstance(repeats, Value):
+        total = g.reduce("sum", g.cast(repeats, torch.int64), [0])
+        holds = (repeats >= 0) & g.apply("eq", total, result.shape[0])
+        yield from _require(holds, "repeats must not be negative, and must add up to output_size")
+
+
+@_checks("histc")
+def _range(_: Value, x: Value, min: float = 0, max: float = 0, **__: object) -> Iterator[Check]:
+    if min == max and x.dtype.is_floating_point:
+        yield from _require(g.apply("abs", x) < math.inf, "the range of histc is not finite")
+
+
+@_checks("_assert_async")
 def _asserted(_: Value | None, x: Value, assert_msg: str = "", **__: object) -> Iterator[Check]:
     message = assert_msg or "the model asserts a value that is zero"
     yield Check(g.assertion(g.cast(x, torch.bool), message), is_explicit=True)

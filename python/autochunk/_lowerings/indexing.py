@@ -277,6 +277,18 @@ def masked_scatter(out: Result, x: Value, mask: Value, source: Value) -> Value:
     return g.apply("select", mask, take_flat(out, source, g.reshape(positions, out.shape)), x)
 
 
+@lowers("nonzero_static")
+def nonzero_static(_: Result, x: Value, size: int, fill_value: int = -1) -> Value:
+    places, count = g.splat(-1, torch.int64, [size]), math.prod(x.shape)
+    if not count:
+        return g.splat(fill_value, torch.int64, (size, x.rank))
+    is_set = g.reshape(g.cast(x, torch.bool), [count])
+    rows = g.apply("select", is_set, g.scan("sum", g.cast(is_set, torch.int64), 0) - 1, size)
+    places = g.reshape(g.scatter("replace", places, rows, g.iota(count), 0), (size, 1))
+    columns = [places // math.prod(x.shape[d + 1 :]) % x.shape[d] for d in range(x.rank)]
+    return g.apply("select", places < 0, fill_value, g.concat(columns, 1))
+
+
 @lowers("diagonal_scatter")
 def diagonal_scatter(
     out: Result, x: Value, update: Value, offset: int = 0, rows: int = 0, columns: int = 1

@@ -158,6 +158,12 @@ def signbit(_: Result, x: Value) -> Value:
     return (g.apply("copysign", 1, x) if x.dtype.is_floating_point else x) < 0
 
 
+@lowers("angle")
+def angle(out: Result, x: Value) -> Value:
+    x = g.cast(x, out.dtype)
+    return g.apply("select", g.apply("isnan", x), x, where(out, x < 0, math.pi, 0))
+
+
 @lowers("nextafter", "prims::nextafter")
 def nextafter(out: Result, x: Value, toward: Value) -> Value:
     if out.dtype != g.compute_type(out.dtype):
@@ -199,6 +205,12 @@ def hardsigmoid(out: Result, x: Value) -> Value:
 @lowers("hardswish")
 def hardswish(out: Result, x: Value) -> Value:
     return x * hardsigmoid(out, x)
+
+
+@lowers("threshold")
+def threshold(out: Result, x: Value, limit: Scalar, fill: Scalar) -> Value:
+    bound = g.cast(limit, g.compute_type(x.dtype) if out.is_on_cpu else x.dtype)
+    return where(out, g.apply("le", x, bound), fill, x)
 
 
 @lowers("leaky_relu")

@@ -42,6 +42,14 @@ def addmm(
     return product + (addend if beta == 1 else addend * beta)
 
 
+@lowers("addbmm")
+def addbmm(out: Result, addend: Value, lhs: Value, rhs: Value, **factors: Scalar) -> Value:
+    """The batch joins the dimension that is summed over."""
+    inner = lhs.shape[0] * lhs.shape[2]
+    lhs = g.reshape(g.move_dim(lhs, 0, 1), (out.shape[0], inner))
+    return addmm(out, addend, lhs, g.reshape(rhs, (inner, out.shape[1])), **factors)
+
+
 def _labels(term: str, rank: int) -> list[str]:
     """One label a dimension. Those under an ellipsis are numbered from the right."""
     before, _, after = term.partition("...")

@@ -75,6 +75,20 @@ for _name in ("max", "min"):
     lowers(f"cum{_name}")(partial(_running_extreme, _name))
 
 
+@lowers("logcumsumexp", "_logcumsumexp")
+def logcumsumexp(_: Result, x: Value, dim: int) -> Value:
+    """Hillis and Steele's scan, which doubles the distance in each round."""
+    x = g.with_rank(g.widen(x), 1)
+    dim %= x.rank
+    zeros = (0,) * x.rank
+    for distance in (1 << k for k in range((x.shape[dim] - 1).bit_length())):
+        earlier = g.narrow(x, dim, 0, x.shape[dim] - distance)
+        earlier = g.pad(earlier, "constant", g.resized(zeros, dim, distance), zeros, -math.inf)
+        gap = g.apply("select", g.apply("eq", x, earlier), 0, g.apply("abs", x - earlier))
+        x = g.apply("max", x, earlier) + g.apply("log1p", g.apply("exp", -gap))
+    return x
+
+
 @lowers("var_mean.correction")
 def var_mean(
     _: Result | None, x: Value, dims: Dims = None, correction: float | None = None, **__: object
@@ -124,6 +138,51 @@ def median(out: Result, x: Value, dim: int | None = None, *_: object) -> list[Va
     last = kthvalue(out, x, x.shape[dim], dim)
     has_nan = g.apply("ne", last[0], last[0])
     return [g.apply("select", has_nan, *choices) for choices in zip(last, middle, strict=True)]
+
+
+@lowers("nanmedian")
+def nanmedian(out: Result, x: Value, dim: int | None = None, *_: object) -> list[Value]:
+    if dim is None or not x.rank:
+        x, dim = g.reshape(x, [math.prod(x.shape)]), 0
+    numbers = g.reduce("sum", g.cast(g.apply("eq", x, x), torch.int64), [dim % x.rank])
+    middle = g.apply("min", g.apply("max", numbers - 1, 0) // 2, x.shape[dim] - 1)
+    return [gather(None, part, dim, middle) for part in sort(out, x, dim)]
+
+
+@lowers("mode")
+def mode(out: Result, x: Value, dim: int = -1, *_: object) -> list[Value]:
+    """The end of the first of the longest runs in the sorted values."""
+    values, positions = sort(out, x, dim)
+    dim %= values.rank
+    steps = g.iota(values.shape[dim], dim, values.rank)
+    previous = take(values, dim, g.apply("max", g.iota(values.shape[dim]) - 1, 0))
+    starts = g.scan("max", g.apply("select", g.apply("ne", values, previous), steps, 0), dim)
+    end = g.reduce("argmax", steps - starts, [dim])
+    return [gather(None, part, dim, end) for part in (values, positions)]
+
+
+@lowers("histc")
+def histc(out: Result, x: Value, bins: int = 100, low: float = 0, high: float = 0) -> Value:
+    counts, size = g.splat(0, torch.int64, out.shape), math.prod(x.shape)
+    if not size:
+        return counts
+    x = g.reshape(g.widen(x), [size])
+    least, most = g.splat(low, x.dtype), g.splat(high, x.dtype)
+    if low == high:
+        least, most = g.reduce("min", x, [0]), g.reduce("max", x, [0])
+        margin = g.cast(g.apply("eq", least, most), x.dtype)
+        least, most = least - margin, most + margin
+    bin_ = g.apply("min", g.cast((x - least) * bins / (most - least), torch.int64), bins - 1)
+    bin_ = g.apply("select", (x >= least) & (most >= x), bin_, bins)
+    return g.scatter("sum", counts, bin_, g.splat(1, torch.int64, x.shape), 0)
+
+
+@lowers("repeat_interleave.Tensor")
+def repeat_interleave(out: Result, repeats: Value, **_: object) -> Value:
+    """Counts the runs that have ended before each element."""
+    ends = g.scan("sum", g.cast(repeats, torch.int64), 0)
+    zeros, ones = g.splat(0, torch.int64, out.shape), g.splat(1, torch.int64, ends.shape)
+    return g.scan("sum", g.scatter("sum", zeros, ends, ones, 0), 0)
 
 
 @lowers("searchsorted.Tensor")

@@ -48,7 +48,7 @@ LOWERINGS: dict[str, Lowering] = {}
 _LIKE_ATEN = (
     *("abs", "neg", "add", "sub", "mul", "div", "fmod", "pow", "exp", "log", "log1p", "sqrt"),
     *("maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge", "signbit", "cat", "clone"),
-    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "lgamma", "hypot"),
 )
 
 

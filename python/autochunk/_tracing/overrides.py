@@ -1,7 +1,8 @@
 """Our own definitions of the composite operators for which PyTorch's would not do.
 
 Those choose among libraries by global flags and by device, change tensors that
-their schemas call constant, or leave out the dropout between recurrent layers.
+their schemas call constant, or leave out checks and the dropout between
+recurrent layers.
 """
 
 import contextlib
@@ -114,6 +115,18 @@ def _with_running_statistics(
     return tuple(results)
 
 
+def _one_hot(x: Tensor, count: int = -1) -> Tensor:
+    classes = torch.arange(x.max().item() + 1 if count == -1 else count, device=x.device)
+    checked = classes.index_select(0, x.flatten()).view(*x.shape, 1)
+    return (checked == classes).long()
+
+
+def _bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    rows = functional.linear(y, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    result = (rows @ x.unsqueeze(-1)).squeeze(-1)
+    return result if bias is None else result + bias
+
+
 _CELLS: dict[str, _Cell] = {
     "lstm": _lstm,
     "gru": _gru,
@@ -122,6 +135,8 @@ _CELLS: dict[str, _Cell] = {
 }
 _COMPOSITES: dict[OpOverload, Callable[..., Any]] = {
     aten.batch_norm.default: _batch_norm,
+    aten.bilinear.default: _bilinear,
+    aten.one_hot.default: _one_hot,
     **{getattr(aten, k).input: functools.partial(_recurrent, x) for k, x in _CELLS.items()},
     **{
         getattr(aten, f"{k}_cell").default: functools.partial(_one_step, x)

@@ -25,6 +25,7 @@ from autochunk._state.numbers import Number, Position
 from autochunk._state.reads import Reads
 from autochunk._state.sandbox import in_this_thread
 from autochunk._state.snapshot import Node, TensorType, elements_of
+from autochunk._tracing.assertions import find_assertion, require
 from autochunk._tracing.inference import leaves_of, storage_of
 from autochunk._tracing.locations import locate
 from autochunk._tracing.script import (
@@ -209,6 +210,11 @@ class Tracer(TorchFunctionMode):
         with unobserved():
             if function in _VALUE_QUERIES and self._may_read(args[0]):
                 return self._read(function, args[0])
+            if function is Tensor.__bool__ and (found := find_assertion(sys._getframe(1))):
+                self._record(require, (args[0], *found), {})
+                return found[1]
+            if function is torch._assert and isinstance(args[0], Tensor):
+                function = require
             return self._record(function, args, kwargs or {})
 
     def _may_read(self, x: Tensor) -> bool:

@@ -193,7 +193,7 @@ struct CastFunction {
       return widen(To(float(x)));
     else if constexpr (kIsFloat<T> && !kIsFloat<To> && !kIsBool<To> &&
                        sizeof(To) < 8)
-      return To(int64_t(x)); // Wraps, where a direct conversion is undefined.
+      return kIsSigned<To> ? To(int32_t(x)) : To(int64_t(x)); // As in PyTorch.
     else
       return To(x);
   }
