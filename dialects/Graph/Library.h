@@ -6,8 +6,6 @@
 #include "Graph/Graph.h"
 #include "autochunk/Runtime/Problems.h"
 
-#include <variant>
-
 namespace autochunk::graph {
 
 /// One tile of a library op.
@@ -23,10 +21,7 @@ struct LibraryCall {
   /// Any step but a kernel must be a LibraryOpInterface.
   static LibraryCall of(mlir::Operation *step, const CallSite &site);
 
-  std::variant<rt::ConvProblem, rt::FilterGradientProblem, rt::MatmulProblem,
-               rt::AttentionProblem, rt::ScanProblem, rt::ArgsortProblem,
-               rt::ScatterProblem>
-      problem;
+  rt::Problem problem;
   /// What it reads, in the order of the problem's Operands. An absent one is
   /// null, or left off the end. They begin as the op's own operands.
   llvm::SmallVector<mlir::Value> operands;

@@ -1,7 +1,6 @@
 #include "autochunk/Analysis/CostModel.h"
 
 #include "Graph/Library.h"
-#include "autochunk/Runtime/Workspaces.h"
 
 #include <cmath>
 
@@ -24,15 +23,6 @@ struct Machine {
     return type == rt::DType::F64 ? doubleFlops : halfFlops;
   }
 };
-
-/// A product of matrices, as every library call with much arithmetic is.
-struct Product {
-  int64_t batch = 0, rows = 0, columns = 0, depth = 0;
-  rt::DType type = rt::DType::F32;
-  bool allowTF32 = false;
-  /// How many passes of pointwise work each of rows x depth needs beside that.
-  int64_t softmaxPasses = 0;
-};
 } // namespace
 
 constexpr Machine kGpu{3e12,   640e12, 300e12, 33e12, 12e12,
@@ -42,38 +32,6 @@ constexpr Machine kCpu{40e9, 300e9, 400e9, 400e9, 50e9, 4e9, 2e-6, 10e-6, 0.5};
 static const Machine &getMachine(const Target &target) {
   return target.isCuda() ? kGpu : kCpu;
 }
-
-static Product asProduct(const rt::ConvProblem &p) {
-  return {p.groups,
-          p.batch * llvm::product_of(ArrayRef(p.output, p.rank)),
-          p.outChannels / p.groups,
-          p.inChannels / p.groups *
-              llvm::product_of(ArrayRef(p.window, p.rank)),
-          p.type,
-          p.allowTF32};
-}
-
-static Product asProduct(const rt::FilterGradientProblem &p) {
-  return asProduct(p.conv);
-}
-
-static Product asProduct(const rt::MatmulProblem &p) {
-  return {1,      llvm::product_of(ArrayRef(p.batch, p.batchRank)) * p.m,
-          p.n,    p.k,
-          p.type, p.allowTF32};
-}
-
-static Product asProduct(const rt::AttentionProblem &p) {
-  return {p.batch * p.heads,
-          p.queries,
-          p.headSize + p.valueSize,
-          p.causal ? (p.keys + 1) / 2 : p.keys,
-          p.type,
-          p.allowTF32,
-          1 + p.numBiases};
-}
-
-static Product asProduct(const auto &) { return {}; }
 
 /// The rule of a kernel that is already a tile: it reads all of each input.
 static Rule getRuleOfTile(KernelOp kernel) {
@@ -154,7 +112,7 @@ StepCost CostModel::getCost(ArrayRef<Interval> loops) const {
   return std::visit(
       [&](const auto &problem) {
         constexpr int64_t kBlock = 128, kLeastRows = 16;
-        Product p = asProduct(problem);
+        rt::Arithmetic p = getArithmetic(problem);
         auto times = [](auto... factors) {
           return (static_cast<double>(factors) * ...);
         };

@@ -4,7 +4,7 @@
 #define AUTOCHUNK_IMPORT_STORAGE_H
 
 #include "Graph/Evaluator.h"
-#include "Runtime/Safetensors.h"
+#include "Runtime/Tensors/Safetensors.h"
 #include "llvm/ADT/StringMap.h"
 #include "llvm/Support/Allocator.h"
 #include "llvm/Support/MemoryBuffer.h"

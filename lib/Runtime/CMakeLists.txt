@@ -10,17 +10,23 @@ find_package(Threads REQUIRED)
 # All of the runtime but its backends and its C API. The tools link it too.
 add_library(
   AutoChunkRuntimeCore STATIC
-  Cache.cpp
-  Files.cpp
-  Host.cpp
-  Libraries.cpp
-  Manifest.cpp
-  Model.cpp
-  ModelFolder.cpp
-  Npy.cpp
-  Process.cpp
-  Safetensors.cpp
-  Tensor.cpp)
+  Backend/Libraries.cpp
+  Model/Loading.cpp
+  Model/Manifest.cpp
+  Model/Model.cpp
+  Model/ModelFolder.cpp
+  Model/Version1.cpp
+  Schedule/Format.cpp
+  Schedule/Verify.cpp
+  Schedule/Walk.cpp
+  System/Cache.cpp
+  System/Files.cpp
+  System/Host.cpp
+  System/Process.cpp
+  System/SharedLibrary.cpp
+  Tensors/Npy.cpp
+  Tensors/Safetensors.cpp
+  Tensors/Tensor.cpp)
 target_include_directories(
   AutoChunkRuntimeCore PUBLIC ${PROJECT_SOURCE_DIR}/include
                               ${PROJECT_SOURCE_DIR}/lib)
@@ -33,14 +39,15 @@ set_target_properties(
   AutoChunkRuntimeCore PROPERTIES POSITION_INDEPENDENT_CODE ON
                                   CXX_VISIBILITY_PRESET hidden)
 
-add_library(autochunk SHARED CApi.cpp PythonApi.cpp)
+add_library(autochunk SHARED Api/CApi.cpp Api/PythonApi.cpp Api/Standalone.cpp)
 add_library(AutoChunk::Runtime ALIAS autochunk)
 target_include_directories(
   autochunk PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                    $<INSTALL_INTERFACE:include>)
 target_link_libraries(autochunk PRIVATE AutoChunkRuntimeCore)
 target_link_options(
-  autochunk PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/Exports.map)
+  autochunk PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/Api/Exports.map)
 set_target_properties(autochunk PROPERTIES EXPORT_NAME Runtime)
 
 # Adds libautochunk_<device>.so, which implements Backend.h, as the target
@@ -48,9 +55,7 @@ set_target_properties(autochunk PROPERTIES EXPORT_NAME Runtime)
 function(autochunk_add_backend device)
   set(target autochunk_${device})
   add_library(${target} MODULE ${ARGN})
-  target_include_directories(
-    ${target} PRIVATE ${PROJECT_SOURCE_DIR}/include
-                      ${PROJECT_SOURCE_DIR}/lib/Runtime)
+  target_link_libraries(${target} PRIVATE AutoChunkRuntimeCore)
   set_target_properties(
     ${target} PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET
                                                       hidden)

@@ -1,15 +1,22 @@
-
-# From emitted source to a compiled model's folder. It knows no MLIR.
-add_library(AutoChunkToolchain STATIC Bundle.cpp Toolchain.cpp)
-target_link_libraries(AutoChunkToolchain PUBLIC AutoChunkRuntimeCore)
+# From the text of kernels to a compiled model's folder. It knows no MLIR.
+add_library(
+  AutoChunkToolchain STATIC Toolchain/Bundle.cpp Toolchain/HostCompiler.cpp
+                            Toolchain/Nvrtc.cpp Toolchain/Toolchain.cpp)
+target_include_directories(AutoChunkToolchain SYSTEM
+                           PRIVATE ${LLVM_INCLUDE_DIRS})
+target_link_libraries(AutoChunkToolchain PUBLIC AutoChunkRuntimeCore
+                      PRIVATE LLVMSupport)
 
 autochunk_add_layer(
   AutoChunkTarget
-  SOURCES Emit.cpp Index.cpp KernelBody.cpp KernelOps.cpp PrintKernel.cpp
-          PrintLibraryCall.cpp Source.cpp
-  LINKS AutoChunkAnalysis)
-
-autochunk_add_layer(
-  AutoChunkToolSupport
-  SOURCES Devices.cpp ToolFiles.cpp
-  LINKS AutoChunkGraph AutoChunkRuntimeCore)
+  SOURCES Kernels/Geometry.cpp
+          Kernels/Index.cpp
+          Kernels/KernelBody.cpp
+          Kernels/KernelOps.cpp
+          Kernels/Launches.cpp
+          Kernels/Parameters.cpp
+          Schedule/BuildSchedule.cpp
+          Schedule/ScheduleState.cpp
+          Source/PrintProgram.cpp
+          Source/Source.cpp
+  LINKS AutoChunkAnalysis AutoChunkRuntimeCore)

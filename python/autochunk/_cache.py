@@ -1,4 +1,4 @@
-"""Programs in the disk cache, whose folder and bound lib/Runtime/Cache.h describes.
+"""Programs in the disk cache, whose folder and bound lib/Runtime/System/Cache.h describes.
 
 Any part of it may vanish at any moment. That costs a compilation and nothing else.
 """

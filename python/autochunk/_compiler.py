@@ -101,7 +101,12 @@ def _run_compiler(text: str, flags: Sequence[str], progress: Progress, name: str
         with (
             answer.open("wb") as stdout,
             subprocess.Popen(
-                command, stdout=stdout, stderr=subprocess.PIPE, text=True, errors="replace"
+                command,
+                stdout=stdout,
+                stderr=subprocess.PIPE,
+                env=_native.tool_environment(),
+                text=True,
+                errors="replace",
             ) as compiler,
         ):
             try:
@@ -129,10 +134,14 @@ def _run_compiler(text: str, flags: Sequence[str], progress: Progress, name: str
 
 def _toolchain() -> list[str]:
     """All that makes one graph give another program: versions, host compiler and processor."""
-    choices = [os.environ.get(name, "") for name in ("CXX", "CUDACXX", "CUDA_HOME")]
     tool = _native.find(_TOOL)
     status = tool.stat()
-    return [_runtime.version(), _digest(tool, status.st_mtime_ns), _processor(), *choices]
+    return [
+        _runtime.version(),
+        _digest(tool, status.st_mtime_ns),
+        _processor(),
+        os.environ.get("CXX", ""),
+    ]
 
 
 @functools.cache

@@ -13,26 +13,13 @@ from typing import TypeAlias
 
 import torch
 
+from autochunk import _host
 from autochunk._bounds import Bounds, of_map
 
 Shape: TypeAlias = Sequence[int]
 Scalar: TypeAlias = bool | int | float
 
-ELEMENT_TYPES = {
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-    torch.float32: "f32",
-    torch.float64: "f64",
-    torch.bool: "i1",
-    torch.int8: "i8",
-    torch.int16: "i16",
-    torch.int32: "i32",
-    torch.int64: "i64",
-    torch.uint8: "ui8",
-    torch.uint16: "ui16",
-    torch.uint32: "ui32",
-    torch.uint64: "ui64",
-}
+ELEMENT_TYPES = _host.element_types()
 PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf")
 
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int64, c_void_p
 from pathlib import Path
 
+import torch
+
 from autochunk import _native
 from autochunk.errors import AutoChunkError
 
@@ -20,7 +22,7 @@ def _library() -> ctypes.CDLL:
 
 
 def _call(name: str, *arguments: object) -> None:
-    """Calls a function of lib/Runtime/PythonApi.cpp."""
+    """Calls a function of lib/Runtime/Api/PythonApi.cpp."""
     function = getattr(_library(), f"autochunk_python_{name}")
     if status := function(*(os.fsencode(x) if isinstance(x, Path) else x for x in arguments)):
         cause = ctypes.get_errno()
@@ -33,6 +35,12 @@ def _call(name: str, *arguments: object) -> None:
 def _ask_text(name: str, *arguments: object) -> str:
     _call(name, *arguments, byref(text := c_char_p()))
     return os.fsdecode(text.value or b"")
+
+
+def element_types() -> dict[torch.dtype, str]:
+    """The name in MLIR of each type, in the order of their numbers in the C API."""
+    rows = map(str.split, _ask_text("element_types").splitlines())
+    return {getattr(torch, ours): in_mlir for ours, in_mlir in rows}
 
 
 def free_bytes() -> int:

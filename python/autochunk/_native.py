@@ -34,7 +34,14 @@ def open_runtime(*, use_errno: bool = False) -> ctypes.CDLL:
     return library
 
 
+def tool_environment() -> dict[str, str]:
+    """This process's, with the libraries that pip installs for PyTorch last on the search path."""
+    wheels = [Path(folder, "nvidia/cu13/lib").absolute() for folder in sys.path]
+    folders = [os.environ.get("LD_LIBRARY_PATH"), *(str(x) for x in wheels if x.is_dir())]
+    return {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))}
+
+
 def run_tool() -> NoReturn:
     """The entry point of each `autochunk-*` script that pip puts on PATH."""
     tool = find(f"bin/{Path(sys.argv[0]).name}")
-    os.execv(tool, [tool.name, *sys.argv[1:]])
+    os.execve(tool, [tool.name, *sys.argv[1:]], tool_environment())

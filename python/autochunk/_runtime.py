@@ -23,12 +23,8 @@ from autochunk.errors import (
 )
 from autochunk.report import Report, parse_report
 
+_DTYPES = tuple(_host.element_types())
 # These mirror include/autochunk/Runtime/autochunk.h.
-_DTYPES = (
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool),
-    *(torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
-)
 _TARGETS = ("cpu", "cuda")
 _INPUT_ALIGNMENT, _OUTPUT_ALIGNMENT = 16, 256
 _INPUT, _OUTPUT, _WEIGHT = range(3)

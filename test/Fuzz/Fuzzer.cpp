@@ -6,12 +6,12 @@
 //===----------------------------------------------------------------------===//
 
 #include "Graph/Graph.h"
-#include "Runtime/Manifest.h"
-#include "Runtime/Npy.h"
-#include "Runtime/Safetensors.h"
+#include "Runtime/Model/Manifest.h"
+#include "Runtime/Tensors/Npy.h"
+#include "Runtime/Tensors/Safetensors.h"
+#include "Target/Schedule/BuildSchedule.h"
 #include "autochunk/Import/Onnx.h"
 #include "autochunk/Planning/Limit.h"
-#include "autochunk/Target/Emit.h"
 #include "autochunk/Transforms/Pipeline.h"
 #include "mlir/IR/Verifier.h"
 
@@ -43,7 +43,8 @@ static void fuzzOnnx(std::string_view bytes) {
   PipelineOptions options;
   options.device = bytes.size() % 2 ? rt::Device::Cuda : rt::Device::Cpu;
   if (!errorToBool(runPipeline(*module, options).takeError()))
-    std::ignore = emitProgram(*module, llvm::nulls());
+    if (auto program = buildSchedule(*module); succeeded(program))
+      program->printSource();
 }
 
 constexpr std::pair<std::string_view, Parser> kParsers[] = {
@@ -53,6 +54,8 @@ constexpr std::pair<std::string_view, Parser> kParsers[] = {
     {"--npy", [](std::string_view bytes) { rt::parseNpy(bytes); }},
     {"--onnx", fuzzOnnx},
     {"--safetensors", fuzzSafetensors},
+    {"--schedule",
+     [](std::string_view text) { rt::Schedule::parse(text).print(); }},
     {"--shards", [](std::string_view text) { rt::parseShardIndex(text); }}};
 
 static Parser parser = nullptr;

@@ -17,6 +17,7 @@ SEEDS = {
     "npy": [path.read_bytes() for path in INPUTS.glob("*.npy")],
     "onnx": [model for model in models if len(model) < 2000],
     "safetensors": [path.read_bytes() for path in INPUTS.glob("*.safetensors")],
+    "schedule": [path.read_bytes() for path in INPUTS.glob("schedule*.json")],
     "shards": [b'{"metadata": {"total_size": 8}, "weight_map": {"w": "a/../1.safetensors"}}'],
 }
 

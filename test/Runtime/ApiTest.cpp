@@ -145,8 +145,12 @@ TEST_F(Api, KeepsItsWeightsIfOthersDoNotLoad) {
 }
 
 TEST_F(Api, RefusesDamagedModels) {
-  fs::resize_file(modelPath / files::kProgram, 4096);
-  EXPECT_STATUS(open(), AUTOCHUNK_INVALID_FILE, "program.so is truncated");
+  fs::resize_file(modelPath / files::kKernels, 4096);
+  EXPECT_STATUS(open(), AUTOCHUNK_INVALID_FILE, "kernels.bin is truncated");
+  Path schedule = modelPath / files::kSchedule;
+  writeFile(schedule, replace(read(schedule), "\"k\":3", "\"k\":4"));
+  EXPECT_STATUS(open(), AUTOCHUNK_INVALID_FILE,
+                "schedule.json is truncated, or does not belong");
   fs::remove(modelPath / files::kManifest);
   EXPECT_STATUS(open(), AUTOCHUNK_INVALID_FILE, "is not a compiled model");
   fs::remove_all(modelPath);
@@ -156,14 +160,14 @@ TEST_F(Api, RefusesDamagedModels) {
 TEST_F(Api, RefusesAModelForAnotherMachine) {
   Manifest manifest = getManifest();
   manifest.target.cpuFeatures = {"avx9000"};
-  writeModel(modelPath, TEST_PROGRAM, manifest);
+  writeModel(modelPath, getSchedule(), manifest);
   EXPECT_STATUS(open(), AUTOCHUNK_INCOMPATIBLE, "compiled for avx9000");
 }
 
 TEST_F(Api, ReplacedModelRunsItsOwnCode) {
   load();
   ModelHandle old = std::move(model);
-  writeModel(modelPath, TEST_FORGETFUL_PROGRAM);
+  writeModel(modelPath, getForgetfulSchedule());
   load();
   Call call;
   ASSERT_EQ(run(call), AUTOCHUNK_OK);

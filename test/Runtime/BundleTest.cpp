@@ -1,9 +1,9 @@
 //===- BundleTest.cpp - Tests of building and writing a model -------------===//
 
-#include "Target/Bundle.h"
+#include "Target/Toolchain/Bundle.h"
 #include "Fixture.h"
-#include "Runtime/Model.h"
-#include "Target/Toolchain.h"
+#include "Runtime/Model/Model.h"
+#include "Target/Toolchain/Toolchain.h"
 
 #include <csignal>
 #include <sys/resource.h>
@@ -17,24 +17,26 @@ protected:
   static Bundle makeBundle(std::string program) {
     Bundle bundle;
     bundle.manifest = getManifest();
-    bundle.program = std::move(program);
+    bundle.schedule = getSchedule();
+    bundle.images = {std::move(program)};
     return bundle;
   }
 
   void expectOnlyAWholeModel() {
     EXPECT_EQ(std::distance(fs::directory_iterator(folder), {}), 1);
-    EXPECT_EQ(Manifest::parse(read(modelPath / files::kManifest)).program,
-              Fingerprint::of(read(modelPath / files::kProgram)));
+    EXPECT_EQ(Manifest::parse(read(modelPath / files::kManifest)).kernels,
+              Fingerprint::of(read(modelPath / files::kKernels)));
   }
 };
 
 TEST_F(Bundles, ToolchainBuildsAProgramThatOpens) {
   Toolchain toolchain(Device::Cpu, /*arch=*/"", /*deviceIndex=*/0);
-  Bundle bundle = makeBundle(toolchain.build(read(getInput("Program.cpp"))));
+  Bundle bundle =
+      makeBundle(toolchain.build(Words{read(getInput("Kernels.cpp"))})[0]);
   bundle.manifest.target = toolchain.getTarget();
   bundle.write(modelPath);
   EXPECT_NO_THROW(Model(modelPath, 0));
-  EXPECT_THAT([&] { toolchain.build("#error broken"); },
+  EXPECT_THAT([&] { toolchain.build(Words{"#error broken"}); },
               fails(AUTOCHUNK_INTERNAL_ERROR, "#error broken"));
 }
 
@@ -48,9 +50,9 @@ TEST_F(Bundles, ToolchainRecordsInstructionSets) {
 TEST_F(Bundles, MissingCompilerSaysWhatToInstall) {
   EXPECT_EXIT(
       {
-        setenv("CUDACXX", "/no/nvcc", /*replace=*/1);
-        EXPECT_THAT([] { Toolchain(Device::Cuda, "sm_90", 0); },
-                    fails(AUTOCHUNK_UNAVAILABLE, "Install the CUDA toolkit"));
+        setenv("CXX", "/no/g++", /*replace=*/1);
+        EXPECT_THAT([] { Toolchain(Device::Cpu, "", 0); },
+                    fails(AUTOCHUNK_UNAVAILABLE, "apt install g++"));
         _exit(HasFailure());
       },
       testing::ExitedWithCode(0), "");
@@ -65,7 +67,7 @@ TEST_F(Bundles, ReplacesOnlyACompiledModel) {
   auto replaceIt = [&] { makeBundle("third").write(modelPath); };
   writeFile(modelPath / "notes.txt", "mine");
   EXPECT_THAT(replaceIt, fails(AUTOCHUNK_INVALID_ARGUMENT, "holds notes.txt"));
-  EXPECT_EQ(read(modelPath / files::kProgram), "second");
+  EXPECT_EQ(read(modelPath / files::kKernels), "second");
 
   fs::remove_all(modelPath);
   fs::create_directory(modelPath);
@@ -89,7 +91,7 @@ TEST_F(Bundles, FailedWriteKeepsTheEarlierModel) {
   setrlimit(RLIMIT_FSIZE, &saved);
   std::signal(SIGXFSZ, handler);
   expectOnlyAWholeModel();
-  EXPECT_EQ(read(modelPath / files::kProgram), "first");
+  EXPECT_EQ(read(modelPath / files::kKernels), "first");
 }
 
 TEST_F(Bundles, RemovesTheDraftOfAKilledCompilerButNoLiveOne) {

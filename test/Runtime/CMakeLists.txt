@@ -1,30 +1,23 @@
 find_package(GTest REQUIRED)
 
-add_library(test_program MODULE Inputs/Program.cpp)
-add_library(test_forgetful_program MODULE Inputs/Program.cpp)
-target_compile_definitions(test_forgetful_program PRIVATE FORGETFUL)
-foreach(program test_program test_forgetful_program)
-  target_include_directories(${program} PRIVATE ${PROJECT_SOURCE_DIR}/include)
-  set_target_properties(${program} PROPERTIES LIBRARY_OUTPUT_DIRECTORY
+add_library(test_kernels MODULE Inputs/Kernels.cpp)
+set_target_properties(test_kernels PROPERTIES LIBRARY_OUTPUT_DIRECTORY
                                               ${CMAKE_CURRENT_BINARY_DIR})
-endforeach()
 
 add_executable(runtime-tests ApiTest.cpp CacheTest.cpp FormatsTest.cpp
-                             RunnerTest.cpp)
+                             RunnerTest.cpp ScheduleTest.cpp)
 target_link_libraries(runtime-tests PRIVATE autochunk AutoChunkRuntimeCore
                                             GTest::gmock_main)
 target_compile_options(runtime-tests PRIVATE -O0 -Wno-sign-compare)
 target_compile_definitions(
   runtime-tests
   PRIVATE TEST_INPUTS="${CMAKE_CURRENT_SOURCE_DIR}/Inputs"
-          TEST_PROGRAM="$<TARGET_FILE:test_program>"
-          TEST_FORGETFUL_PROGRAM="$<TARGET_FILE:test_forgetful_program>"
+          TEST_KERNELS="$<TARGET_FILE:test_kernels>"
           TEST_CMAKE="${CMAKE_COMMAND}"
           TEST_GENERATOR="${CMAKE_GENERATOR}"
           TEST_C_FLAGS="${CMAKE_C_FLAGS}"
           TEST_C_COMPILER="${CMAKE_C_COMPILER}")
-add_dependencies(runtime-tests test_program test_forgetful_program
-                 autochunk-run AutoChunkRuntimeHeaders)
+add_dependencies(runtime-tests test_kernels autochunk-run AutoChunkRuntimeHeaders)
 if(TARGET AutoChunkToolchain)
   target_sources(runtime-tests PRIVATE BundleTest.cpp)
   target_link_libraries(runtime-tests PRIVATE AutoChunkToolchain)

@@ -1,6 +1,6 @@
 //===- CacheTest.cpp - Tests of the disk cache ----------------------------===//
 
-#include "Runtime/Cache.h"
+#include "Runtime/System/Cache.h"
 #include "Fixture.h"
 
 #include <thread>

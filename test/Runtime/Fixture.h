@@ -3,9 +3,10 @@
 #ifndef AUTOCHUNK_TEST_RUNTIME_FIXTURE_H
 #define AUTOCHUNK_TEST_RUNTIME_FIXTURE_H
 
-#include "Runtime/Files.h"
-#include "Runtime/Manifest.h"
-#include "Runtime/Process.h"
+#include "Runtime/Model/Manifest.h"
+#include "Runtime/Schedule/Schedule.h"
+#include "Runtime/System/Files.h"
+#include "Runtime/System/Process.h"
 
 #include <cstring>
 #include <gmock/gmock.h>
@@ -46,17 +47,36 @@ inline auto fails(autochunk_status status, const std::string &text) {
 class FolderTest : public testing::Test {
 protected:
   static Manifest getManifest() {
-    return Manifest::parse(read(getInput("manifest-v1.json")));
+    return Manifest::parse(read(getInput("manifest.json")));
   }
 
-  /// Writes the model of Inputs/Program.cpp, whose w is [[1, 2], [3, 4], [5,
-  /// 6]].
-  static void writeModel(const Path &path, const Path &program = TEST_PROGRAM,
+  /// y = (x * w)[row], a row of the product at a time.
+  static Schedule getSchedule() {
+    return Schedule::parse(read(getInput("schedule.json")));
+  }
+
+  /// One that reads the arena without having written it.
+  static Schedule getForgetfulSchedule() {
+    Schedule schedule = getSchedule();
+    schedule.forward.erase(schedule.forward.begin());
+    return schedule;
+  }
+
+  /// Writes a model with the kernels of Inputs/Kernels.cpp, whose w is [[1, 2],
+  /// [3, 4], [5, 6]].
+  static void writeModel(const Path &path, Schedule schedule = getSchedule(),
                          Manifest manifest = getManifest()) {
     fs::create_directories(path);
-    manifest.program = Fingerprint::of(read(program));
+    std::string code;
+    for (KernelImage &kernel : schedule.kernels) {
+      code += read(TEST_KERNELS);
+      kernel.bytes = std::ssize(read(TEST_KERNELS));
+    }
+    manifest.program = Fingerprint::of(schedule.print());
+    manifest.kernels = Fingerprint::of(code);
     writeFile(path / files::kManifest, manifest.print());
-    writeFile(path / files::kProgram, read(program));
+    writeFile(path / files::kSchedule, schedule.print());
+    writeFile(path / files::kKernels, code);
     writeFile(path / files::kWeights, read(getInput("weights.safetensors")));
   }
 
@@ -74,7 +94,11 @@ protected:
     return execute(arguments, exitCode);
   }
 
-  FolderTest() { fs::create_directory(folder); }
+  FolderTest() {
+    fs::create_directory(folder);
+    setenv("AUTOCHUNK_CACHE_DIR", (temporary.getPath() / "cache").c_str(),
+           /*replace=*/1);
+  }
 
   TemporaryFolder temporary;
   const Path folder = temporary.getPath() / "autochunk \"tést\" $x";

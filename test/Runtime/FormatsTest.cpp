@@ -5,9 +5,9 @@
 //===----------------------------------------------------------------------===//
 
 #include "Fixture.h"
-#include "Runtime/Elements.h"
-#include "Runtime/Npy.h"
-#include "Runtime/Safetensors.h"
+#include "Runtime/Tensors/Elements.h"
+#include "Runtime/Tensors/Npy.h"
+#include "Runtime/Tensors/Safetensors.h"
 
 #include <cmath>
 #include <numeric>
@@ -126,14 +126,14 @@ TEST_F(Formats, ShardedSafetensors) {
 }
 
 TEST_F(Formats, BadManifest) {
-  const std::string text = read(getInput("manifest-v1.json"));
+  const std::string text = read(getInput("manifest.json"));
   expectEveryPrefixRefused(text.substr(0, text.rfind('}') + 1),
                            Manifest::parse);
   auto parseWith = [&](const char *from, const char *to) {
     return [=] { Manifest::parse(replace(text, from, to)); };
   };
-  EXPECT_THAT(parseWith("\"version\": 1", "\"version\": 2"),
-              fails(AUTOCHUNK_INCOMPATIBLE, "format version 2"));
+  EXPECT_THAT(parseWith("\"version\": 2", "\"version\": 3"),
+              fails(AUTOCHUNK_INCOMPATIBLE, "format version 3"));
   EXPECT_THAT(parseWith("[1, 0]", "[1, 1]"),
               fails(AUTOCHUNK_INVALID_FILE, "not a permutation"));
   EXPECT_THAT(parseWith("arena_bytes", "arena"),

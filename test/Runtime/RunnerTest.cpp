@@ -1,8 +1,8 @@
 //===- RunnerTest.cpp - Tests of autochunk-run and the C example ----------===//
 
 #include "Fixture.h"
-#include "Runtime/Json.h"
-#include "Runtime/Npy.h"
+#include "Runtime/System/Json.h"
+#include "Runtime/Tensors/Npy.h"
 
 namespace autochunk::test {
 namespace {
@@ -49,7 +49,7 @@ TEST_F(Runner, SeedFixesInputsAndWeights) {
 }
 
 TEST_F(Runner, PoisonExposesAnUninitialisedArena) {
-  writeModel(folder / "forgetful", TEST_FORGETFUL_PROGRAM);
+  writeModel(folder / "forgetful", getForgetfulSchedule());
   EXPECT_THAT(run({"forgetful", "--baseline=model", "--poison"}, 2),
               HasSubstr("relative L2 error inf"));
 }
@@ -75,8 +75,8 @@ TEST_F(Runner, ProfilesAndScales) {
   for (const Json &event : trace["traceEvents"])
     if (event["ph"] == "X")
       spans.push_back(event["name"]);
-  EXPECT_THAT(spans,
-              ElementsAre("layers.\"0\": matmul", "body", "picker: gather"));
+  EXPECT_THAT(spans, ElementsAre("layers.\"0\": matmul", "layers.\"0\": matmul",
+                                 "body", "picker: gather"));
 }
 
 TEST_F(Runner, RefusesBadArguments) {

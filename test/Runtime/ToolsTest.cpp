@@ -1,7 +1,7 @@
 //===- ToolsTest.cpp - The compiler's tools, as a user meets them ---------===//
 
 #include "Fixture.h"
-#include "Runtime/Json.h"
+#include "Runtime/System/Json.h"
 
 namespace autochunk::test {
 namespace {

@@ -1,4 +1,4 @@
-#include "Target/Index.h"
+#include "Target/Kernels/Index.h"
 
 #include "llvm/Support/MathExtras.h"
 #include <gtest/gtest.h>
@@ -34,6 +34,8 @@ struct Evaluator {
 
   int64_t product() {
     for (int64_t value = primary();;) {
+      if (value < 0 && (text.starts_with(" /") || text.starts_with(" %")))
+        ADD_FAILURE() << "a kernel cannot divide " << value;
       if (text.consume_front(" *"))
         value *= primary();
       else if (text.consume_front(" /"))
@@ -112,6 +114,36 @@ TEST(Index, SimplifyingKeepsTheValueAndItsBounds) {
         ASSERT_EQ((Evaluator{text, i, j}.sum()), expected) << text;
         ASSERT_TRUE(least <= expected && expected <= most) << text;
       }
+  }
+}
+
+namespace {
+/// Spells each number as itself, and takes j for a loop's counter.
+struct Literal final : Index::Speller {
+  Index getUniformPart(const Index &index) const override {
+    return index.getTerm("j") + index.getConstant();
+  }
+  std::string spellUniform(llvm::StringRef, const Index &part) override {
+    return "(" + part.str() + ")";
+  }
+  std::string spellFactor(llvm::StringRef, int64_t factor) override {
+    return std::to_string(factor);
+  }
+  std::string spellDivisor(llvm::StringRef, int64_t divisor) override {
+    return std::to_string(divisor);
+  }
+};
+} // namespace
+
+TEST(Index, NamingItsNumbersKeepsTheValue) {
+  std::mt19937 random(2); // NOLINT(bugprone-random-generator-seed)
+  for (int trial = 0; trial < 500; ++trial) {
+    Twin twin = makeRandom(random, 1 + trial % 5);
+    Literal literal;
+    std::string text = twin.index.str(literal);
+    for (int64_t i = 0; i <= kMostI; ++i)
+      for (int64_t j = 0; j <= kMostJ; ++j)
+        ASSERT_EQ((Evaluator{text, i, j}.sum()), twin.value(i, j)) << text;
   }
 }
 

@@ -62,12 +62,12 @@ def test_a_damaged_entry_is_rebuilt(cache, compilations):
     model, x = mlp()
     build()
     from_the_cache = build()
-    (program,) = cache.glob("*/*/program.so")
+    (program,) = cache.glob("*/*/kernels.bin")
     program.write_bytes(b"not a library")
     assert_matches(from_the_cache(x), model(x))
     assert_matches(build()(x), model(x))
     assert len(compilations) == 2
-    program.with_suffix(".mlir").unlink()
+    program.with_name("program.mlir").unlink()
     build()
     assert len(compilations) == 3
 
@@ -104,14 +104,14 @@ def test_the_least_recently_used_program_goes_first(cache, compilations, monkeyp
         assert_matches(autochunk.compile(Function(lambda x: x * factor), (x,))(x), x * factor)
         return len(compilations)
 
-    def bytes_on_disk():
-        return sum(path.stat().st_blocks * 512 for path in cache.glob("*/plan*/*"))
+    def bytes_on_disk(pattern="*/plan*/*"):
+        return sum(path.stat().st_blocks * 512 for path in cache.glob(pattern))
 
-    use(2)
+    use(3)
     (cache / "notes.txt").write_text("mine")
-    bound = int(2.8 * bytes_on_disk())
+    bound = int(2.8 * bytes_on_disk() + 1.2 * bytes_on_disk("kernels/*"))
     monkeypatch.setenv("AUTOCHUNK_CACHE_SIZE", str(bound))
-    assert [use(factor) for factor in (3, 2, 4, 2, 4)] == [2, 2, 3, 3, 3]
+    assert [use(factor) for factor in (5, 3, 7, 3, 7)] == [2, 2, 3, 3, 3]
     assert bytes_on_disk() <= bound
     assert len(list(cache.glob("*/lock"))) == 2
     assert (cache / "notes.txt").exists()

@@ -34,7 +34,7 @@ def in_use(device):
     return {
         "heap": mallinfo().used,
         "files": len(list(Path("/proc/self/fd").iterdir())),
-        "programs": Path("/proc/self/maps").read_text().count("program"),
+        "programs": Path("/proc/self/maps").read_text().count("memfd:autochunk"),
         "tensors": torch.cuda.memory_allocated() if device == "cuda" else 0,
         "driver": bytes_outside_allocator(device),
     }

@@ -88,7 +88,15 @@ def test_replaces_only_a_compiled_model(saved, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["manifest.json", "program.so", "report.json", "python.json", "weights.safetensors"]
+    "name",
+    [
+        "manifest.json",
+        "schedule.json",
+        "kernels.bin",
+        "report.json",
+        "python.json",
+        "weights.safetensors",
+    ],
 )
 def test_a_truncated_file_is_refused(name, saved, tmp_path):
     path = shutil.copytree(saved[-1], tmp_path / "model") / name

@@ -9,13 +9,13 @@
 
 #include "Graph/Graph.h"
 #include "Progress.h"
-#include "Runtime/Libraries.h"
-#include "Runtime/ModelFolder.h"
-#include "Target/Bundle.h"
-#include "Target/ToolFiles.h"
-#include "Target/Toolchain.h"
+#include "Runtime/Backend/Libraries.h"
+#include "Runtime/Model/ModelFolder.h"
+#include "Target/Schedule/BuildSchedule.h"
+#include "Target/Toolchain/Bundle.h"
+#include "Target/Toolchain/Toolchain.h"
+#include "ToolSupport/ToolFiles.h"
 #include "autochunk/Import/Onnx.h"
-#include "autochunk/Target/Emit.h"
 #include "mlir/IR/Diagnostics.h"
 #include "mlir/Parser/Parser.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -36,18 +36,6 @@ static rt::Device findDevice(int deviceIndex, bool quiet) {
                    << '\n';
     return rt::Device::Cpu;
   }
-}
-
-static std::vector<rt::TensorSlot>
-toSlots(const std::vector<TensorSignature> &tensors) {
-  std::vector<rt::TensorSlot> slots;
-  slots.reserve(tensors.size());
-  for (const TensorSignature &tensor : tensors)
-    slots.push_back({tensor.name,
-                     {tensor.type, tensor.shape},
-                     tensor.order,
-                     tensor.isGradient});
-  return slots;
 }
 
 namespace {
@@ -93,16 +81,24 @@ public:
     if (!toolchain)
       return report;
 
-    progress.begin("emitting the source");
-    Bundle bundle;
-    if (failed(emit(*module, bundle)))
+    progress.begin("scheduling");
+    mlir::FailureOr<CompiledProgram> program = buildSchedule(*module);
+    if (failed(program))
       return takeDiagnostics("cannot emit the program");
+    Bundle bundle;
+    bundle.module = printForTheFolder(*module);
+    bundle.source = program->printSource();
+    bundle.manifest = std::move(program->manifest);
+    bundle.schedule = std::move(program->schedule);
     bundle.report = llvm::formatv("{0:2}\n", report->toJSON());
     bundle.manifest.target = toolchain->getTarget();
     findWeights(weightsPath, bundle);
 
-    progress.begin("compiling the source");
-    bundle.program = toolchain->build(bundle.source);
+    progress.begin("compiling the kernels");
+    std::vector<std::string> units;
+    for (const KernelSource &kernel : program->kernels)
+      units.push_back(kernel.getUnit(options.pipeline.device));
+    bundle.images = toolchain->build(units);
     progress.begin("writing the model");
     bundle.write(options.output);
     return report;
@@ -171,23 +167,15 @@ private:
       bundle.weights.emplace(slot.name, weights->get(slot.name, slot.type));
   }
 
-  static mlir::LogicalResult emit(mlir::ModuleOp module, Bundle &bundle) {
+  static std::string printForTheFolder(mlir::ModuleOp module) {
     // The original's path means nothing inside the folder.
     module->setAttr(
         graph::kWeightsAttr,
         mlir::StringAttr::get(module.getContext(), rt::files::kWeights));
-    llvm::raw_string_ostream moduleText(bundle.module), source(bundle.source);
-    module.print(moduleText, mlir::OpPrintingFlags().enableDebugInfo());
-    mlir::FailureOr<ProgramSignature> signature = emitProgram(module, source);
-    if (failed(signature))
-      return mlir::failure();
-    bundle.manifest.arenaBytes = signature->arenaBytes;
-    bundle.manifest.checksIndices = signature->checksIndices;
-    bundle.manifest.faults = signature->faults;
-    bundle.manifest.inputs = toSlots(signature->inputs);
-    bundle.manifest.weights = toSlots(signature->weights);
-    bundle.manifest.outputs = toSlots(signature->outputs);
-    return mlir::success();
+    std::string text;
+    llvm::raw_string_ostream os(text);
+    module.print(os, mlir::OpPrintingFlags().enableDebugInfo());
+    return text;
   }
 
   const CompileOptions &options;

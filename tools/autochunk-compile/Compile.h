@@ -3,7 +3,7 @@
 #ifndef AUTOCHUNK_TOOLS_AUTOCHUNK_COMPILE_COMPILE_H
 #define AUTOCHUNK_TOOLS_AUTOCHUNK_COMPILE_COMPILE_H
 
-#include "Target/Devices.h"
+#include "ToolSupport/Devices.h"
 #include "autochunk/Transforms/Pipeline.h"
 
 #include <optional>

@@ -1,7 +1,7 @@
 //===- Main.cpp - autochunk-opt -------------------------------------------===//
 
-#include "Target/Devices.h"
-#include "Target/ToolFiles.h"
+#include "ToolSupport/Devices.h"
+#include "ToolSupport/ToolFiles.h"
 #include "autochunk/Transforms/Passes.h"
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"

@@ -2,7 +2,7 @@
 
 #include "Bench.h"
 
-#include "Runtime/Host.h"
+#include "Runtime/System/Host.h"
 
 #include <chrono>
 #include <future>

@@ -4,7 +4,7 @@
 #define AUTOCHUNK_TOOLS_AUTOCHUNK_RUN_BENCH_H
 
 #include "Runner.h"
-#include "Runtime/Model.h"
+#include "Runtime/Model/Model.h"
 
 namespace autochunk::run {
 

@@ -4,7 +4,7 @@
 #define AUTOCHUNK_TOOLS_AUTOCHUNK_RUN_PROFILE_H
 
 #include "Runner.h"
-#include "Runtime/Backend.h"
+#include "Runtime/Backend/Backend.h"
 
 namespace autochunk::run {
 

@@ -5,7 +5,7 @@
 #include "Bench.h"
 #include "Profile.h"
 
-#include "Runtime/Process.h"
+#include "Runtime/System/Process.h"
 #include "Tensors.h"
 
 namespace autochunk::run {

@@ -3,7 +3,7 @@
 #ifndef AUTOCHUNK_TOOLS_AUTOCHUNK_RUN_RUNNER_H
 #define AUTOCHUNK_TOOLS_AUTOCHUNK_RUN_RUNNER_H
 
-#include "Runtime/Json.h"
+#include "Runtime/System/Json.h"
 
 #include <optional>
 #include <string>

@@ -2,8 +2,8 @@
 
 #include "Tensors.h"
 
-#include "Runtime/Elements.h"
-#include "Runtime/Npy.h"
+#include "Runtime/Tensors/Elements.h"
+#include "Runtime/Tensors/Npy.h"
 
 #include <algorithm>
 #include <cmath>

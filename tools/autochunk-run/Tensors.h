@@ -3,7 +3,7 @@
 #ifndef AUTOCHUNK_TOOLS_AUTOCHUNK_RUN_TENSORS_H
 #define AUTOCHUNK_TOOLS_AUTOCHUNK_RUN_TENSORS_H
 
-#include "Runtime/Manifest.h"
+#include "Runtime/Model/Manifest.h"
 
 namespace autochunk::run {
 

@@ -1,10 +1,10 @@
 //===- Main.cpp - autochunk-translate -------------------------------------===//
 
 #include "Graph/Graph.h"
-#include "Target/ToolFiles.h"
+#include "Target/Schedule/BuildSchedule.h"
+#include "ToolSupport/ToolFiles.h"
 #include "autochunk/Analysis/Target.h"
 #include "autochunk/Import/Onnx.h"
-#include "autochunk/Target/Emit.h"
 #include "autochunk/Transforms/Pipeline.h"
 #include "mlir/Tools/mlir-translate/Translation.h"
 #include "llvm/Support/InitLLVM.h"
@@ -26,7 +26,10 @@ static void registerEmitter(llvm::StringRef flag, llvm::StringRef description,
         options.matmulTF32 = Target::of(module).matmulTF32;
         if (llvm::Error error = runPipeline(module, options).takeError())
           return mlir::emitError(module.getLoc(), toString(std::move(error)));
-        return emitProgram(module, os);
+        mlir::FailureOr<CompiledProgram> program = buildSchedule(module);
+        if (succeeded(program))
+          os << program->printSource();
+        return program;
       },
       graph::registerDialects);
 }

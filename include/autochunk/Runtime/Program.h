@@ -1,8 +1,7 @@
-//===- Program.h - What generated code and the runtime agree on -----------===//
+//===- Program.h - What a program asks of a backend -----------------------===//
 //
-// A compiled program is a shared library that exports `autochunk_program` and
-// links none of ours: all that it needs arrives through a Context. Stored
-// models depend on this interface, so it only ever grows at the end.
+// The runtime's walk of a schedule is such a program, and so is the source that
+// is printed from one. Nothing that is stored depends on this interface.
 //
 //===----------------------------------------------------------------------===//
 
@@ -11,72 +10,94 @@
 
 #include "autochunk/Runtime/Problems.h"
 
+#include <functional>
+#include <span>
+
 namespace autochunk::rt {
 
 /// The part of a training step that a call runs. Any other program runs whole.
 enum class Phase : int32_t { Whole, Forward, Backward };
 
-/// What a kernel writes to Arguments::indexFault. `message` counts from 1 in
-/// the manifest's list, and is 0 for none.
+/// What a kernel writes to Arguments::fault. `message` counts from 1 in the
+/// manifest's list, and is 0 for none.
 constexpr int32_t encodeFault(int32_t message, bool isIndex) {
   return 2 * message + isIndex;
 }
 
-/// The memory of one call. Every tensor is packed, and every pointer is aligned
-/// to 16 bytes at least; the arena and the outputs to 256.
+/// One call. Every tensor is packed, and every pointer is aligned to 16 bytes
+/// at least; the arena and the outputs to 256.
 struct Arguments {
-  const void *const *inputs;
-  const void *const *weights;
-  void *const *outputs;
-  void *arena;
+  std::span<const void *const> inputs, weights;
+  std::span<void *const> outputs;
+  void *arena = nullptr;
+  /// The numbers that the program knows only now. See Manifest::values.
+  std::span<const int64_t> values = {};
+  Phase phase = Phase::Whole;
   /// One word that the device can write, and that is zero before the call. A
   /// kernel that meets an index out of range sets it and reads a valid element,
   /// and one whose assertion fails sets it and goes on.
-  int32_t *indexFault;
-  Phase phase = Phase::Whole;
+  int32_t *fault = nullptr;
+  /// Whether the call only lets a backend time its plans. It then leaves alone
+  /// the inputs to which outputs are tied.
+  bool isRehearsal = false;
+};
+
+/// A generated kernel, loaded.
+struct Kernel {
+  /// A cudaKernel_t, or a `void (const void *arguments, int64_t begin, int64_t
+  /// end)`.
+  const void *entry;
+  /// Whether it waits for the kernel before it, and so may start while that
+  /// runs.
+  bool awaitsTurn = false;
+};
+
+/// How a kernel is spread over threads. On the CPU `grid[0]` counts its tasks,
+/// and `block[0]` is the fewest that are worth a thread.
+struct Geometry {
+  int64_t grid[2], block[2];
+
+  AUTOCHUNK_FIELDS(grid, block)
 };
 
 /// Runs or enqueues the steps of one call, in order. A step that fails throws.
-///
-/// Problems have static storage, so a backend may key its plans by address.
 class Context {
 public:
-  /// The cudaStream_t on which to launch kernels; null on the CPU.
+  /// The cudaStream_t that the steps go to; null on the CPU.
   virtual void *stream() = 0;
 
-  /// Says that the next kernel or library call belongs to the model's `module`.
+  /// Says that what comes next belongs to the model's `module`. These strings
+  /// last as long as the program.
   virtual void step(const char *module, const char *operation) = 0;
 
   /// Bracket the loops of one chunked region.
   virtual void enterRegion(const char *name) = 0;
   virtual void leaveRegion() = 0;
 
-  /// Reports the cudaError_t of a generated kernel's launch.
-  virtual void checkLaunch(int32_t status) = 0;
+  /// `arguments` points to the kernel's struct.
+  virtual void launch(Kernel, const Geometry &, const void *arguments) = 0;
+  /// `operands` has a pointer for each member of the problem's Operands.
+  virtual void solve(const Problem &, const void *const *operands,
+                     Workspace) = 0;
+  virtual void copy(void *to, const void *from, int64_t bytes) = 0;
 
-  virtual void conv(const ConvProblem &, const ConvOperands &, Workspace) = 0;
-  virtual void matmul(const MatmulProblem &, const MatmulOperands &,
-                      Workspace) = 0;
-  virtual void attention(const AttentionProblem &, const AttentionOperands &,
-                         Workspace) = 0;
-  virtual void scan(const ScanProblem &, const void *input, void *output,
-                    Workspace) = 0;
-  virtual void argsort(const ArgsortProblem &, const void *input, void *output,
-                       Workspace) = 0;
-  virtual void scatter(const ScatterProblem &, const ScatterOperands &,
-                       Workspace) = 0;
-  virtual void filterGradient(const FilterGradientProblem &,
-                              const FilterGradientOperands &, Workspace) = 0;
+  template <typename P>
+  void call(const P &problem, const typename P::Operands &operands,
+            Workspace workspace) {
+    const void *pointers[sizeof operands / sizeof(void *)];
+    std::memcpy(static_cast<void *>(pointers), &operands, sizeof operands);
+    solve(problem, pointers, workspace);
+  }
 
 protected:
   ~Context() = default;
 };
 
-/// The type of `autochunk_program`. It writes only the arena and the outputs,
-/// and assumes nothing of what they hold, so it can be run again at will. Only
-/// a backward pass differs: it consumes what the forward pass left in the
-/// arena.
-using Program = void(Context &, const Arguments &);
+/// It writes only the arena and the outputs, and assumes nothing of what they
+/// hold, so it can be run again at will. A backward pass differs: it consumes
+/// what the forward pass left in the arena. So does an output that is tied to
+/// an input.
+using Program = std::function<void(Context &, const Arguments &)>;
 
 } // namespace autochunk::rt
 

@@ -48,21 +48,11 @@ typedef enum autochunk_target {
   AUTOCHUNK_CUDA = 1
 } autochunk_target;
 
+/** AUTOCHUNK_F16, _BF16, _F32, _F64, _BOOL, _I8 to _I64 and _U8 to _U64. A bool
+ *  is one byte, 0 or 1. */
 typedef enum autochunk_dtype {
-  AUTOCHUNK_F16 = 0,
-  AUTOCHUNK_BF16 = 1,
-  AUTOCHUNK_F32 = 2,
-  AUTOCHUNK_F64 = 3,
-  /** One byte, 0 or 1. */
-  AUTOCHUNK_BOOL = 4,
-  AUTOCHUNK_I8 = 5,
-  AUTOCHUNK_I16 = 6,
-  AUTOCHUNK_I32 = 7,
-  AUTOCHUNK_I64 = 8,
-  AUTOCHUNK_U8 = 9,
-  AUTOCHUNK_U16 = 10,
-  AUTOCHUNK_U32 = 11,
-  AUTOCHUNK_U64 = 12
+#define AUTOCHUNK_ELEMENT_TYPE(Id, ID, ...) AUTOCHUNK_##ID,
+#include "ElementTypes.def"
 } autochunk_dtype;
 
 typedef enum autochunk_role {

@@ -22,8 +22,7 @@ target_include_directories(autochunk_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 target_compile_options(
   autochunk_cpu PRIVATE $<$<CONFIG:Release>:-O3> -fopenmp-simd -fno-math-errno
                         -fno-trapping-math)
-target_link_libraries(autochunk_cpu PRIVATE AutoChunkRuntimeCore
-                                            ${DNNL_LIBRARY} :libgomp.so.1)
+target_link_libraries(autochunk_cpu PRIVATE ${DNNL_LIBRARY} :libgomp.so.1)
 # oneDNN may be installed outside the system's folders, or be shipped alongside.
 set_target_properties(autochunk_cpu PROPERTIES INSTALL_RPATH $ORIGIN
                                                INSTALL_RPATH_USE_LINK_PATH ON)

@@ -1,9 +1,10 @@
 //===- CpuBackend.cpp - The host as a device ------------------------------===//
 
-#include "Backend.h"
-#include "Host.h"
 #include "Operations.h"
 #include "Parallel.h"
+#include "Runtime/Backend/Backend.h"
+#include "Runtime/System/Host.h"
+#include "Runtime/System/SharedLibrary.h"
 
 #include <chrono>
 #include <cstring>
@@ -31,7 +32,7 @@ public:
   const DirectConv *get(const ConvProblem &problem, int64_t workspaceBytes) {
     std::scoped_lock lock(mutex);
     // A kernel divides its work among the threads that it was made for.
-    std::pair key(&problem, getNumThreads());
+    std::pair key(problem, getNumThreads());
     auto plan = plans.find(key);
     if (plan == plans.end())
       plan =
@@ -41,8 +42,7 @@ public:
 
 private:
   std::mutex mutex;
-  std::map<std::pair<const ConvProblem *, int>, std::unique_ptr<DirectConv>>
-      plans;
+  std::map<std::pair<ConvProblem, int>, std::unique_ptr<DirectConv>> plans;
 };
 
 /// One call, each of whose steps has finished when it returns.
@@ -72,10 +72,37 @@ public:
 
   void enterRegion(const char *name) override { regions.push_back(name); }
   void leaveRegion() override { regions.pop_back(); }
-  void checkLaunch(int32_t) override {}
 
-  void conv(const ConvProblem &problem, const ConvOperands &operands,
-            Workspace workspace) override {
+  /// Each thread takes one run of tasks.
+  void launch(Kernel kernel, const Geometry &geometry,
+              const void *arguments) override {
+    auto *entry = reinterpret_cast<void (*)(const void *, int64_t, int64_t)>(
+        const_cast<void *>(kernel.entry));
+    int64_t tasks = geometry.grid[0];
+    int64_t threads =
+        std::clamp<int64_t>(tasks / geometry.block[0], 1, getNumThreads());
+    parallelFor(
+        tasks, ceilDiv(tasks, threads),
+        [&](int64_t begin, int64_t end) { entry(arguments, begin, end); });
+  }
+
+  void copy(void *to, const void *from, int64_t bytes) override {
+    parallelFor(bytes, kMiB, [&](int64_t begin, int64_t end) {
+      std::memcpy(static_cast<char *>(to) + begin,
+                  static_cast<const char *>(from) + begin, end - begin);
+    });
+  }
+
+  void solve(const Problem &problem, const void *const *pointers,
+             Workspace workspace) override {
+    visitCall(problem, pointers, [&](const auto &typed, const auto &operands) {
+      run(typed, operands, workspace);
+    });
+  }
+
+private:
+  void run(const ConvProblem &problem, const ConvOperands &operands,
+           Workspace workspace) {
     if (problem.groups > 1 && problem.groups == problem.inChannels &&
         problem.groups == problem.outChannels)
       convDepthwise(problem, operands);
@@ -84,33 +111,31 @@ public:
     else
       convByPatches(problem, operands);
   }
-  void filterGradient(const FilterGradientProblem &problem,
-                      const FilterGradientOperands &operands,
-                      Workspace) override {
-    cpu::filterGradient(problem, operands);
+  static void run(const FilterGradientProblem &problem,
+                  const FilterGradientOperands &operands, Workspace) {
+    filterGradient(problem, operands);
   }
-  void matmul(const MatmulProblem &problem, const MatmulOperands &operands,
-              Workspace) override {
-    cpu::matmul(problem, operands);
+  static void run(const MatmulProblem &problem, const MatmulOperands &operands,
+                  Workspace) {
+    matmul(problem, operands);
   }
-  void attention(const AttentionProblem &problem,
-                 const AttentionOperands &operands, Workspace) override {
-    cpu::attention(problem, operands);
+  static void run(const AttentionProblem &problem,
+                  const AttentionOperands &operands, Workspace) {
+    attention(problem, operands);
   }
-  void scan(const ScanProblem &problem, const void *input, void *output,
-            Workspace) override {
-    cpu::scan(problem, input, output);
+  static void run(const ScanProblem &problem, const LineOperands &operands,
+                  Workspace) {
+    scan(problem, operands.input, operands.output);
   }
-  void argsort(const ArgsortProblem &problem, const void *input, void *output,
-               Workspace workspace) override {
-    cpu::argsort(problem, input, output, workspace);
+  static void run(const ArgsortProblem &problem, const LineOperands &operands,
+                  Workspace workspace) {
+    argsort(problem, operands.input, operands.output, workspace);
   }
-  void scatter(const ScatterProblem &problem, const ScatterOperands &operands,
-               Workspace) override {
-    cpu::scatter(problem, operands);
+  static void run(const ScatterProblem &problem,
+                  const ScatterOperands &operands, Workspace) {
+    scatter(problem, operands);
   }
 
-private:
   struct Step {
     std::string_view module, operation, region;
     double startSeconds = 0;
@@ -126,12 +151,12 @@ private:
 
 class CpuExecutor final : public Executor {
 public:
-  explicit CpuExecutor(Program *program) : program(program) {}
+  explicit CpuExecutor(Program program) : program(std::move(program)) {}
 
   void run(Arguments arguments, Stream, Profile *profile,
            CallOptions) override {
     int32_t indexFault = 0;
-    arguments.indexFault = &indexFault;
+    arguments.fault = &indexFault;
     CpuContext context(plans, profile, indexFault);
     program(context, arguments);
     context.finishStep();
@@ -140,7 +165,7 @@ public:
   int32_t takeFault() override { return 0; }
 
 private:
-  Program *program;
+  Program program;
   ConvPlans plans;
 };
 
@@ -156,8 +181,18 @@ public:
 
   int64_t getFreeBytes() override { return getHostFreeBytes(); }
 
-  std::unique_ptr<Executor> createExecutor(Program *program, Arity) override {
-    return std::make_unique<CpuExecutor>(program);
+  std::unique_ptr<Executor> createExecutor(Program program) override {
+    return std::make_unique<CpuExecutor>(std::move(program));
+  }
+
+  std::shared_ptr<const Kernel> loadKernel(std::string_view image,
+                                           const std::string &symbol,
+                                           int64_t) override {
+    struct Loaded : SharedLibrary, Kernel {
+      Loaded(std::string_view image, const std::string &symbol)
+          : SharedLibrary(image), Kernel{find(symbol)} {}
+    };
+    return std::make_shared<Loaded>(image, symbol);
   }
 
   void *allocate(int64_t bytes) override {

@@ -5,9 +5,9 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Elements.h"
 #include "Operations.h"
 #include "Parallel.h"
+#include "Runtime/Tensors/Elements.h"
 
 #include <algorithm>
 #include <cmath>

@@ -3,14 +3,13 @@
 #ifndef AUTOCHUNK_LIB_RUNTIME_CPU_PARALLEL_H
 #define AUTOCHUNK_LIB_RUNTIME_CPU_PARALLEL_H
 
-#include <cstdint>
+#include "autochunk/Runtime/Library/Common.h"
+
 #include <functional>
 
 namespace autochunk::rt::cpu {
 
 int getNumThreads();
-
-constexpr int64_t ceilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 /// Calls `job` with each number below `count`, in no order, on whichever thread
 /// is free. If jobs throw, so does this.

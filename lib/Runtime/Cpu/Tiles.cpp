@@ -2,8 +2,8 @@
 
 #include "Tiles.h"
 
-#include "Elements.h"
-#include "Error.h"
+#include "Runtime/System/Error.h"
+#include "Runtime/Tensors/Elements.h"
 
 #include <algorithm>
 #include <array>

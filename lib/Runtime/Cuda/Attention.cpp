@@ -30,11 +30,10 @@ constexpr int64_t kMaxCudnnHead = 256;
 
 /// cuDNN compiles a kernel for each problem, so it pays only for large ones. It
 /// gains nothing on small heads, where exponentials bound the time.
-bool suitsCudnn(const AttentionProblem &p) {
-  constexpr int64_t kMinScores = 1 << 26;
+bool suitsCudnn(const AttentionProblem &p, int64_t minScores = 1 << 26) {
   int64_t features = std::max(p.headSize, p.valueSize);
   return features > 32 && features <= kMaxCudnnHead &&
-         p.batch * p.heads * p.queries * p.keys >= kMinScores;
+         p.batch * p.heads * p.queries * p.keys >= minScores;
 }
 
 bool suitsWideKernel(const AttentionProblem &p) {
@@ -45,7 +44,7 @@ bool suitsWideKernel(const AttentionProblem &p) {
 
 /// cuDNN recognises attention in this spelling of it.
 auto listCudnnPlans(Solver &solver, const AttentionProblem &p,
-                    Workspace workspace) {
+                    Workspace workspace, const std::string &wanted) {
   using Tensor = CudnnGraph::Tensor;
   CudnnGraph graph(solver, DType::F32);
   auto declare = [&](int64_t heads, int64_t tokens, int64_t features,
@@ -93,9 +92,11 @@ auto listCudnnPlans(Solver &solver, const AttentionProblem &p,
   graph.multiply(weights, value, output);
 
   return graph.listPlans<AttentionOperands>(
-      {workspace.bytes, /*allowTensorCores=*/true, /*allowCompiling=*/true,
-       /*allowReference=*/true},
-      [p](const CudnnGraph::Launch &launch) {
+      {.workspaceBytes = workspace.bytes,
+       .allowTensorCores = true,
+       .allowReference = true,
+       .allowCompiling = true},
+      wanted, [p](const CudnnGraph::Launch &launch) {
         return [p, launch](const AttentionOperands &o, Workspace workspace) {
           auto scale = static_cast<float>(p.scale);
           float masked = -std::numeric_limits<float>::infinity();
@@ -182,32 +183,42 @@ void attendInBlocks(Solver &solver, const AttentionProblem &p,
 }
 
 Key getKey(const AttentionProblem &p, const AttentionOperands &o) {
-  Key key("attention");
+  int64_t outputs = p.batch * p.heads * p.queries * p.valueSize;
+  Key key("attention", std::min(outputs, kOutputsOfManyWaves),
+          /*reach=*/canStream(p) ? 16 : 2);
   key.add("type", p.type, p.allowTF32)
-      .add("size", p.batch, p.heads, p.keyHeads, p.queries, p.keys, p.headSize,
-           p.valueSize)
-      .add("softmax", std::bit_cast<int64_t>(p.scale), p.causal,
-           p.zeroMaskedRows);
+      .add("features", p.headSize, p.valueSize)
+      .add("softmax", p.numBiases, p.causal, p.zeroMaskedRows)
+      .add("aligned", getAlignment(p, o))
+      .add("cudnn", isPlain(p, o) && suitsCudnn(p))
+      .addSizes("size", p.batch, p.heads, p.keyHeads, p.queries, p.keys)
+      .addSizes("scale", std::bit_cast<int64_t>(p.scale));
   for (const int64_t *s : {p.queryStrides, p.keyStrides, p.valueStrides})
-    key.add("strides", s[0], s[1], s[2]);
+    key.addSizes("strides", s[0], s[1], s[2]);
   for (const int64_t *s : std::span(p.biasStrides, p.numBiases))
-    key.add("bias", s[0], s[1], s[2], s[3]);
-  return key.add("aligned", getAlignment(p, o));
+    key.addSizes("bias", s[0], s[1], s[2], s[3]);
+  return key;
 }
 
 } // namespace
 
-void attention(Solver &solver, const AttentionProblem &p,
-               const AttentionOperands &o, Workspace workspace) {
+void run(Solver &solver, const AttentionProblem &p, const AttentionOperands &o,
+         Workspace workspace) {
   auto propose = [&](Contest<AttentionOperands> &contest) {
     auto enterKernel = [&](const char *name, auto launch) {
       contest.enter(name, [=, &solver](const AttentionOperands &o, Workspace) {
         check(launch(p, o, solver.getStream()), "compute attention");
       });
     };
+    // Where lengths vary, each is met too seldom to repay a compilation so
+    // soon.
+    if (contest.isBorrowing() && canStream(p) &&
+        !suitsCudnn(p, /*minScores=*/1 << 29))
+      contest.want("streaming");
     if (isPlain(p, o) && suitsCudnn(p))
-      contest.enterFamily("cudnn", 1,
-                          [&] { return listCudnnPlans(solver, p, workspace); });
+      contest.enterFamily("cudnn", 1, [&](const std::string &wanted) {
+        return listCudnnPlans(solver, p, workspace, wanted);
+      });
     if (canStream(p))
       return enterKernel("streaming", launchStreamingAttention);
     if (!contest.empty())

@@ -37,7 +37,9 @@ autochunk_add_backend(
   Executor.cpp
   FilterGradient.cpp
   Gemm.cpp
+  Generated.cpp
   Graphs.cpp
+  Lines.cpp
   Matmul.cpp
   Solver.cpp
   Windows.cpp
@@ -76,12 +78,12 @@ target_link_libraries(autochunk_cuda PRIVATE AutoChunkHopperKernels)
 # PyTorch has, shares its copies. Otherwise the search tries NVIDIA's wheels
 # beside our own, and then the copies that the build used.
 target_link_libraries(
-  autochunk_cuda PRIVATE AutoChunkRuntimeCore ${AUTOCHUNK_CUDNN_LIBRARY}
+  autochunk_cuda PRIVATE ${AUTOCHUNK_CUDNN_LIBRARY}
                          ${AUTOCHUNK_CUBLASLT_LIBRARY} ${CMAKE_DL_LIBS})
 target_link_options(autochunk_cuda PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(
   autochunk_cuda
   PROPERTIES CUDA_RUNTIME_LIBRARY Static
              INSTALL_RPATH
-             "$ORIGIN/../../nvidia/cudnn/lib;$ORIGIN/../../nvidia/cu13/lib"
+             "$ORIGIN/../../../nvidia/cudnn/lib;$ORIGIN/../../../nvidia/cu13/lib"
              INSTALL_RPATH_USE_LINK_PATH ON)

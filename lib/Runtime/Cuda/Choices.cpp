@@ -6,15 +6,26 @@
 //===----------------------------------------------------------------------===//
 
 #include "Choices.h"
-#include "Cache.h"
+#include "Runtime/System/Cache.h"
 
 #include <algorithm>
+#include <deque>
 #include <fstream>
 #include <map>
 #include <mutex>
 #include <unordered_map>
 
 namespace autochunk::rt::cuda {
+
+void Key::append(std::string &text, const char *label,
+                 std::initializer_list<int64_t> values) {
+  text.append(" ").append(label);
+  char separator = '=';
+  for (int64_t value : values) {
+    text.append(1, separator).append(std::to_string(value));
+    separator = ',';
+  }
+}
 
 struct Choices::Table {
   /// Reads what was added to the file since the last time.
@@ -23,7 +34,7 @@ struct Choices::Table {
     std::string line;
     if (!std::getline(lines.seekg(lastStart), line) || line != lastLine)
       lines = std::ifstream(file); // It has been removed and begun again.
-    std::unordered_map<std::string, std::string> added;
+    std::map<std::string, std::string> added;
     // A line without its end may still be being written.
     for (std::streamoff start = lines.tellg();
          std::getline(lines, line) && !lines.eof();
@@ -40,8 +51,21 @@ struct Choices::Table {
   Path file;
   std::streamoff lastStart = 0;
   std::string lastLine;
-  std::unordered_map<std::string, std::string> names;
+  /// In order, so that each family's keys lie together.
+  std::map<std::string, std::string> names;
+
+  /// The suggestions that were adopted, by the hashes of their keys. They grow
+  /// with the sizes that a server meets, so they are kept small, and at last
+  /// the oldest go.
+  static constexpr size_t kMostAdopted = 1 << 18;
+  std::unordered_map<size_t, const std::string *> adopted;
+  std::deque<size_t> adoptions;
+  std::set<std::string> adoptedNames;
 };
+
+static size_t hash(const std::string &key) {
+  return std::hash<std::string>()(key);
+}
 
 Choices::Choices(std::string platform) {
   std::ranges::replace_if(
@@ -61,16 +85,54 @@ Choices::Choices(std::string platform) {
     table->file = file;
 }
 
-std::string Choices::find(const std::string &key) {
+Choices::Suggestions Choices::suggest(const Key &key) {
+  std::string text = key.str();
   std::scoped_lock lock(table->mutex);
-  if (!table->names.contains(key))
+  if (auto used = table->adopted.find(hash(text)); used != table->adopted.end())
+    return {{*used->second}};
+  if (!table->names.contains(text))
     table->catchUp();
-  auto found = table->names.find(key);
-  return found == table->names.end() ? "" : found->second;
+  if (auto winner = table->names.find(text); winner != table->names.end())
+    return {{winner->second}};
+
+  // A model that is being tuned anyway times all but its very nearest problems.
+  constexpr double kOwnReach = 1.15;
+  std::multimap<double, std::string> near;
+  std::string prefix = key.family + " | ";
+  for (auto entry = table->names.lower_bound(prefix);
+       entry != table->names.end() && entry->first.starts_with(prefix);
+       ++entry) {
+    double ratio = std::strtod(&entry->first[prefix.size()], nullptr) /
+                   static_cast<double>(key.work);
+    ratio = std::max(ratio, 1 / ratio);
+    if (ratio > 0 && ratio <= key.reach &&
+        (ratio <= kOwnReach || !own.contains(entry->first)))
+      near.emplace(ratio, entry->second);
+  }
+  std::vector<std::string> names;
+  for (const auto &[ratio, name] : near)
+    if (std::ranges::count(names, name) == 0)
+      names.push_back(name);
+  return {names, /*areForOtherSizes=*/true};
 }
 
-void Choices::remember(const std::string &key, const std::string &name) {
+void Choices::adopt(const Key &key, const std::string &name) {
+  size_t code = hash(key.str());
   std::scoped_lock lock(table->mutex);
+  if (table->adopted
+          .insert_or_assign(code, &*table->adoptedNames.insert(name).first)
+          .second)
+    table->adoptions.push_back(code);
+  if (table->adoptions.size() > Table::kMostAdopted) {
+    table->adopted.erase(table->adoptions.front());
+    table->adoptions.pop_front();
+  }
+}
+
+void Choices::rememberWinner(const Key &problem, const std::string &name) {
+  const std::string &key = *own.insert(problem.str()).first;
+  std::scoped_lock lock(table->mutex);
+  table->adopted.erase(hash(key));
   table->names[key] = name;
   if (table->file.empty())
     return;

@@ -11,7 +11,7 @@ namespace {
 class ConvGraph {
 public:
   ConvGraph(Solver &solver, const ConvProblem &p, const ConvOperands &o,
-            CudnnGraph::Limits limits)
+            const CudnnGraph::Limits &limits)
       : solver(solver), p(p), o(o),
         graph(solver, p.type == DType::F64 ? DType::F64 : DType::F32),
         limits(limits), input(declare(o.input, p.batch, p.inChannels, p.input)),
@@ -22,7 +22,7 @@ public:
 
   /// Plans with the whole epilogue inside. cuDNN's precompiled engines always
   /// have a residual; a factor of zero keeps them from reading it.
-  auto listFusedPlans() {
+  auto listFusedPlans(const std::string &wanted) {
     constexpr int64_t kOnes[] = {1, 1, 1};
     CudnnGraph::Tensor bias = declare(o.bias, 1, p.outChannels, kOnes);
     CudnnGraph::Tensor sum =
@@ -38,7 +38,7 @@ public:
     graph.apply(last, output);
 
     return graph.listPlans<ConvOperands>(
-        limits, [](const CudnnGraph::Launch &launch) {
+        limits, wanted, [](const CudnnGraph::Launch &launch) {
           return [launch](const ConvOperands &o, Workspace workspace) {
             launch({o.input, o.filter, o.output, o.bias,
                     o.residual ? o.residual : o.output},
@@ -48,7 +48,7 @@ public:
   }
 
   /// Plans that leave the epilogue to a kernel of ours.
-  auto listPlainPlans() {
+  auto listPlainPlans(const std::string &wanted) {
     bool inPlace = o.residual == o.output;
     graph.convolve(input, filter, window, /*accumulate=*/inPlace, output);
     auto bind = [&solver = solver, p = p,
@@ -66,7 +66,7 @@ public:
             "finish a convolution");
       };
     };
-    return graph.listPlans<ConvOperands>(limits, bind);
+    return graph.listPlans<ConvOperands>(limits, wanted, bind);
   }
 
 private:
@@ -79,7 +79,7 @@ private:
   const ConvProblem &p;
   const ConvOperands &o;
   CudnnGraph graph;
-  CudnnGraph::Limits limits;
+  const CudnnGraph::Limits &limits;
   CudnnGraph::Tensor input, filter, output;
   CudnnGraph::Window window;
 };
@@ -117,19 +117,22 @@ void enterEngines(Contest<ConvOperands> &contest, Solver &solver,
   using enum CudnnGraph::Search;
   CudnnGraph::Limits limits{workspace.bytes,
                             p.type != DType::F32 || p.allowTF32,
-                            /*allowCompiling=*/false,
+
                             /*allowReference=*/p.groups > 1};
   auto enter = [&](const std::string &prefix, CudnnGraph::Search search) {
     limits.search = search;
     // On a fused graph, the thorough search only repeats the quick one.
     if (p.hasBias && search != Thorough)
-      contest.enterFamily(prefix + "fused", countEnginesToTime(p), [&] {
-        return ConvGraph(solver, p, o, limits).listFusedPlans();
-      });
+      contest.enterFamily(
+          prefix + "fused", countEnginesToTime(p),
+          [&](const std::string &wanted) {
+            return ConvGraph(solver, p, o, limits).listFusedPlans(wanted);
+          });
     size_t count = contest.size() < kEnoughPlans ? countEnginesToTime(p) : 2;
-    contest.enterFamily(prefix + "plain", count, [&] {
-      return ConvGraph(solver, p, o, limits).listPlainPlans();
-    });
+    contest.enterFamily(
+        prefix + "plain", count, [&](const std::string &wanted) {
+          return ConvGraph(solver, p, o, limits).listPlainPlans(wanted);
+        });
   };
 
   if (suitsTensorCores(p, commonAlignment(o.input, o.filter, o.output))) {
@@ -171,8 +174,8 @@ void convolveWhole(Solver &solver, const ConvProblem &p, const ConvOperands &o,
 
 } // namespace
 
-void conv(Solver &solver, const ConvProblem &p, const ConvOperands &o,
-          Workspace workspace) {
+void run(Solver &solver, const ConvProblem &p, const ConvOperands &o,
+         Workspace workspace) {
   forEachPart(p, [&](const ConvProblem &part, int64_t in, int64_t out) {
     convolveWhole(solver, part,
                   {advance(o.input, in, p.type), o.filter,

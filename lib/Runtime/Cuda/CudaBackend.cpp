@@ -2,6 +2,7 @@
 
 #include "Driver.h"
 #include "Executor.h"
+#include "Generated.h"
 #include "Solver.h"
 
 namespace autochunk::rt::cuda {
@@ -44,9 +45,8 @@ public:
     return static_cast<int64_t>(free);
   }
 
-  std::unique_ptr<Executor> createExecutor(Program *program,
-                                           Arity arity) override {
-    return cuda::createExecutor(program, arity, device,
+  std::unique_ptr<Executor> createExecutor(Program program) override {
+    return cuda::createExecutor(std::move(program), device,
                                 info.name + ' ' + info.libraries, gate);
   }
 
@@ -57,6 +57,13 @@ public:
     gate.close();
     destroy();
     gate.open();
+  }
+
+  std::shared_ptr<const Kernel> loadKernel(std::string_view image,
+                                           const std::string &symbol,
+                                           int64_t builtFor) override {
+    DeviceScope scope(device);
+    return cuda::loadKernel(image, symbol, builtFor);
   }
 
   void *allocate(int64_t bytes) override {

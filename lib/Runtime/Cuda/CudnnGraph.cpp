@@ -1,6 +1,7 @@
 //===- CudnnGraph.cpp - A thin layer over cuDNN's graph API ---------------===//
 
 #include "CudnnGraph.h"
+#include "CudnnDescriptor.h"
 
 #include <algorithm>
 #include <array>
@@ -34,118 +35,44 @@ cudnnDataType_t toCudnn(DType type) {
   }
 }
 
+using namespace cudnn;
+
 namespace {
-
-using Raw = cudnnBackendDescriptor_t;
-using Attribute = cudnnBackendAttributeName_t;
-
-/// The tag by which cuDNN knows a C++ type.
-template <typename T>
-constexpr std::nullptr_t kTag = nullptr;
-#define AUTOCHUNK_TAG(TYPE, NAME)                                              \
-  template <>                                                                  \
-  constexpr cudnnBackendAttributeType_t kTag<TYPE> = CUDNN_TYPE_##NAME
-AUTOCHUNK_TAG(bool, BOOLEAN);
-AUTOCHUNK_TAG(int64_t, INT64);
-AUTOCHUNK_TAG(float, FLOAT);
-AUTOCHUNK_TAG(double, DOUBLE);
-AUTOCHUNK_TAG(const void *, VOID_PTR);
-AUTOCHUNK_TAG(Raw, BACKEND_DESCRIPTOR);
-AUTOCHUNK_TAG(cudnnHandle_t, HANDLE);
-AUTOCHUNK_TAG(cudnnDataType_t, DATA_TYPE);
-AUTOCHUNK_TAG(cudnnConvolutionMode_t, CONVOLUTION_MODE);
-AUTOCHUNK_TAG(cudnnPointwiseMode_t, POINTWISE_MODE);
-AUTOCHUNK_TAG(cudnnReduceTensorOp_t, REDUCTION_OPERATOR_TYPE);
-AUTOCHUNK_TAG(cudnnBackendHeurMode_t, HEUR_MODE);
-AUTOCHUNK_TAG(cudnnBackendNumericalNote_t, NUMERICAL_NOTE);
-AUTOCHUNK_TAG(cudnnBackendBehaviorNote_t, BEHAVIOR_NOTE);
-AUTOCHUNK_TAG(cudnnBackendKnobType_t, KNOB_TYPE);
-#undef AUTOCHUNK_TAG
-
-/// Fills `values` with as many of an attribute's as fit, and returns how many
-/// it has.
-template <typename T>
-int64_t read(Raw descriptor, Attribute name, T *values, size_t capacity) {
-  int64_t count = 0;
-  check(cudnnBackendGetAttribute(descriptor, name, kTag<T>,
-                                 static_cast<int64_t>(capacity), &count,
-                                 static_cast<void *>(values)),
-        "query cuDNN");
-  return count;
-}
-
-template <typename T>
-T readOne(Raw descriptor, Attribute name) {
-  T value{};
-  read(descriptor, name, &value, 1);
-  return value;
-}
-
-/// Whether an engine has any of the `notes`.
-template <typename Note>
-bool hasNote(Raw engine, Attribute name, std::initializer_list<Note> notes) {
-  std::vector<Note> present(32);
-  present.resize(read(engine, name, present.data(), present.size()));
-  return std::ranges::find_first_of(present, notes) != present.end();
-}
-
-class Descriptor {
-public:
-  explicit Descriptor(cudnnBackendDescriptorType_t type) {
-    Raw raw = nullptr;
-    check(cudnnBackendCreateDescriptor(type, &raw), "describe work to cuDNN");
-    handle.reset(raw);
-  }
-
-  Raw get() const { return handle.get(); }
-
-  template <typename T>
-  Descriptor &set(Attribute name, const std::vector<T> &values) {
-    return set(name, values.data(), values.size());
-  }
-  template <typename T>
-  Descriptor &set(Attribute name, const T &value) {
-    return set(name, &value, 1);
-  }
-
-  /// Returns whether cuDNN supports what is described.
-  bool finalize() {
-    cudnnStatus_t status = cudnnBackendFinalize(get());
-    if (status == CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED)
-      check(status, "plan with cuDNN");
-    return status == CUDNN_STATUS_SUCCESS;
-  }
-
-private:
-  template <typename T>
-  Descriptor &set(Attribute name, const T *values, size_t count) {
-    check(cudnnBackendSetAttribute(get(), name, kTag<T>,
-                                   static_cast<int64_t>(count),
-                                   static_cast<const void *>(values)),
-          "describe work to cuDNN");
-    return *this;
-  }
-
-  Owned<Raw, cudnnBackendDestroyDescriptor> handle;
-};
 
 struct KnobRange {
   int64_t least, most;
 };
 using Knobs = std::map<cudnnBackendKnobType_t, KnobRange>;
 
+/// Reads an attribute that has a descriptor for each of some knobs.
+std::vector<Descriptor> readDescriptors(Raw descriptor, Attribute name,
+                                        cudnnBackendDescriptorType_t type) {
+  std::vector<Descriptor> owners;
+  std::vector<Raw> raws(CUDNN_KNOB_TYPE_COUNTS);
+  for (Raw &raw : raws)
+    raw = owners.emplace_back(type).get();
+  owners.erase(owners.begin() +
+                   read(descriptor, name, raws.data(), raws.size()),
+               owners.end());
+  return owners;
+}
+
+Descriptor getEngine(Raw configuration) {
+  Descriptor descriptor(CUDNN_BACKEND_ENGINE_DESCRIPTOR);
+  Raw engine = descriptor.get();
+  read(configuration, CUDNN_ATTR_ENGINECFG_ENGINE, &engine, 1);
+  return descriptor;
+}
+
 Knobs readKnobs(Raw engine) {
-  std::deque<Descriptor> owners;
-  std::vector<Raw> infos(CUDNN_KNOB_TYPE_COUNTS);
-  for (Raw &info : infos)
-    info = owners.emplace_back(CUDNN_BACKEND_KNOB_INFO_DESCRIPTOR).get();
-  infos.resize(
-      read(engine, CUDNN_ATTR_ENGINE_KNOB_INFO, infos.data(), infos.size()));
   Knobs knobs;
-  for (Raw info : infos)
-    knobs[readOne<cudnnBackendKnobType_t>(info, CUDNN_ATTR_KNOB_INFO_TYPE)] = {
-        readOne<int64_t>(info, CUDNN_ATTR_KNOB_INFO_MINIMUM_VALUE),
-        readOne<int64_t>(info, CUDNN_ATTR_KNOB_INFO_MAXIMUM_VALUE)};
+  for (const Descriptor &info :
+       readDescriptors(engine, CUDNN_ATTR_ENGINE_KNOB_INFO,
+                       CUDNN_BACKEND_KNOB_INFO_DESCRIPTOR))
+    knobs[readOne<cudnnBackendKnobType_t>(info.get(),
+                                          CUDNN_ATTR_KNOB_INFO_TYPE)] = {
+        readOne<int64_t>(info.get(), CUDNN_ATTR_KNOB_INFO_MINIMUM_VALUE),
+        readOne<int64_t>(info.get(), CUDNN_ATTR_KNOB_INFO_MAXIMUM_VALUE)};
   return knobs;
 }
 
@@ -209,6 +136,9 @@ struct CudnnGraph::State {
   std::vector<Raw> askHeuristics(Raw graph,
                                  std::initializer_list<cudnnBackendHeurMode_t>);
   std::vector<Raw> sweepEngines(Raw graph);
+  std::vector<Raw> findEngine(Raw graph, const std::string &name);
+  /// Null if it does not apply.
+  Raw createEngine(Raw graph, int64_t index);
   /// Sets each knob to its least value. Null if the engine refuses that.
   Raw configure(Raw engine, const Knobs &knobs);
 };
@@ -399,17 +329,61 @@ Raw CudnnGraph::State::configure(Raw engine, const Knobs &knobs) {
   return configuration.finalize() ? configuration.get() : nullptr;
 }
 
+Raw CudnnGraph::State::createEngine(Raw graph, int64_t index) {
+  if (index < 0 ||
+      index >= readOne<int64_t>(graph,
+                                CUDNN_ATTR_OPERATIONGRAPH_ENGINE_GLOBAL_COUNT))
+    return nullptr;
+  Descriptor &engine = create(CUDNN_BACKEND_ENGINE_DESCRIPTOR)
+                           .set(CUDNN_ATTR_ENGINE_OPERATION_GRAPH, graph)
+                           .set(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, index);
+  return engine.finalize() ? engine.get() : nullptr;
+}
+
+std::string CudnnGraph::getName(Raw configuration) {
+  Descriptor engine = getEngine(configuration);
+  std::string name = std::to_string(
+      readOne<int64_t>(engine.get(), CUDNN_ATTR_ENGINE_GLOBAL_INDEX));
+  for (const Descriptor &choice :
+       readDescriptors(configuration, CUDNN_ATTR_ENGINECFG_KNOB_CHOICES,
+                       CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR))
+    name += ',' +
+            std::to_string(readOne<cudnnBackendKnobType_t>(
+                choice.get(), CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE)) +
+            '=' +
+            std::to_string(readOne<int64_t>(choice.get(),
+                                            CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE));
+  return name;
+}
+
+std::vector<Raw> CudnnGraph::State::findEngine(Raw graph,
+                                               const std::string &name) {
+  std::istringstream text(name);
+  int64_t index = -1, type = 0, value = 0;
+  Knobs knobs;
+  text >> index;
+  for (char comma = 0, equals = 0; text >> comma >> type >> equals >> value;)
+    if (type >= 0 && type < CUDNN_KNOB_TYPE_COUNTS)
+      knobs[static_cast<cudnnBackendKnobType_t>(type)] = {value, value};
+  try {
+    Raw engine = createEngine(graph, index);
+    if (Raw configuration = engine ? configure(engine, knobs) : nullptr)
+      return {configuration};
+  } catch (const Error &error) {
+    log("  engine ", name, " fails: ", error.what());
+  }
+  return {};
+}
+
 std::vector<Raw> CudnnGraph::State::sweepEngines(Raw graph) {
   std::vector<Raw> engines;
   auto count =
       readOne<int64_t>(graph, CUDNN_ATTR_OPERATIONGRAPH_ENGINE_GLOBAL_COUNT);
   for (int64_t index = 0; index < count; ++index) {
-    Descriptor &engine = create(CUDNN_BACKEND_ENGINE_DESCRIPTOR)
-                             .set(CUDNN_ATTR_ENGINE_OPERATION_GRAPH, graph)
-                             .set(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, index);
-    if (!engine.finalize())
+    Raw engine = createEngine(graph, index);
+    if (!engine)
       continue;
-    Knobs knobs = readKnobs(engine.get());
+    Knobs knobs = readKnobs(engine);
     if (!knobs.contains(CUDNN_KNOB_TYPE_WORKSPACE) ||
         !knobs.contains(CUDNN_KNOB_TYPE_TILE_SIZE))
       continue;
@@ -417,13 +391,14 @@ std::vector<Raw> CudnnGraph::State::sweepEngines(Raw graph) {
     knobs[CUDNN_KNOB_TYPE_WORKSPACE].least = 1;
     for (KnobRange &tile = knobs[CUDNN_KNOB_TYPE_TILE_SIZE];
          tile.least <= tile.most; ++tile.least)
-      if (Raw configuration = configure(engine.get(), knobs))
+      if (Raw configuration = configure(engine, knobs))
         engines.push_back(configuration);
   }
   return engines;
 }
 
-std::vector<Raw> CudnnGraph::listEngines(Search search) {
+std::vector<Raw> CudnnGraph::listEngines(const Limits &limits,
+                                         const std::string &wanted) {
   Raw graph = state->finalize([&]() -> Descriptor & {
     return state->create(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
         .set(CUDNN_ATTR_OPERATIONGRAPH_OPS, state->operations)
@@ -431,6 +406,9 @@ std::vector<Raw> CudnnGraph::listEngines(Search search) {
   });
   if (!state->supported)
     return {};
+  if (!wanted.empty())
+    return state->findEngine(graph, wanted);
+  Search search = limits.search;
   if (search == Search::Sweep)
     return state->sweepEngines(graph);
   if (search == Search::Thorough)
@@ -441,10 +419,9 @@ std::vector<Raw> CudnnGraph::listEngines(Search search) {
 
 /// Whether an engine keeps to the limits, and gives the same full-precision
 /// result each time.
-static bool isAcceptable(Raw configuration, CudnnGraph::Limits limits) {
-  Descriptor descriptor(CUDNN_BACKEND_ENGINE_DESCRIPTOR);
+static bool isAcceptable(Raw configuration, const CudnnGraph::Limits &limits) {
+  Descriptor descriptor = getEngine(configuration);
   Raw engine = descriptor.get();
-  read(configuration, CUDNN_ATTR_ENGINECFG_ENGINE, &engine, 1);
   constexpr int64_t kReference = 0;
   auto index = readOne<int64_t>(engine, CUDNN_ATTR_ENGINE_GLOBAL_INDEX);
   bool usesTensorCores = hasNote(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
@@ -462,7 +439,7 @@ static bool isAcceptable(Raw configuration, CudnnGraph::Limits limits) {
                    {CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION}));
 }
 
-CudnnGraph::Launch CudnnGraph::build(Raw engine, Limits limits) const {
+CudnnGraph::Launch CudnnGraph::build(Raw engine, const Limits &limits) const {
   if (!isAcceptable(engine, limits))
     return nullptr;
   Descriptor &plan =

@@ -50,12 +50,13 @@ public:
   struct Limits {
     int64_t workspaceBytes;
     bool allowTensorCores;
-    /// Compiling an engine at run time takes about a second.
-    bool allowCompiling;
     /// The reference engine solves anything, but is far too slow on long sums.
     bool allowReference;
     bool requireTensorCores = false;
     Search search = Search::Quick;
+    /// That takes about half a second for each size. cuDNN's kernel cache is no
+    /// way out: in 9.19 it gives attention the kernel for another length.
+    bool allowCompiling = false;
   };
 
   /// Runs a plan, given the address of each operand in order of declaration.
@@ -86,22 +87,29 @@ public:
   Tensor apply(const Pointwise &, std::optional<cudnnDataType_t> type = {});
 
   /// Completes the graph, and returns a builder for each engine that the search
-  /// finds, best first. `bind` makes a plan of the engine's Launch.
+  /// finds, best first; or with no search for the `wanted` one, unless that is
+  /// empty. `bind` makes a plan of the engine's Launch.
   template <typename Operands, typename Bind>
-  auto listPlans(Limits limits, Bind bind) {
+  auto listPlans(const Limits &limits, const std::string &wanted, Bind bind) {
+    using Entrant = typename Contest<Operands>::Entrant;
     std::vector<typename Contest<Operands>::Builder> builders;
-    for (cudnnBackendDescriptor_t engine : listEngines(limits.search))
-      builders.push_back([=, *this]() -> Plan<Operands> {
+    for (cudnnBackendDescriptor_t engine : listEngines(limits, wanted))
+      builders.push_back([=, *this] {
         Launch launch = build(engine, limits);
-        return launch ? Plan<Operands>(bind(launch)) : nullptr;
+        if (!launch)
+          return Entrant();
+        return Entrant{wanted.empty() ? getName(engine) : wanted, bind(launch)};
       });
     return builders;
   }
 
 private:
-  std::vector<cudnnBackendDescriptor_t> listEngines(Search);
+  std::vector<cudnnBackendDescriptor_t> listEngines(const Limits &,
+                                                    const std::string &wanted);
   /// Empty if the engine does not apply, or is beyond the limits.
-  Launch build(cudnnBackendDescriptor_t engine, Limits limits) const;
+  Launch build(cudnnBackendDescriptor_t engine, const Limits &limits) const;
+  /// Its number and its knobs, such as "57,2=1,14=3".
+  static std::string getName(cudnnBackendDescriptor_t engine);
 
   struct State;
   std::shared_ptr<State> state;

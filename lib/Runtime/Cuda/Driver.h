@@ -3,11 +3,12 @@
 #ifndef AUTOCHUNK_LIB_RUNTIME_CUDA_DRIVER_H
 #define AUTOCHUNK_LIB_RUNTIME_CUDA_DRIVER_H
 
-#include "Error.h"
-#include "Host.h"
+#include "Runtime/System/Error.h"
+#include "Runtime/System/Host.h"
 
 #include <cuda_runtime_api.h>
 
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <functional>
@@ -148,6 +149,23 @@ void log(const Parts &...parts) {
   (line << ... << parts);
   std::fprintf(stderr, "autochunk: %s\n", line.str().c_str());
 }
+
+/// Logs how long the host takes over a scope.
+class Stopwatch {
+public:
+  explicit Stopwatch(const char *activity) : activity(activity) {}
+  Stopwatch(const Stopwatch &) = delete;
+  ~Stopwatch() {
+    std::chrono::duration<double, std::milli> time =
+        std::chrono::steady_clock::now() - start;
+    log(activity, " took ", time.count(), " ms");
+  }
+
+private:
+  const char *activity;
+  std::chrono::steady_clock::time_point start =
+      std::chrono::steady_clock::now();
+};
 
 } // namespace autochunk::rt::cuda
 

@@ -2,14 +2,15 @@
 
 #include "Executor.h"
 #include "FaultWords.h"
+#include "Generated.h"
 #include "Graphs.h"
-#include "Kernels/Kernels.h"
 #include "Solver.h"
 
 #include <nvtx3/nvToolsExt.h>
 
 #include <array>
 #include <atomic>
+#include <bit>
 #include <map>
 #include <mutex>
 
@@ -58,40 +59,22 @@ public:
     regions.pop_back();
   }
 
-  void checkLaunch(int32_t status) override {
-    check(static_cast<cudaError_t>(status), "launch a kernel");
+  void launch(Kernel kernel, const Geometry &geometry,
+              const void *arguments) override {
+    launchKernel(kernel, geometry, arguments, solver.getStream());
   }
 
-  void conv(const ConvProblem &p, const ConvOperands &operands,
-            Workspace workspace) override {
-    cuda::conv(solver, p, operands, workspace);
+  void copy(void *to, const void *from, int64_t bytes) override {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice,
+                          solver.getStream()),
+          "copy a tensor");
   }
-  void filterGradient(const FilterGradientProblem &p,
-                      const FilterGradientOperands &operands,
-                      Workspace workspace) override {
-    cuda::filterGradient(solver, p, operands, workspace);
-  }
-  void matmul(const MatmulProblem &p, const MatmulOperands &operands,
-              Workspace workspace) override {
-    cuda::matmul(solver, p, operands, workspace);
-  }
-  void attention(const AttentionProblem &p, const AttentionOperands &operands,
-                 Workspace workspace) override {
-    cuda::attention(solver, p, operands, workspace);
-  }
-  void scan(const ScanProblem &p, const void *input, void *output,
-            Workspace) override {
-    checkLaunch(launchScan(p, input, output, solver.getStream()));
-  }
-  void argsort(const ArgsortProblem &p, const void *input, void *output,
-               Workspace workspace) override {
-    checkLaunch(
-        launchArgsort(p, input, output, workspace.data, solver.getStream()));
-  }
-  void scatter(const ScatterProblem &p, const ScatterOperands &operands,
-               Workspace) override {
-    checkLaunch(launchScatter(p, operands, solver.isDeterministic(),
-                              solver.getStream()));
+
+  void solve(const Problem &problem, const void *const *pointers,
+             Workspace workspace) override {
+    visitCall(problem, pointers, [&](const auto &typed, const auto &operands) {
+      run(solver, typed, operands, workspace);
+    });
   }
 
 private:
@@ -132,9 +115,9 @@ private:
 
 class CudaExecutor final : public Executor {
 public:
-  CudaExecutor(Program *program, Arity arity, int device, std::string platform,
+  CudaExecutor(Program program, int device, std::string platform,
                CaptureGate &gate)
-      : program(program), arity(arity), device(device), gate(gate),
+      : program(std::move(program)), device(device), gate(gate),
         solver(std::move(platform)) {}
 
   void run(Arguments arguments, Stream rawStream, Profile *profile,
@@ -144,14 +127,14 @@ public:
     RelaxedCapture relaxed;
     std::unique_lock lock(mutex);
     solver.setDeterministic(options.isDeterministic);
-    arguments.indexFault = lateFault.get();
+    arguments.fault = lateFault.get();
 
     if (isCapturing(stream)) {
       if (profile)
         throw Error(AUTOCHUNK_INVALID_ARGUMENT,
                     "cannot profile a call on a stream that is capturing");
       retainInCapture(stream, token);
-      return enqueue(arguments, stream);
+      return enqueue(arguments, stream, Tuning::Never);
     }
     if (!options.waitsForFaults)
       return start(arguments, stream, profile);
@@ -162,7 +145,7 @@ public:
       idleWords.push_back(FaultWords::borrow());
     FaultWords::Word word = std::move(idleWords.back());
     idleWords.pop_back();
-    arguments.indexFault = word.get();
+    arguments.fault = word.get();
     try {
       start(arguments, stream, profile);
     } catch (...) {
@@ -193,22 +176,35 @@ private:
     // Tuning spoils the arena, which one pass alone could not fill again.
     if (bool &isTuned = tuned[solver.isDeterministic()];
         !isTuned && arguments.phase == Phase::Whole) {
-      Arguments spoilt = arguments;
-      spoilt.indexFault = ignoredFault.get();
-      enqueue(spoilt, stream, /*tune=*/true);
+      try {
+        isTuned = !profile && replay(arguments, stream, Tuning::Ask);
+        if (isTuned)
+          return;
+      } catch (const Untuned &) {
+        log("some problems are new, so their plans are timed");
+      }
+      Arguments rehearsal = arguments;
+      rehearsal.fault = ignoredFault.get();
+      rehearsal.isRehearsal = true;
+      enqueue(rehearsal, stream, Tuning::Now);
       isTuned = true;
     }
     if (profile)
-      return runProfiled(arguments, stream, *profile);
+      runProfiled(arguments, stream, *profile);
+    else if (!replay(arguments, stream, Tuning::Never))
+      enqueue(arguments, stream, Tuning::Never);
+  }
 
-    auto record = [&](cudaStream_t to) { enqueue(arguments, to); };
-    if (cudaGraphExec_t graph =
-            usesGraphs ? getGraphs(arguments.phase)
-                             .get(getAddresses(arguments), stream, record)
-                       : nullptr)
+  /// Launches the call as a graph, or returns false and enqueues nothing.
+  bool replay(const Arguments &arguments, cudaStream_t stream, Tuning tuning) {
+    auto record = [&](cudaStream_t to) { enqueue(arguments, to, tuning); };
+    cudaGraphExec_t graph =
+        usesGraphs ? getGraphs(arguments.phase)
+                         .get(getAddresses(arguments), stream, record)
+                   : nullptr;
+    if (graph)
       launch(graph, stream);
-    else
-      record(stream);
+    return graph != nullptr;
   }
 
   GraphCache &getGraphs(Phase phase) {
@@ -216,9 +212,10 @@ private:
         .first->second;
   }
 
-  void enqueue(const Arguments &arguments, cudaStream_t stream,
-               bool tune = false, Timeline *timeline = nullptr) {
-    solver.begin(stream, tune);
+  void enqueue(const Arguments &arguments, cudaStream_t stream, Tuning tuning,
+               Timeline *timeline = nullptr) {
+    Stopwatch stopwatch("walking the program");
+    solver.begin(stream, tuning);
     CudaContext context(solver, timeline);
     try {
       program(context, arguments);
@@ -240,7 +237,7 @@ private:
     Timeline timeline;
     auto record = [&](cudaStream_t to) {
       timeline = {};
-      enqueue(arguments, to, /*tune=*/false, &timeline);
+      enqueue(arguments, to, Tuning::Never, &timeline);
     };
     if (Graph graph =
             usesGraphs ? getGraphs(arguments.phase).capture(record) : nullptr)
@@ -257,16 +254,18 @@ private:
     }
   }
 
-  GraphCache::Addresses getAddresses(const Arguments &arguments) const {
-    GraphCache::Addresses addresses{arguments.arena, arguments.indexFault};
-    std::copy_n(arguments.outputs, arity.outputs, back_inserter(addresses));
-    std::copy_n(arguments.inputs, arity.inputs, back_inserter(addresses));
-    std::copy_n(arguments.weights, arity.weights, back_inserter(addresses));
+  /// All that a graph has built in.
+  static GraphCache::Addresses getAddresses(const Arguments &arguments) {
+    GraphCache::Addresses addresses{arguments.arena, arguments.fault};
+    std::ranges::copy(arguments.outputs, back_inserter(addresses));
+    std::ranges::copy(arguments.inputs, back_inserter(addresses));
+    std::ranges::copy(arguments.weights, back_inserter(addresses));
+    for (int64_t value : arguments.values)
+      addresses.push_back(std::bit_cast<const void *>(value));
     return addresses;
   }
 
-  Program *program;
-  Arity arity;
+  Program program;
   int device;
   CaptureGate &gate;
   bool usesGraphs = getSetting("AUTOCHUNK_CUDA_GRAPHS") != "0";
@@ -289,12 +288,12 @@ private:
 
 } // namespace
 
-std::unique_ptr<Executor> createExecutor(Program *program, Arity arity,
-                                         int device, std::string platform,
+std::unique_ptr<Executor> createExecutor(Program program, int device,
+                                         std::string platform,
                                          CaptureGate &gate) {
   DeviceScope onDevice(device);
   RelaxedCapture relaxed;
-  return std::make_unique<CudaExecutor>(program, arity, device,
+  return std::make_unique<CudaExecutor>(std::move(program), device,
                                         std::move(platform), gate);
 }
 

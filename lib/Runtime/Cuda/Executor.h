@@ -3,13 +3,13 @@
 #ifndef AUTOCHUNK_LIB_RUNTIME_CUDA_EXECUTOR_H
 #define AUTOCHUNK_LIB_RUNTIME_CUDA_EXECUTOR_H
 
-#include "Backend.h"
+#include "Runtime/Backend/Backend.h"
 
 namespace autochunk::rt::cuda {
 
 /// `platform` names the device and the libraries.
-std::unique_ptr<Executor> createExecutor(Program *program, Arity arity,
-                                         int device, std::string platform,
+std::unique_ptr<Executor> createExecutor(Program program, int device,
+                                         std::string platform,
                                          CaptureGate &gate);
 
 } // namespace autochunk::rt::cuda

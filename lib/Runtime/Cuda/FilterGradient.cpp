@@ -9,7 +9,6 @@
 namespace autochunk::rt::cuda {
 namespace {
 
-using Problem = FilterGradientProblem;
 using Operands = FilterGradientOperands;
 
 /// With fewer channels to a group, most of a tile would be empty.
@@ -17,8 +16,9 @@ constexpr int64_t kFewChannels = 32;
 
 /// cuDNN neither widens its result nor adds to another, so for that it writes
 /// to the start of the workspace.
-auto listCudnnPlans(Solver &solver, const Problem &problem, const Operands &o,
-                    CudnnGraph::Limits limits) {
+auto listCudnnPlans(Solver &solver, const FilterGradientProblem &problem,
+                    const Operands &o, CudnnGraph::Limits limits,
+                    const std::string &wanted) {
   const ConvProblem &p = problem.conv;
   bool isStaged = o.accumulator || problem.outputType != p.type;
   int64_t stagedBytes = isStaged ? partialSumBytes(p) : 0;
@@ -33,7 +33,7 @@ auto listCudnnPlans(Solver &solver, const Problem &problem, const Operands &o,
                   declareImages(graph, p, o.output, p.outChannels,
                                 p.inChannels / p.groups, p.window));
   return graph.listPlans<Operands>(
-      limits, [=, &solver](const CudnnGraph::Launch &launch) {
+      limits, wanted, [=, &solver](const CudnnGraph::Launch &launch) {
         return [=, &solver](const Operands &o, Workspace workspace) {
           launch({o.input, o.gradient, isStaged ? workspace.data : o.output},
                  {advance(workspace.data, stagedBytes, DType::U8),
@@ -46,8 +46,8 @@ auto listCudnnPlans(Solver &solver, const Problem &problem, const Operands &o,
       });
 }
 
-void sumAsProduct(Solver &solver, const Problem &problem, const Operands &o,
-                  Workspace workspace) {
+void sumAsProduct(Solver &solver, const FilterGradientProblem &problem,
+                  const Operands &o, Workspace workspace) {
   const ConvProblem &p = problem.conv;
   gemm(solver,
        {p.type,
@@ -65,17 +65,18 @@ void sumAsProduct(Solver &solver, const Problem &problem, const Operands &o,
 }
 
 void enterPlans(Contest<Operands> &contest, Solver &solver,
-                const Problem &problem, const Operands &o,
+                const FilterGradientProblem &problem, const Operands &o,
                 Workspace workspace) {
   const ConvProblem &p = problem.conv;
   CudnnGraph::Limits limits{workspace.bytes,
                             p.type != DType::F32 || p.allowTF32,
-                            /*allowCompiling=*/false, /*allowReference=*/false};
+                            /*allowReference=*/false};
   auto enter = [&](const char *family, CudnnGraph::Search search) {
     limits.search = search;
-    contest.enterFamily(family, countEnginesToTime(p), [&] {
-      return listCudnnPlans(solver, problem, o, limits);
-    });
+    contest.enterFamily(
+        family, countEnginesToTime(p), [&](const std::string &wanted) {
+          return listCudnnPlans(solver, problem, o, limits, wanted);
+        });
   };
 
   if (isProduct(p))
@@ -110,15 +111,15 @@ void enterPlans(Contest<Operands> &contest, Solver &solver,
 
 } // namespace
 
-void filterGradient(Solver &solver, const Problem &whole,
-                    const Operands &operands, Workspace workspace) {
+void run(Solver &solver, const FilterGradientProblem &whole,
+         const Operands &operands, Workspace workspace) {
   const void *accumulator =
       whole.hasAccumulator ? operands.accumulator : nullptr;
   forEachPart(whole.conv, [&](const ConvProblem &p, int64_t in, int64_t out) {
     Operands o{advance(operands.input, in, p.type),
                advance(operands.gradient, out, p.type),
                std::exchange(accumulator, operands.output), operands.output};
-    Problem part{p, whole.outputType, o.accumulator != nullptr};
+    FilterGradientProblem part{p, whole.outputType, o.accumulator != nullptr};
     Key key = describeWindows("filter-gradient", p)
                   .add("sum", part.outputType, part.hasAccumulator)
                   .add("aligned", commonAlignment(o.input),

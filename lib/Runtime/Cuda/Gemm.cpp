@@ -8,6 +8,8 @@
 #include "Gemm.h"
 #include "Kernels/Kernels.h"
 
+#include <bit>
+
 namespace autochunk::rt::cuda {
 
 void check(cublasStatus_t status, std::string_view action) {
@@ -152,19 +154,53 @@ void launch(Solver &solver, Description d,
         "multiply matrices");
 }
 
-/// Plans that do the whole Gemm in one library call.
+/// Its number, tile, stages and so on.
+std::string getName(const cublasLtMatmulAlgo_t &algorithm) {
+  std::string name;
+  for (auto attribute :
+       {CUBLASLT_ALGO_CONFIG_ID, CUBLASLT_ALGO_CONFIG_TILE_ID,
+        CUBLASLT_ALGO_CONFIG_STAGES_ID, CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
+        CUBLASLT_ALGO_CONFIG_CTA_SWIZZLING, CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION,
+        CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID}) {
+    uint64_t value = 0;
+    size_t bytes = 0;
+    cublasLtMatmulAlgoConfigGetAttribute(&algorithm, attribute, nullptr, 0,
+                                         &bytes);
+    check(cublasLtMatmulAlgoConfigGetAttribute(&algorithm, attribute, &value,
+                                               std::min(bytes, sizeof value),
+                                               &bytes),
+          "name an algorithm");
+    name += (name.empty() ? "" : ",") + std::to_string(value);
+  }
+  return name;
+}
+
+/// Plans that do the whole Gemm in one library call. The library knows which
+/// tiles suit these sizes, so if it does not suggest the `wanted` one, its
+/// first will do.
 auto listLibraryPlans(Solver &solver, const Gemm &g, const MatmulOperands &o,
-                      Workspace workspace) {
+                      Workspace workspace, const std::string &wanted) {
   Description description(g, o.bias != nullptr, g.activation);
   if (o.bias)
     description.setBias(o.bias);
   auto run = g.type == DType::F64 ? launch<double> : launch<float>;
+  auto results =
+      findAlgorithms(solver, description, Alignments(g, o), workspace);
+  if (!wanted.empty() && !results.empty()) {
+    auto found = std::ranges::find(results, wanted, [](const auto &result) {
+      return getName(result.algo);
+    });
+    if (found != results.end())
+      results = {*found};
+    else // A ReLU would have to be tested.
+      results.resize(g.activation == Activation::Relu ? 0 : 1);
+  }
   std::vector<Contest<MatmulOperands>::Builder> builders;
-  for (const auto &result :
-       findAlgorithms(solver, description, Alignments(g, o), workspace)) {
-    Plan<MatmulOperands> plan =
-        std::bind_front(run, std::ref(solver), description, result.algo);
-    builders.emplace_back([plan] { return plan; });
+  for (const auto &result : results) {
+    Contest<MatmulOperands>::Entrant entrant{
+        getName(result.algo),
+        std::bind_front(run, std::ref(solver), description, result.algo)};
+    builders.emplace_back([entrant] { return entrant; });
   }
   return builders;
 }
@@ -200,12 +236,19 @@ void multiplyThenFinish(Solver &solver, const Gemm &g, const MatmulOperands &o,
 void gemm(Solver &solver, const Gemm &g, const MatmulOperands &operands,
           Workspace workspace) {
   Alignments alignments(g, operands);
-  Key key("gemm");
+  // A batch is of activations, as in attention, whose every side may vary.
+  auto classify = [&](uint64_t side) {
+    return g.batch > 1 ? std::bit_ceil(side) : side;
+  };
+  Key key("gemm", std::min(g.batch * g.m * g.n, kOutputsOfManyWaves),
+          /*reach=*/64);
   key.add("type", g.type, g.outputType, g.allowTF32)
-      .add("size", g.batch, g.m, g.n, g.k)
-      .add("lhs", g.lhs.pitch, g.lhs.batchStride, g.lhs.columnMajor)
-      .add("rhs", g.rhs.pitch, g.rhs.batchStride, g.rhs.columnMajor)
-      .add("output", g.output.pitch, g.output.batchStride)
+      .add("matrix", classify(g.n), classify(g.k))
+      .add("order", g.lhs.columnMajor, g.rhs.columnMajor)
+      .addSizes("size", g.batch, g.m, g.n, g.k)
+      .addSizes("lhs", g.lhs.pitch, g.lhs.batchStride)
+      .addSizes("rhs", g.rhs.pitch, g.rhs.batchStride)
+      .addSizes("output", g.output.pitch, g.output.batchStride)
       .add("epilogue", operands.bias != nullptr, operands.residual != nullptr,
            operands.residual == operands.output, g.activation)
       .add("aligned", alignments.lhs, alignments.rhs, alignments.output);
@@ -214,9 +257,10 @@ void gemm(Solver &solver, const Gemm &g, const MatmulOperands &operands,
     if (g.activation == Activation::Relu)
       contest.require(keepsNaN(solver, g.outputType, g.n, operands, workspace));
     if (canFuseActivation(g, operands))
-      contest.enterFamily("cublas", kAlgorithmsToTime, [&] {
-        return listLibraryPlans(solver, g, operands, workspace);
-      });
+      contest.enterFamily(
+          "cublas", kAlgorithmsToTime, [&](const std::string &wanted) {
+            return listLibraryPlans(solver, g, operands, workspace, wanted);
+          });
     if (contest.empty() && (operands.bias || g.activation != Activation::None))
       contest.enter("unfused",
                     std::bind_front(multiplyThenFinish, std::ref(solver), g));

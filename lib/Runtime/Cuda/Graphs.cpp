@@ -56,6 +56,7 @@ void retainInCapture(cudaStream_t stream, std::shared_ptr<void> token) {
 }
 
 ExecutableGraph instantiate(const Graph &graph) {
+  Stopwatch stopwatch("building a graph");
   cudaGraphExec_t executable = nullptr;
   check(cudaGraphInstantiate(&executable, graph.get()), "build a CUDA graph");
   return ExecutableGraph(executable);

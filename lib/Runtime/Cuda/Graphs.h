@@ -3,8 +3,8 @@
 #ifndef AUTOCHUNK_LIB_RUNTIME_CUDA_GRAPHS_H
 #define AUTOCHUNK_LIB_RUNTIME_CUDA_GRAPHS_H
 
-#include "CaptureGate.h"
 #include "Driver.h"
+#include "Runtime/Backend/CaptureGate.h"
 
 #include <list>
 #include <set>

@@ -105,8 +105,8 @@ void forEachElement(const Gemm &g, const MatmulOperands &operands,
 
 } // namespace
 
-void matmul(Solver &solver, const MatmulProblem &p,
-            const MatmulOperands &operands, Workspace workspace) {
+void run(Solver &solver, const MatmulProblem &p, const MatmulOperands &operands,
+         Workspace workspace) {
   Gemm g{p.type,
          p.outputType,
          1,

@@ -21,9 +21,9 @@ std::string describeLibraries() {
          dotted(cudnnGetVersion()) + ", cuBLAS " + dotted(cublasLtGetVersion());
 }
 
-void Solver::begin(cudaStream_t stream, bool tune) {
+void Solver::begin(cudaStream_t stream, Tuning tuning) {
   this->stream = stream;
-  this->tune = tune;
+  this->tuning = tuning;
   cudnnHasStream = false;
 }
 
@@ -118,39 +118,48 @@ static double measure(cudaStream_t stream, const std::function<void()> &run) {
   return seconds / kRuns;
 }
 
-size_t Solver::pick(const std::string &key, std::span<const std::string> names,
+bool Solver::attempt(const std::string &name,
+                     const std::function<void()> &run) {
+  try {
+    run();
+    return true;
+  } catch (const Error &error) {
+    log("  ", name, " fails: ", error.what());
+    if (error.getStatus() == AUTOCHUNK_OUT_OF_MEMORY)
+      throw;
+    return false;
+  }
+}
+
+size_t Solver::pick(const Key &key, std::span<const std::string> names,
                     const std::function<void(size_t)> &run) {
   if (names.empty())
-    throw Error(AUTOCHUNK_DEVICE_ERROR, "no library kernel solves ", key);
-  if (names.size() == 1 || !tune) {
-    log(key, ": ", names[0]);
+    throw Error(AUTOCHUNK_DEVICE_ERROR, "no library kernel solves ", key.str());
+  if (tuning == Tuning::Never) {
+    log(key.str(), ": ", names[0], ", untimed");
     return 0;
   }
+  if (tuning == Tuning::Ask && names.size() > 1)
+    throw Untuned();
 
-  size_t winner = 0;
-  double least = std::numeric_limits<double>::infinity();
-  for (size_t i = 0; i < names.size(); ++i) {
-    try {
-      double seconds = measure(stream, [&] { run(i); });
-      log("  ", names[i], " takes ", seconds * 1e6, " us");
-      if (seconds < least) {
-        least = seconds;
-        winner = i;
-      }
-      if (deterministic)
-        break;
-    } catch (const Error &error) {
-      // An engine may refuse its operands only once it sees them.
-      log("  ", names[i], " fails: ", error.what());
-      if (error.getStatus() == AUTOCHUNK_OUT_OF_MEMORY)
-        throw;
-      check(cudaStreamSynchronize(stream), "time the plans of " + key);
-    }
+  constexpr double kFailed = std::numeric_limits<double>::infinity();
+  std::vector<double> seconds(names.size(), names.size() == 1 ? 0 : kFailed);
+  for (size_t i = 0; i < names.size() && names.size() > 1; ++i) {
+    if (!attempt(names[i],
+                 [&] { seconds[i] = measure(stream, [&] { run(i); }); }))
+      check(cudaStreamSynchronize(stream), "time the plans of " + key.str());
+    else if (deterministic)
+      break;
   }
-  log(key, ": ", names[winner]);
+  // Only now, since a plan may hold problems that have contests of their own.
+  for (size_t i = 0; i < names.size(); ++i)
+    if (seconds[i] > 0 && seconds[i] < kFailed)
+      log("  ", names[i], " takes ", seconds[i] * 1e6, " us");
+  size_t winner = std::ranges::min_element(seconds) - seconds.begin();
+  log(key.str(), ": ", names[winner]);
   // Better plans may have failed to build for lack of room.
-  if (least < std::numeric_limits<double>::infinity() && !isNearlyFull())
-    choices.remember(key, names[winner]);
+  if (seconds[winner] < kFailed && !isNearlyFull())
+    choices.rememberWinner(key, names[winner]);
   return winner;
 }
 

@@ -10,6 +10,7 @@
 #include <any>
 #include <optional>
 #include <span>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -22,34 +23,21 @@ namespace autochunk::rt::cuda {
 template <typename Operands>
 using Plan = std::function<void(const Operands &, Workspace)>;
 
-/// Spells out all that a plan depends on, so that equal problems share one.
-class Key {
-public:
-  explicit Key(const char *kind) : text(kind) {}
+/// From about this many elements of a result on, its size does not affect which
+/// plan wins.
+constexpr int64_t kOutputsOfManyWaves = int64_t{1} << 25;
 
-  template <typename... Values>
-  Key &add(const char *label, Values... values) {
-    text.append(" ").append(label);
-    char separator = '=';
-    for (int64_t value : {static_cast<int64_t>(values)...}) {
-      text.append(1, separator).append(std::to_string(value));
-      separator = ',';
-    }
-    return *this;
-  }
-
-  const std::string &str() const { return text; }
-
-private:
-  std::string text;
-};
-
-/// The plans that compete to solve one problem.
+/// The plans that compete to solve one problem. Each is named "family#engine".
 template <typename Operands>
 class Contest {
 public:
-  /// Gives an empty plan if its engine turns out not to apply.
-  using Builder = std::function<Plan<Operands>()>;
+  struct Entrant {
+    /// It means the same for a problem of other sizes.
+    std::string engine;
+    /// Empty if the engine turns out not to apply.
+    Plan<Operands> plan;
+  };
+  using Builder = std::function<Entrant()>;
 
   using Test = std::function<bool(const Plan<Operands> &)>;
 
@@ -57,19 +45,20 @@ public:
   void require(Test test) { this->test = std::move(test); }
 
   /// Enters the first `limit` plans that build, from the builders that `list`
-  /// returns. Neither is called for a plan that is known not to win.
+  /// returns. If an earlier winner is wanted, `list` is called only for its
+  /// family, with its engine, and need return no other.
   template <typename List>
   void enterFamily(const std::string &family, size_t limit, List list) {
-    if (!wanted.empty() && !wanted.starts_with(family + '#'))
+    bool isOpen = wanted.empty();
+    if (!isOpen && !wanted.starts_with(family + '#'))
       return;
-    size_t rank = 0;
-    for (const Builder &build : list()) {
-      std::string name = family + '#' + std::to_string(rank++);
-      if (limit == 0 || (!wanted.empty() && name != wanted))
-        continue;
-      if (Plan<Operands> plan = build();
-          plan && (!wanted.empty() || !test || test(plan))) {
-        names.push_back(name);
+    for (const Builder &build :
+         list(isOpen ? "" : wanted.substr(family.size() + 1))) {
+      if (limit == 0)
+        break;
+      if (auto [engine, plan] = build();
+          plan && (!isOpen || !test || test(plan))) {
+        names.push_back(family + '#' + engine);
         plans.push_back(std::move(plan));
         --limit;
       }
@@ -77,9 +66,15 @@ public:
   }
 
   void enter(const std::string &name, Plan<Operands> plan) {
-    enterFamily(name, 1,
-                [&] { return std::vector<Builder>{[&] { return plan; }}; });
+    enterFamily(name, 1, [&](const std::string &) {
+      return std::vector<Builder>{[&] { return Entrant{"0", plan}; }};
+    });
   }
+
+  /// Whether the wanted plan is one that won at another size.
+  bool isBorrowing() const { return borrows; }
+  /// Wants the plan that `enter` is given under this name, instead.
+  void want(const std::string &name) { wanted = name + "#0"; }
 
   bool empty() const { return plans.empty(); }
   size_t size() const { return plans.size(); }
@@ -88,19 +83,30 @@ private:
   friend class Solver;
   /// The winner of an earlier run, if any.
   std::string wanted;
+  bool borrows = false;
   Test test;
   std::vector<std::string> names;
   std::vector<Plan<Operands>> plans;
 };
+
+/// What to do about a problem for which no earlier winner will do.
+enum class Tuning : uint8_t {
+  /// Time its plans, which spoils its output.
+  Now,
+  /// Throw Untuned, unless it has only one plan.
+  Ask,
+  /// Take the plan that its library recommends.
+  Never
+};
+struct Untuned : std::exception {};
 
 /// The library handles and the plans of one program. Not thread-safe.
 class Solver {
 public:
   explicit Solver(std::string platform) : choices(std::move(platform)) {}
 
-  /// Sends later work to `stream`. Timing a plan spoils its output, so unless
-  /// `tune` is set, a new problem gets the plan that its library recommends.
-  void begin(cudaStream_t stream, bool tune);
+  /// Sends later work to `stream`.
+  void begin(cudaStream_t stream, Tuning tuning);
 
   /// Has each later problem take the first plan that works, which unlike the
   /// fastest is the same in every process.
@@ -108,7 +114,7 @@ public:
   bool isDeterministic() const { return deterministic; }
 
   cudaStream_t getStream() const { return stream; }
-  bool isTuning() const { return tune; }
+  Tuning getTuning() const { return tuning; }
   cudnnContext *getCudnn();
   cublasLtContext *getCublas();
 
@@ -118,29 +124,47 @@ public:
   void solve(Key key, const Operands &operands, Workspace workspace,
              Propose propose) {
     if (deterministic)
-      key.add("deterministic", true);
-    const std::string &text = key.add("workspace", workspace.bytes).str();
-    auto found = plans.find(text);
-    if (found == plans.end()) {
+      key.add("deterministic", true).forbidBorrowing();
+    std::string text = key.addSizes("workspace", workspace.bytes).str();
+    if (auto found = plans.find(text); found != plans.end())
+      return std::any_cast<Plan<Operands> &>(found->second)(operands,
+                                                            workspace);
+
+    Choices::Suggestions suggested = choices.suggest(key);
+    for (const std::string &name : suggested.names) {
       Contest<Operands> contest;
-      contest.wanted = choices.find(text);
+      contest.wanted = name;
+      contest.borrows = suggested.areForOtherSizes;
       propose(contest);
-      if (contest.empty() && !std::exchange(contest.wanted, "").empty())
-        propose(contest);
-      size_t winner = pick(text, contest.names, [&](size_t i) {
-        contest.plans[i](operands, workspace);
-      });
-      found = plans.emplace(text, std::move(contest.plans[winner])).first;
+      if (!contest.empty() &&
+          attempt(name, [&] { contest.plans[0](operands, workspace); })) {
+        log(text, ": ", contest.names[0], ", untimed");
+        choices.adopt(key, contest.names[0]);
+        plans.emplace(text, std::move(contest.plans[0]));
+        return;
+      }
     }
-    std::any_cast<Plan<Operands> &>(found->second)(operands, workspace);
+
+    Contest<Operands> contest;
+    propose(contest);
+    size_t winner = pick(key, contest.names, [&](size_t i) {
+      contest.plans[i](operands, workspace);
+    });
+    plans.emplace(text, contest.plans[winner]);
+    contest.plans[winner](operands, workspace);
   }
 
 private:
-  size_t pick(const std::string &key, std::span<const std::string> names,
+  /// Whether `run` succeeds: an engine may refuse its operands only once it
+  /// sees them.
+  static bool attempt(const std::string &name,
+                      const std::function<void()> &run);
+  size_t pick(const Key &key, std::span<const std::string> names,
               const std::function<void(size_t)> &run);
 
   cudaStream_t stream = nullptr;
-  bool tune = false, deterministic = false, cudnnHasStream = false;
+  Tuning tuning = Tuning::Never;
+  bool deterministic = false, cudnnHasStream = false;
   Choices choices;
   std::shared_ptr<cudnnContext> cudnn;
   cublasLtContext *cublas = nullptr;
@@ -157,7 +181,9 @@ template <typename Operands>
 auto keepsNaN(Solver &solver, DType type, int64_t channels,
               const Operands &operands, Workspace workspace) {
   return [=, &solver](const Plan<Operands> &plan) {
-    return !operands.bias || !solver.isTuning() ||
+    if (operands.bias && solver.getTuning() == Tuning::Ask)
+      throw Untuned();
+    return !operands.bias || solver.getTuning() == Tuning::Never ||
            passesOnNaN(solver, type, channels, operands.output,
                        [&](const void *bias) {
                          Operands probe = operands;
@@ -170,13 +196,16 @@ auto keepsNaN(Solver &solver, DType type, int64_t channels,
 /// Such as "CUDA 13.0, cuDNN 9.19.0, cuBLAS 13.1.0".
 std::string describeLibraries();
 
-/// The library calls of rt::Context that need a plan.
-void conv(Solver &, const ConvProblem &, const ConvOperands &, Workspace);
-void filterGradient(Solver &, const FilterGradientProblem &,
-                    const FilterGradientOperands &, Workspace);
-void matmul(Solver &, const MatmulProblem &, const MatmulOperands &, Workspace);
-void attention(Solver &, const AttentionProblem &, const AttentionOperands &,
-               Workspace);
+/// The library calls.
+void run(Solver &, const ScanProblem &, const LineOperands &, Workspace);
+void run(Solver &, const ArgsortProblem &, const LineOperands &, Workspace);
+void run(Solver &, const ScatterProblem &, const ScatterOperands &, Workspace);
+void run(Solver &, const ConvProblem &, const ConvOperands &, Workspace);
+void run(Solver &, const FilterGradientProblem &,
+         const FilterGradientOperands &, Workspace);
+void run(Solver &, const MatmulProblem &, const MatmulOperands &, Workspace);
+void run(Solver &, const AttentionProblem &, const AttentionOperands &,
+         Workspace);
 
 /// Moves a pointer on by some elements, unless it is null.
 template <typename Void>

@@ -93,12 +93,15 @@ bool suitsTensorCores(const ConvProblem &p, int64_t alignment) {
 }
 
 Key describeWindows(const char *kind, const ConvProblem &p) {
-  Key key(kind);
+  int64_t outputs = p.batch * product(p.output, p.rank) * p.outChannels;
+  Key key(kind, std::min(outputs, kOutputsOfManyWaves), /*reach=*/2);
   key.add("type", p.type, p.allowTF32)
-      .add("size", p.batch, p.inChannels, p.outChannels, p.groups);
+      .add("channels", p.inChannels, p.outChannels, p.groups)
+      .addSizes("batch", p.batch);
   for (int i = 0; i < p.rank; ++i)
-    key.add("axis", p.input[i], p.window[i], p.strides[i], p.dilations[i],
-            p.padLow[i], p.padHigh[i]);
+    key.add("window", p.window[i], p.strides[i], p.dilations[i],
+            p.padLow[i] == p.padHigh[i])
+        .addSizes("axis", p.input[i], p.padLow[i], p.padHigh[i]);
   return key;
 }
 

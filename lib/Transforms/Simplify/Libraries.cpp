@@ -2,7 +2,7 @@
 
 #include "Rewrites.h"
 
-#include "autochunk/Runtime/Cuda/Workspaces.h"
+#include "autochunk/Runtime/Library/Matmul.h"
 
 using namespace mlir;
 using namespace autochunk;

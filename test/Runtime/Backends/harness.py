@@ -1,6 +1,6 @@
 """Makes single library calls on a backend, with tensors on PyTorch's default device as operands.
 
-The structures mirror include/autochunk/Runtime/Problems.h. Each builder returns a
+The structures mirror include/autochunk/Runtime/Library. Each builder returns a
 `Call` on random operands, which also knows how PyTorch computes the same result.
 """
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import attention, conv, f16, f64, matmul, only_on
+from harness import assert_matches, attention, conv, f16, f64, matmul, only_on
 
 pytestmark = only_on("cuda")
 
@@ -117,6 +117,31 @@ def test_choices_are_read_back_from_disk(tmp_path, monkeypatch, capfd):
         (copy / file.name).write_text(text)
         monkeypatch.setenv("AUTOCHUNK_CACHE_DIR", str(copy.parent))
         assert is_timed() == times
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda size: conv(f16, (2, size, 40, 64), 64, 3),
+        lambda size: conv(f16, (2, size, 40, 64), 64, 3, activation="relu", residual="apart"),
+        lambda size: matmul(f16, (8 * size, 256), (256, 512), bias=True),
+        lambda size: attention(f16, 1, 8, 80 * size, 64),
+    ],
+    ids=["conv", "conv with a ReLU", "matmul", "attention"],
+)
+def test_a_new_size_takes_the_nearest_winner_and_keeps_it(make, monkeypatch, capfd):
+    monkeypatch.setenv("AUTOCHUNK_CUDA_LOG", "1")
+
+    def run(size):
+        torch.manual_seed(0)
+        assert_matches(call := make(size))
+        return call.output, " takes " in capfd.readouterr().err
+
+    assert run(40)[1]
+    first, is_timed = run(71)
+    assert not is_timed
+    run(90)  # For a convolution this is out of reach, and becomes the nearest winner.
+    assert torch.equal(run(71)[0], first)
 
 
 @pytest.mark.parametrize("reload", [False, True])

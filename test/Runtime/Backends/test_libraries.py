@@ -39,20 +39,29 @@ def case(*args, **options):
 
 
 @pytest.fixture
-def check_every_plan(tmp_path, monkeypatch, capfd):
+def check_every_plan(tmp_path_factory, monkeypatch, capfd):
     """Checks the call that `make` returns with each plan that is timed for it, as any may win."""
     monkeypatch.setenv("AUTOCHUNK_CUDA_LOG", "1")
 
     def check(make):
+        monkeypatch.setenv("AUTOCHUNK_CACHE_DIR", str(cache := tmp_path_factory.mktemp("cache")))
+        capfd.readouterr()
         assert_matches(make())
         log = capfd.readouterr().err
         assert " fails: " not in log
         for rivals, key in re.findall(r"((?:.* takes .*\n)+)autochunk: (.*): ", log):
-            (choices,) = (tmp_path / "engines").iterdir()
+            (choices,) = (cache / "engines").iterdir()
             for name in re.findall(r"(\S+) takes ", rivals):
-                with choices.open("a") as file:
-                    file.write(f"{key}\t{name}\n")
+                # A process keeps to what it has read from one cache.
+                folder = tmp_path_factory.mktemp("choices")
+                (folder / "engines").mkdir()
+                forced = f"{choices.read_text()}{key}\t{name}\n"
+                (folder / "engines" / choices.name).write_text(forced)
+                monkeypatch.setenv("AUTOCHUNK_CACHE_DIR", str(folder))
                 assert_matches(make())
+                # A problem within a plan that lost is not met again.
+                used = re.findall(rf"{re.escape(key)}: (.*)", capfd.readouterr().err)
+                assert used in ([], [f"{name}, untimed"])
 
     return check
 

@@ -1,19 +1,28 @@
 //===- Cpu.h - Running generated kernels on the CPU -----------------------===//
 //
-// It includes next to nothing, because every model's compilation parses it.
+// It includes next to nothing, because every kernel's compilation parses it.
 //
 //===----------------------------------------------------------------------===//
 
 #ifndef AUTOCHUNK_RUNTIME_KERNELS_CPU_H
 #define AUTOCHUNK_RUNTIME_KERNELS_CPU_H
 
-#include "autochunk/Runtime/Program.h"
+#include "autochunk/Runtime/Kernels/Interface.h"
 
 #define AC_INLINE inline __attribute__((always_inline))
-#define AC_TABLE static const
 #define AC_FOR_LANES(lane, count)                                              \
   _Pragma("omp simd") for (int lane = 0; lane < (count); ++lane)
 #define AC_LIBM(name) __builtin_##name
+
+/// Defines a kernel, which does a range of the tasks of one of the jobs below.
+/// It copies the job, so that no store can be taken to change that.
+#define AC_KERNEL(name, ...)                                                   \
+  extern "C" __attribute__((visibility("default"))) void name(                 \
+      const __VA_ARGS__ *arguments, int64_t begin, int64_t end) {              \
+    const auto job = *arguments;                                               \
+    for (int64_t task = begin; task < end; ++task)                             \
+      job.run(task);                                                           \
+  }
 
 // glibc's libmvec has these for whole vectors.
 #if defined(__x86_64__) && !defined(__clang__) && __GLIBC_MINOR__ >= 35
@@ -52,6 +61,13 @@ AC_INLINE float widen(BFloat16 x) {
   return __builtin_bit_cast(float, uint32_t{x.bits} << 16);
 }
 
+AC_INLINE uint32_t multiplyHigh(uint32_t a, uint32_t b) {
+  return uint64_t{a} * b >> 32;
+}
+AC_INLINE uint64_t multiplyHigh(uint64_t a, uint64_t b) {
+  return __uint128_t{a} * b >> 64;
+}
+
 template <typename Packet>
 AC_INLINE Packet readPacket(const void *address) {
   Packet packet;
@@ -70,36 +86,14 @@ AC_INLINE void writePacket(void *address, const Packet &packet) {
 
 namespace autochunk::kernels {
 
-/// Has the threads share the indices up to `count`, if `work` is worth it.
-/// `task` gets the state and a range. As this is no template, OpenMP's code is
-/// compiled once for all kernels.
-__attribute__((noinline)) inline void
-parallelFor(int64_t count, int64_t work, const void *state,
-            void (*task)(const void *, int64_t, int64_t)) {
-  constexpr int64_t kWorkPerPart = 1 << 14;
-  int64_t parts = op::min(work / kWorkPerPart, count);
-  if (parts < 2)
-    return task(state, 0, count);
-  int64_t size = (count + parts - 1) / parts;
-#pragma omp parallel for schedule(static)
-  for (int64_t begin = 0; begin < count; begin += size)
-    task(state, begin, op::min(begin + size, count));
-}
-
-template <typename F>
-void parallelFor(int64_t count, int64_t work, const F &task) {
-  parallelFor(count, work, &task,
-              [](const void *state, int64_t begin, int64_t end) {
-                const F local = *static_cast<const F *>(state);
-                for (int64_t index = begin; index < end; ++index)
-                  local(index);
-              });
-}
-
+/// A task is one vector.
 template <typename Body>
-void launchMap(rt::Context &, int64_t vectors, const Body &body) {
-  parallelFor(vectors, vectors * Body::kLanes, body);
-}
+struct Map {
+  Body body;
+  int64_t vectors;
+
+  AC_INLINE void run(int64_t task) const { body(task); }
+};
 
 /// Reduces vectors from `begin` to `end`, lane by lane. Halving the range keeps
 /// the rounding error from growing with its length.
@@ -131,39 +125,46 @@ void reduceRange(const Body &body, int64_t output, int64_t begin, int64_t end,
   AC_FOR_LANES(lane, N) states[lane].close(end - begin);
 }
 
-/// With `AlongRows` the body's lanes run along the reduction, and otherwise
-/// across the outputs.
+/// A task is one split of one group of outputs. With `AlongRows` the body's
+/// lanes run along the reduction, and otherwise across the outputs.
 template <bool AlongRows, typename Reducer, typename Body>
-void launchReduce(rt::Context &, const Reduction<Reducer> &job,
-                  const Body &body) {
-  constexpr int N = Body::kLanes;
-  int64_t groups = AlongRows ? job.outputs : job.outputs / N;
-  int64_t steps = AlongRows ? job.length / N : job.length;
-  parallelFor(groups * job.splits, job.outputs * job.length, [=](int64_t task) {
+struct Reduce {
+  Reduction<Reducer> job;
+  Body body;
+
+  AC_INLINE void run(int64_t task) const {
+    constexpr int N = Body::kLanes;
+    int64_t groups = AlongRows ? job.outputs : job.outputs / N;
+    int64_t steps = AlongRows ? job.length / N : job.length;
     int64_t group = task % groups, split = task / groups;
     Reducer states[N];
     reduceRange<Reducer, AlongRows>(body, group, steps * split / job.splits,
                                     steps * (split + 1) / job.splits, states);
     for (int lane = 1; AlongRows && lane < N; ++lane)
       states[0].merge(states[lane]);
-    for (int lane = 0; lane < (AlongRows ? 1 : N); ++lane) {
-      int64_t output = AlongRows ? group : group * N + lane;
-      if (job.splits == 1)
-        job.finish(output, states[lane]);
-      else
-        job.partials[output * job.splits + split] = states[lane];
-    }
-  });
-  if (job.splits == 1)
-    return;
-  for (int64_t output = 0; output < job.outputs; ++output) {
-    Reducer *states = job.partials + output * job.splits;
+    for (int lane = 0; lane < (AlongRows ? 1 : N); ++lane)
+      job.deliver(AlongRows ? group : group * N + lane, split, states[lane]);
+  }
+};
+
+template <typename Reducer, typename Body>
+using ReduceRows = Reduce<true, Reducer, Body>;
+template <typename Reducer, typename Body>
+using ReduceColumns = Reduce<false, Reducer, Body>;
+
+/// A task is one output.
+template <typename Reducer>
+struct MergeSplits {
+  Reduction<Reducer> job;
+
+  AC_INLINE void run(int64_t output) const {
+    Reducer *states = job.getPartials(output);
     for (int64_t gap = 1; gap < job.splits; gap *= 2)
       for (int64_t split = 0; split + gap < job.splits; split += 2 * gap)
         states[split].merge(states[split + gap]);
     job.finish(output, states[0]);
   }
-}
+};
 
 } // namespace autochunk::kernels
 

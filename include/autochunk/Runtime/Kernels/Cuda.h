@@ -1,18 +1,27 @@
 //===- Cuda.h - Running generated kernels on a GPU ------------------------===//
+//
+// It includes no header of NVIDIA's. Those for the half types alone would take
+// NVRTC several times as long as a kernel does.
+//
+//===----------------------------------------------------------------------===//
 
 #ifndef AUTOCHUNK_RUNTIME_KERNELS_CUDA_H
 #define AUTOCHUNK_RUNTIME_KERNELS_CUDA_H
 
-#include "autochunk/Runtime/Program.h"
-
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
+#include "autochunk/Runtime/Kernels/Interface.h"
 
 #define AC_INLINE __device__ __forceinline__
-#define AC_TABLE static __device__ const
 #define AC_FOR_LANES(lane, count)                                              \
   _Pragma("unroll") for (int lane = 0; lane < (count); ++lane)
 #define AC_LIBM(name) ::name
+
+/// Defines a kernel, which does one of the jobs below.
+#define AC_KERNEL(name, ...)                                                   \
+  extern "C" __global__ __launch_bounds__(kBlockThreads) void name(            \
+      __VA_ARGS__ job) {                                                       \
+    awaitTurn();                                                               \
+    job.run();                                                                 \
+  }
 
 // Generic code compares unsigned values with zero.
 #pragma nv_diag_suppress 186
@@ -27,11 +36,40 @@ AC_INLINE float fastExp(float x) { return __expf(x); }
 AC_INLINE float fastDivide(float x, float y) { return __fdividef(x, y); }
 } // namespace libm
 
-using Half = __half;
-using BFloat16 = __nv_bfloat16;
+/// These round to the nearest, and ties to even.
+struct Half {
+  uint16_t bits;
 
-AC_INLINE float widen(Half x) { return __half2float(x); }
-AC_INLINE float widen(BFloat16 x) { return __bfloat162float(x); }
+  Half() = default;
+  AC_INLINE explicit Half(float x) {
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  }
+};
+
+struct BFloat16 {
+  uint16_t bits;
+
+  BFloat16() = default;
+  AC_INLINE explicit BFloat16(float x) {
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  }
+};
+
+AC_INLINE float widen(Half x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+AC_INLINE float widen(BFloat16 x) {
+  return __uint_as_float(uint32_t{x.bits} << 16);
+}
+
+AC_INLINE uint32_t multiplyHigh(uint32_t a, uint32_t b) {
+  return __umulhi(a, b);
+}
+AC_INLINE uint64_t multiplyHigh(uint64_t a, uint64_t b) {
+  return __umul64hi(a, b);
+}
 
 /// Plain words of a packet's size and alignment, which are copied in the widest
 /// accesses that there are.
@@ -69,65 +107,43 @@ AC_INLINE void writePacket(void *address, const Packet &packet) {
 
 namespace autochunk::kernels {
 
-constexpr int kBlockThreads = 256, kWarpThreads = 32;
-
-constexpr int64_t ceilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-/// From sm_90 on, a kernel is launched while the one before it still runs,
-/// which hides most of a launch's latency. Each then begins with `awaitTurn`.
-constexpr int kArchitectures[] = {__CUDA_ARCH_LIST__};
-constexpr bool kLaunchesEarly = kArchitectures[0] >= 900;
-
+/// From sm_90 on, a kernel is launched while the one before it still runs.
 AC_INLINE void awaitTurn() {
 #if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
-  cudaTriggerProgrammaticLaunchCompletion();
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-template <typename... Parameters, typename... Arguments>
-void launch(rt::Context &context, void (*kernel)(Parameters...), dim3 grid,
-            dim3 block, Arguments... arguments) {
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config{grid,   block,
-                            0,      static_cast<cudaStream_t>(context.stream()),
-                            &early, kLaunchesEarly};
-  context.checkLaunch(cudaLaunchKernelEx(&config, kernel, arguments...));
-}
-
-template <typename Index>
-AC_INLINE Index threadNumber() {
-  auto number = Index(uint64_t{blockIdx.x} * kBlockThreads + threadIdx.x);
-  __builtin_assume(number >= 0);
-  return number;
-}
-
+/// A thread computes one vector.
 template <typename Body>
-__global__
-__launch_bounds__(kBlockThreads) void map(typename Body::Index vectors,
-                                          Body body) {
-  awaitTurn();
-  auto index = threadNumber<typename Body::Index>();
-  if (index < vectors)
-    body(index);
-}
+struct Map {
+  Body body;
+  Word<typename Body::Index> vectors;
 
-template <typename Body>
-void launchMap(rt::Context &context, int64_t vectors, const Body &body) {
-  launch(context, map<Body>, ceilDiv(vectors, kBlockThreads), kBlockThreads,
-         vectors, body);
-}
+  AC_INLINE void run() const {
+    auto index = typename Body::Index(uint64_t{blockIdx.x} * kBlockThreads +
+                                      threadIdx.x);
+    __builtin_assume(index >= 0);
+    if (index < vectors)
+      body(index);
+  }
+};
 
 //===----------------------------------------------------------------------===//
 // Reductions
 //===----------------------------------------------------------------------===//
 
-/// Merges the states of `team` neighbouring threads into the first's.
+/// A team is a row of a block: a power of two of threads, within one warp.
+AC_INLINE int64_t getTeamNumber() {
+  return int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+}
+
+/// Merges the states of a team's threads into the first's.
 template <typename Reducer>
-AC_INLINE void mergeTeam(Reducer &state, int team) {
+AC_INLINE void mergeTeam(Reducer &state) {
   constexpr int kWords = (sizeof(Reducer) + 3) / 4;
-  for (int gap = team / 2; gap > 0; gap /= 2) {
+  for (int gap = blockDim.x / 2; gap > 0; gap /= 2) {
     uint32_t words[kWords] = {};
     memcpy(words, &state, sizeof(state));
     AC_FOR_LANES(word, kWords)
@@ -136,15 +152,6 @@ AC_INLINE void mergeTeam(Reducer &state, int team) {
     memcpy(&other, words, sizeof(other));
     state.merge(other);
   }
-}
-
-template <typename Reducer>
-AC_INLINE void deliver(const Reduction<Reducer> &job, int64_t output,
-                       const Reducer &state) {
-  if (gridDim.y == 1)
-    job.finish(output, state);
-  else
-    job.partials[output * gridDim.y + blockIdx.y] = state;
 }
 
 /// Reduces the steps `first`, `first + stride`, ... of one group of outputs:
@@ -184,34 +191,43 @@ AC_INLINE void reduceSteps(const Body &body, Index group, Index first,
   states[lane].close(int64_t{taken} * kLanesPerState);
 }
 
-/// A team within a warp reduces each row, or each of its gridDim.y splits.
+/// The body's lanes run along the reduction. A team reduces each row, or each
+/// of its gridDim.y splits.
 template <typename Reducer, typename Body>
-__global__
-__launch_bounds__(kBlockThreads) void reduceRows(Reduction<Reducer> job,
-                                                 int team, Body body) {
-  using Index = typename Body::Index;
-  awaitTurn();
-  int64_t row = threadNumber<int64_t>() >> (__ffs(team) - 1);
-  int member = threadIdx.x & (team - 1);
-  Reducer state;
-  // Threads past the last row repeat it, as the shuffles need the whole warp.
-  reduceSteps<true>(body, Index(op::min(row, job.outputs - 1)),
-                    Index(blockIdx.y * team + member), Index(gridDim.y * team),
-                    Index(job.length / Body::kLanes), &state);
-  mergeTeam(state, team);
-  if (member == 0 && row < job.outputs)
-    deliver(job, row, state);
-}
+struct ReduceRows {
+  Reduction<Reducer> job;
+  Body body;
 
-/// Threads lie across the outputs in x, and share the reduction in y.
+  AC_INLINE void run() const {
+    using Index = typename Body::Index;
+    int64_t row = getTeamNumber();
+    Reducer state;
+    // Threads past the last row repeat it, as the shuffles need the whole warp.
+    reduceSteps<true>(body, Index(op::min(row, job.outputs - 1)),
+                      Index(blockIdx.y * blockDim.x + threadIdx.x),
+                      Index(gridDim.y * blockDim.x),
+                      Index(job.length / Body::kLanes), &state);
+    mergeTeam(state);
+    if (threadIdx.x == 0 && row < job.outputs)
+      job.deliver(row, blockIdx.y, state);
+  }
+};
+
+/// The body's lanes run across the outputs, and so do the threads in x. They
+/// share the reduction in y.
 template <typename Reducer, typename Body>
-__global__
-__launch_bounds__(kBlockThreads) void reduceColumns(Reduction<Reducer> job,
-                                                    Body body) {
+struct ReduceColumns {
+  Reduction<Reducer> job;
+  Body body;
+
+  AC_INLINE void run() const;
+};
+
+template <typename Reducer, typename Body>
+AC_INLINE void ReduceColumns<Reducer, Body>::run() const {
   using Index = typename Body::Index;
   constexpr int N = Body::kLanes;
   __shared__ Reducer shared[kBlockThreads * N];
-  awaitTurn();
   Index firstGroup = Index(blockIdx.x) * blockDim.x;
   int width = N * int(op::min<int64_t, int64_t>(blockDim.x,
                                                 job.outputs / N - firstGroup));
@@ -241,78 +257,28 @@ __launch_bounds__(kBlockThreads) void reduceColumns(Reduction<Reducer> job,
     Reducer state = shared[column];
     for (int row = 1; row < rows; ++row)
       state.merge(shared[row * width + column]);
-    deliver(job, int64_t{firstGroup} * N + column, state);
+    job.deliver(int64_t{firstGroup} * N + column, blockIdx.y, state);
   }
 }
 
+/// A team merges the splits of each output.
 template <typename Reducer>
-__global__
-__launch_bounds__(kBlockThreads) void mergeSplits(Reduction<Reducer> job,
-                                                  int team) {
-  awaitTurn();
-  int64_t output = threadNumber<int64_t>() >> (__ffs(team) - 1);
-  int member = threadIdx.x & (team - 1);
-  const Reducer *partials =
-      job.partials + op::min(output, job.outputs - 1) * job.splits;
-  Reducer state = partials[member];
+struct MergeSplits {
+  Reduction<Reducer> job;
+
+  AC_INLINE void run() const {
+    int64_t output = getTeamNumber();
+    const Reducer *partials = job.getPartials(op::min(output, job.outputs - 1));
+    Reducer state = partials[threadIdx.x];
 #pragma unroll 4
-  for (int split = member + team; split < job.splits; split += team)
-    state.merge(partials[split]);
-  mergeTeam(state, team);
-  if (member == 0 && output < job.outputs)
-    job.finish(output, state);
-}
-
-/// The largest power of two within a warp and within `most`.
-constexpr int getTeam(int64_t most) {
-  int team = 1;
-  while (team < kWarpThreads && 2 * team <= most)
-    team *= 2;
-  return team;
-}
-
-/// With `AlongRows` the body's lanes run along the reduction, and otherwise
-/// across the outputs. Every thread that takes part gets an element.
-template <bool AlongRows, typename Reducer, typename Body>
-void launchReduce(rt::Context &context, Reduction<Reducer> job,
-                  const Body &body) {
-  // Blocks along columns need many registers, and should all run at once.
-  constexpr int64_t kEnoughBlocks = AlongRows ? 2048 : 384, kStepsPerThread = 4;
-  auto splitInto = [&](int64_t blocks, int64_t steps) {
-    job.splits =
-        min(job.splits, min(kEnoughBlocks / blocks, steps / kStepsPerThread));
-    job.splits = max(job.splits, int64_t{1});
-    return dim3(blocks, job.splits);
-  };
-  if constexpr (AlongRows) {
-    int64_t steps = job.length / Body::kLanes;
-    int team =
-        getTeam(job.outputs < kEnoughBlocks ? steps : steps / kStepsPerThread);
-    dim3 grid =
-        splitInto(ceilDiv(job.outputs * team, kBlockThreads), steps / team);
-    launch(context, reduceRows<Reducer, Body>, grid, kBlockThreads, job, team,
-           body);
-  } else {
-    int64_t groups = job.outputs / Body::kLanes;
-    // A small reduction gets narrow blocks, so as to have more of them.
-    int64_t widest = 64;
-    while (widest > 4 &&
-           2 * ceilDiv(groups, widest) * job.splits < kEnoughBlocks)
-      widest /= 2;
-    int64_t blocks = ceilDiv(groups, max(widest, kBlockThreads / job.length));
-    int64_t across = ceilDiv(groups, blocks);
-    int64_t down = min(kBlockThreads / across, job.length);
-    dim3 grid = splitInto(ceilDiv(groups, across), job.length / down);
-    launch(context, reduceColumns<Reducer, Body>, grid, dim3(across, down), job,
-           body);
+    for (int split = threadIdx.x + blockDim.x; split < job.splits;
+         split += blockDim.x)
+      state.merge(partials[split]);
+    mergeTeam(state);
+    if (threadIdx.x == 0 && output < job.outputs)
+      job.finish(output, state);
   }
-  if (job.splits > 1) {
-    int team = getTeam(job.splits);
-    launch(context, mergeSplits<Reducer>,
-           ceilDiv(job.outputs * team, kBlockThreads), kBlockThreads, job,
-           team);
-  }
-}
+};
 
 } // namespace autochunk::kernels
 

@@ -20,8 +20,8 @@ inline constexpr bool kIsSigned = T(-1) < T(0);
 template <typename T>
 inline constexpr bool kIsBool = T(2) == T(1);
 
-constexpr float kInfinity = __builtin_huge_valf();
-constexpr float kNaN = __builtin_nanf("");
+constexpr float kInfinity = __builtin_bit_cast(float, 0x7F800000);
+constexpr float kNaN = __builtin_bit_cast(float, 0x7FC00000);
 
 namespace scalar {
 

@@ -129,13 +129,24 @@ template <typename Reducer>
 struct Reduction {
   using Output = typename Reducer::Output;
 
-  int64_t outputs, length;
   Output *result;
+  /// Room for `splits` partial states of each output, if that is above 1.
+  void *workspace;
   /// The result of earlier chunks, or null. It may be `result` itself.
   const Output *accumulator;
-  /// Room for `splits` partial states of each output, if that is above 1.
-  Reducer *partials;
-  int64_t splits;
+  int64_t outputs, length, splits;
+
+  AC_INLINE Reducer *getPartials(int64_t output) const {
+    return static_cast<Reducer *>(workspace) + output * splits;
+  }
+
+  AC_INLINE void deliver(int64_t output, int64_t split,
+                         const Reducer &state) const {
+    if (splits == 1)
+      finish(output, state);
+    else
+      getPartials(output)[split] = state;
+  }
 
   AC_INLINE void finish(int64_t output, Reducer state) const {
     if constexpr (requires { Reducer::read(accumulator, outputs); })

@@ -2,25 +2,49 @@
 //
 // A kernel body computes N neighbouring elements at once. A value that differs
 // between these lanes is a Vec; one that does not is a plain scalar. Cpu.h or
-// Cuda.h defines the macros and the half types before including this.
+// Cuda.h defines the macros, the half types and the few functions that differ
+// between the targets, before including this.
 //
 //===----------------------------------------------------------------------===//
 
 #ifndef AUTOCHUNK_RUNTIME_KERNELS_VECTOR_H
 #define AUTOCHUNK_RUNTIME_KERNELS_VECTOR_H
 
-/// Begins the definition of the rt::Program. It only makes calls, thousands of
-/// them, so optimising it would cost much and gain nothing.
-#ifdef __clang__
-#define AC_UNOPTIMIZED optnone
-#else
-#define AC_UNOPTIMIZED optimize("O0")
-#endif
-#define AC_PROGRAM                                                             \
-  extern "C" __attribute__((visibility("default"),                             \
-                            AC_UNOPTIMIZED)) void autochunk_program
-
 namespace autochunk::kernels {
+
+/// A number that a kernel takes as an argument.
+template <typename T>
+struct alignas(8) Word {
+  T value;
+
+#ifndef __CUDACC_RTC__
+  template <typename Number>
+  Word(Number number) : value(T(number)) {}
+#endif
+  AC_INLINE operator T() const { return value; }
+};
+
+/// An extent that a kernel takes as an argument, to divide indices by. That
+/// costs what it would if it were a constant. No such index is negative.
+template <typename Index>
+struct Divisor {
+  Reciprocal by;
+
+#ifndef __CUDACC_RTC__
+  Divisor(int64_t extent) : by(Reciprocal::of(extent)) {}
+#endif
+  friend AC_INLINE Index operator/(Index index, const Divisor &extent) {
+    if constexpr (sizeof(Index) == 4)
+      return Index(multiplyHigh(uint32_t(index), extent.by.multiplier32) >>
+                   extent.by.shift);
+    else
+      return Index(multiplyHigh(uint64_t(index), extent.by.multiplier64) >>
+                   extent.by.shift);
+  }
+  friend AC_INLINE Index operator%(Index index, const Divisor &extent) {
+    return index - index / extent * Index(extent.by.divisor);
+  }
+};
 
 template <typename T, int N>
 struct Vec {
@@ -104,12 +128,6 @@ AC_INLINE void store(T *address, const Value &value) {
   Packet<T, N> packet;
   AC_FOR_LANES(lane, N) packet.elements[lane] = T(laneOf(value, lane));
   writePacket(address, packet);
-}
-
-/// The tensor that begins `offset` bytes into the arena or an output.
-template <typename T>
-T *tensorAt(void *base, int64_t offset) {
-  return reinterpret_cast<T *>(static_cast<char *>(base) + offset);
 }
 
 } // namespace autochunk::kernels

@@ -74,29 +74,16 @@ cudaError_t launchForFloat(DType type, Launch launch) {
 /// Likewise for any type.
 template <typename Launch>
 cudaError_t launchForType(DType type, Launch launch) {
+  using Half = __half;
+  using BFloat16 = __nv_bfloat16;
   auto with = [&](auto value) { return launch(value), cudaGetLastError(); };
   switch (type) {
-  case DType::Bool:
-    return with(bool());
-  case DType::I8:
-    return with(int8_t());
-  case DType::I16:
-    return with(int16_t());
-  case DType::I32:
-    return with(int32_t());
-  case DType::I64:
-    return with(int64_t());
-  case DType::U8:
-    return with(uint8_t());
-  case DType::U16:
-    return with(uint16_t());
-  case DType::U32:
-    return with(uint32_t());
-  case DType::U64:
-    return with(uint64_t());
-  default:
-    return launchForFloat(type, launch);
+#define AUTOCHUNK_ELEMENT_TYPE(Id, ID, KIND, bytes, Class, Cpp, ...)           \
+  case DType::Id:                                                              \
+    return with(Cpp());
+#include "autochunk/Runtime/ElementTypes.def"
   }
+  return cudaErrorInvalidValue;
 }
 
 constexpr int kBlockThreads = 256;

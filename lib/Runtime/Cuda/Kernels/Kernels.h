@@ -7,7 +7,7 @@
 #ifndef AUTOCHUNK_LIB_RUNTIME_CUDA_KERNELS_KERNELS_H
 #define AUTOCHUNK_LIB_RUNTIME_CUDA_KERNELS_KERNELS_H
 
-#include "autochunk/Runtime/Cuda/Workspaces.h"
+#include "autochunk/Runtime/Problems.h"
 
 #include <cuda_runtime_api.h>
 

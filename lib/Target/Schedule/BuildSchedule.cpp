@@ -1,0 +1,126 @@
+//===- BuildSchedule.cpp - From an allocated module to a schedule ---------===//
+
+#include "BuildSchedule.h"
+
+#include "Graph/Library.h"
+#include "ScheduleState.h"
+#include "Target/Kernels/Launches.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
+using namespace mlir;
+using namespace autochunk;
+using namespace autochunk::graph;
+using Steps = std::vector<rt::Step>;
+
+static rt::TensorSlot getSlot(std::string name, Value value) {
+  auto order = llvm::seq(rankOf(value));
+  return {std::move(name),
+          {getDType(elementOf(value)), shapeOf(value).vec()},
+          {order.begin(), order.end()}};
+}
+
+static std::string getName(StringAttr given, StringRef kind, size_t number) {
+  return given ? given.str() : kind.str() + std::to_string(number);
+}
+
+static void addWeight(WeightOp weight, ScheduleState &state) {
+  std::vector<rt::TensorSlot> &weights = state.program.manifest.weights;
+  state.addExternal(weight, weight.getKey(), rt::Space::Weight, weights.size());
+  rt::TensorSlot &slot =
+      weights.emplace_back(getSlot(weight.getKey().str(), weight));
+  if (std::optional<ArrayRef<int64_t>> order = weight.getOrder()) {
+    rt::Shape stored(order->size());
+    for (auto [dim, size] : llvm::zip(*order, shapeOf(weight)))
+      stored[dim] = size;
+    slot.type = {slot.type.getElement(), stored};
+    slot.order = order->vec();
+  }
+}
+
+static rt::Call getCall(Operation *step, ScheduleState &state) {
+  Rule rule = cast<RuleOpInterface>(step).getRule();
+  SmallVector<Shape> strides;
+  for (Value operand : step->getOperands())
+    strides.push_back(state.buffers.getView(operand).strides);
+  auto [problem, operands] =
+      LibraryCall::of(step, {rule, rule.wholeLoops(), state.target.convTF32,
+                             state.target.matmulTF32, strides});
+  operands.resize(rt::countOperands(problem).first);
+
+  rt::Call call{problem, {}, {}, {}, state.getWorkspace(step)};
+  for (Value operand : operands)
+    call.operands.push_back(state.getAddress(operand));
+  for (Value result : step->getResults())
+    call.results.push_back(state.getAddress(result));
+  return call;
+}
+
+static LogicalResult addSteps(llvm::iterator_range<Block::iterator> ops,
+                              ScheduleState &state, Steps &steps) {
+  for (Operation &op : ops) {
+    std::string path = getModulePath(op.getLoc()).str();
+    if (auto weight = dyn_cast<WeightOp>(op)) {
+      addWeight(weight, state);
+    } else if (auto loop = dyn_cast<scf::ForOp>(op)) {
+      Interval range = getLoopRange(loop.getInductionVar());
+      Steps body;
+      state.loops.push_back(loop.getInductionVar());
+      if (failed(addSteps(*loop.getBody(), state, body)))
+        return failure();
+      state.loops.pop_back();
+      steps.push_back(
+          {path, "loop", rt::Loop{range.begin, range.end, std::move(body)}});
+    } else if (!isa<StepOpInterface>(op) || sizeOf(op.getResult(0)) == 0) {
+      continue;
+    } else if (auto kernel = dyn_cast<KernelOp>(op)) {
+      if (failed(scheduleKernel(kernel, state, steps)))
+        return failure();
+    } else {
+      steps.push_back(
+          {path, op.getName().stripDialect().str(), getCall(&op, state)});
+    }
+  }
+  return success();
+}
+
+static void addSignature(Block &body, ScheduleState &state) {
+  auto main = cast<func::FuncOp>(body.getParentOp());
+  rt::Manifest &manifest = state.program.manifest;
+  for (auto [number, input] : llvm::enumerate(body.getArguments())) {
+    std::string name = getName(
+        main.getArgAttrOfType<StringAttr>(number, kNameAttr), "input", number);
+    state.addExternal(input, name, rt::Space::Input, number);
+    manifest.inputs.emplace_back(getSlot(name, input)).isGradient =
+        isGradientArgument(input);
+  }
+  for (auto [number, output] :
+       llvm::enumerate(body.getTerminator()->getOperands())) {
+    std::string name =
+        getName(main.getResultAttrOfType<StringAttr>(number, kNameAttr),
+                "output", number);
+    manifest.outputs.emplace_back(getSlot(name, output)).isGradient =
+        getGradient(body, number) != Gradient::None;
+  }
+}
+
+FailureOr<CompiledProgram> autochunk::buildSchedule(ModuleOp module) {
+  Block *body = getMainBody(module);
+  if (!body)
+    return failure();
+  Target target = Target::of(module);
+  FailureOr<Buffers> buffers = Buffers::analyze(*body, target);
+  if (failed(buffers) || failed(verifyAllocation(module, *buffers)))
+    return failure();
+
+  ScheduleState state(*buffers, target);
+  auto &[manifest, schedule, kernels] = state.program;
+  manifest.target.device = target.device;
+  manifest.arenaBytes = getArenaBytes(module).value_or(0);
+  addSignature(*body, state);
+  auto turn = llvm::find_if(*body, llvm::IsaPred<BackwardOp>);
+  if (failed(addSteps({body->begin(), turn}, state, schedule.forward)) ||
+      failed(addSteps({turn, body->end()}, state, schedule.backward)))
+    return failure();
+  return std::move(state.program);
+}

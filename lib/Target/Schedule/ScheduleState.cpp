@@ -1,0 +1,103 @@
+//===- ScheduleState.cpp - What the steps of one schedule share -----------===//
+
+#include "ScheduleState.h"
+
+#include "Target/Kernels/Parameters.h"
+
+using namespace mlir;
+using namespace autochunk;
+using namespace autochunk::graph;
+
+int64_t ScheduleState::addBuffer(rt::Buffer buffer) {
+  program.schedule.buffers.push_back(std::move(buffer));
+  return std::ssize(program.schedule.buffers) - 1;
+}
+
+int64_t ScheduleState::addBuffer(std::string name, Place place, rt::DType type,
+                                 ArrayRef<int64_t> shape) {
+  bool isInArena = place.space == Place::kArena;
+  return addBuffer({std::move(name),
+                    isInArena ? rt::Space::Arena : rt::Space::Output,
+                    isInArena ? 0 : static_cast<int64_t>(place.space),
+                    place.offset, type, shape.vec()});
+}
+
+void ScheduleState::addExternal(Value value, StringRef name, rt::Space space,
+                                size_t number) {
+  if (!value.use_empty())
+    bufferNumbers[buffers.getView(value).buffer] = addBuffer(
+        {namer.take(name, "data"), space, static_cast<int64_t>(number), 0,
+         getDType(elementOf(value)), shapeOf(value).vec()});
+}
+
+int64_t ScheduleState::getBuffer(Value value) {
+  unsigned number = buffers.getView(value).buffer;
+  auto [entry, isNew] = bufferNumbers.try_emplace(number);
+  if (isNew) {
+    const Buffer &buffer = buffers.getBuffers()[number];
+    entry->second =
+        addBuffer(namer.take(getModulePath(buffer.origin.getLoc()), "out"),
+                  getPlace(buffer).value_or(Place()),
+                  getDType(elementOf(buffer.origin)), shapeOf(buffer.origin));
+  }
+  return entry->second;
+}
+
+std::optional<int64_t> ScheduleState::getWorkspace(Operation *step) {
+  auto [place, bytes] = autochunk::getWorkspace(step);
+  if (bytes == 0)
+    return std::nullopt;
+  return addBuffer(namer.take(getModulePath(step->getLoc()), "workspace"),
+                   place, rt::DType::U8, bytes);
+}
+
+int64_t ScheduleState::getFault() {
+  program.manifest.checksIndices = true;
+  if (!fault)
+    fault = addBuffer({"fault", rt::Space::Fault, 0, 0, rt::DType::I32, {}});
+  return *fault;
+}
+
+int32_t ScheduleState::getMessage(const std::string &message) {
+  auto [entry, isNew] =
+      messageNumbers.try_emplace(message, messageNumbers.size() + 1);
+  if (isNew)
+    program.manifest.faults.push_back(message);
+  return entry->second;
+}
+
+Index ScheduleState::getIndex(const LoopOffset &offset) const {
+  Index index = offset.constant;
+  for (auto [variable, factor] : offset.factors) {
+    Interval range = getLoopRange(variable);
+    std::string name =
+        getChunkName(llvm::find(loops, variable) - loops.begin());
+    index = index + (range.size() == 1
+                         ? range.begin
+                         : Index::variable(name, range.begin, range.end - 1)) *
+                        factor;
+  }
+  return index;
+}
+
+rt::Operand ScheduleState::getAddress(Value value) {
+  return value ? rt::Operand(locate(value)) : std::nullopt;
+}
+
+rt::Address ScheduleState::locate(Value value) {
+  return {getBuffer(value),
+          Parameters(loops.size())
+              .toAffine(getIndex(buffers.getView(value).offset))};
+}
+
+int64_t ScheduleState::getKernel(KernelSource source, StringRef path,
+                                 StringRef kind) {
+  auto [entry, isNew] = kernelNumbers.try_emplace(source.define(source.symbol),
+                                                  program.kernels.size());
+  if (isNew) {
+    program.schedule.kernels.push_back(
+        {namer.take(path, kind), source.symbol, /*bytes=*/0});
+    program.kernels.push_back(std::move(source));
+  }
+  return entry->second;
+}
