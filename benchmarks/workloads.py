@@ -75,6 +75,23 @@ def gpt2(size: int) -> Example:
     return Adapter(model, score_tokens), (torch.randint(50257, (1, size)),)
 
 
+def bert(size: int) -> Example:
+    """BERT-base on 64 sequences of `size` tokens."""
+    from transformers import BertConfig, BertModel
+
+    model = Adapter(BertModel(BertConfig()), lambda m, ids: m(ids).last_hidden_state)
+    return model, (torch.randint(30522, (64, size)),)
+
+
+def wan14b(size: int) -> Example:
+    """The transformer of Wan 14B, with its 40 blocks, on `size` frames of 480 x 832."""
+    from diffusers import WanTransformer3DModel
+
+    latent = torch.randn(1, 16, (size + 3) // 4, 60, 104)
+    inputs = latent, torch.tensor([500]), torch.randn(1, 512, 4096)
+    return Adapter(WanTransformer3DModel(), lambda m, *x: m(*x).sample), inputs
+
+
 def vit(size: int) -> Example:
     """timm's ViT-B/16 on a size x size image."""
     import timm
@@ -134,7 +151,7 @@ ZOO = (
     *(f"shufflenet_v2_x{width}" for width in ("0_5", "1_0", "1_5", "2_0")),
 )
 BUILDERS: dict[str, Callable[..., Example]] = {
-    **{f.__name__: f for f in (unet, unet_plain, vae, gpt2, vit, esmfold)},
+    **{f.__name__: f for f in (unet, unet_plain, vae, gpt2, bert, wan14b, vit, esmfold)},
     **{name: functools.partial(classifier, name) for name in ZOO},
 }
 #: The models whose library has a memory switch of its own, for inference.
@@ -149,6 +166,8 @@ USUAL_SIZES = {
     "unet_plain": 192,
     "vae": 2048,
     "gpt2": 32768,
+    "bert": 512,
+    "wan14b": 81,
     "vit": 2048,
     "esmfold": 768,
 }
