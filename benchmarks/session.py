@@ -17,8 +17,8 @@ from torch._functorch import config as aot_config
 
 import autochunk
 from autochunk import CompiledModule, MemoryLimitError
-from autochunk._options import MemoryLimit, automatic_limit
-from autochunk._proxy import Proxy
+from autochunk._api.proxy import Proxy
+from autochunk._native.options import MemoryLimit, automatic_limit
 from benchmarks import measure
 from benchmarks.workloads import CONVOLUTIONAL, Example, Workload, convert
 

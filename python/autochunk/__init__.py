@@ -7,10 +7,10 @@ from autochunk.errors import AutoChunkError, MemoryLimitError, UnsupportedOpErro
 from autochunk.report import Report
 
 if TYPE_CHECKING:
-    from autochunk._compile import compile
-    from autochunk._export import export
-    from autochunk._load import load
-    from autochunk._module import CompiledModule
+    from autochunk._api.compile import compile
+    from autochunk._api.export import export
+    from autochunk._api.load import load
+    from autochunk._api.module import CompiledModule
 
 __all__ = [
     "AutoChunkError",
@@ -25,7 +25,7 @@ __all__ = [
 
 # These load on first use: the command-line tools start through this package, and should not
 # wait for PyTorch; and onnx is optional.
-_HOMES = {"compile": "_compile", "export": "_export", "load": "_load", "CompiledModule": "_module"}
+_HOMES = {"compile": "compile", "export": "export", "load": "load", "CompiledModule": "module"}
 
 if not TYPE_CHECKING:
 
@@ -34,7 +34,7 @@ if not TYPE_CHECKING:
             return importlib.import_module("autochunk.onnx_backend")
         if name not in _HOMES:
             raise AttributeError(f"module 'autochunk' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"autochunk.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"autochunk._api.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

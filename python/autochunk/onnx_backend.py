@@ -28,9 +28,9 @@ from onnx import helper, numpy_helper
 from onnx.backend import base
 
 from autochunk import _native
-from autochunk._load import load_mlir
-from autochunk._module import CompiledModule
-from autochunk._options import MemoryLimit
+from autochunk._api.load import load_mlir
+from autochunk._api.module import CompiledModule
+from autochunk._native.options import MemoryLimit
 from autochunk.errors import AutoChunkError, UnsupportedOp, UnsupportedOpError
 from autochunk.report import Report
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from autochunk import _compiler
-from autochunk._runtime import Program
+from autochunk._native import compiler
+from autochunk._native.runtime import Program
 from benchmarks.measure import tf32
 
 pytest.register_assert_rewrite("support")
@@ -54,11 +54,11 @@ def _poisoned_memory():
 def compilations(monkeypatch):
     """The flags of each run of the compiler during the test."""
     runs = []
-    run = _compiler._run_compiler
+    run = compiler._run_compiler
 
     def recording(text, flags, progress):
         runs.append(flags)
         run(text, flags, progress)
 
-    monkeypatch.setattr(_compiler, "_run_compiler", recording)
+    monkeypatch.setattr(compiler, "_run_compiler", recording)
     return runs

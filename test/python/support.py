@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import autochunk
-from autochunk._structure import flatten
+from autochunk._state.structure import flatten
 from benchmarks.measure import peak_bytes, relative_error
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

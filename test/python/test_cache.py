@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import autochunk
-from autochunk import _builder, _compiler, _progress
+from autochunk._calls import builder
+from autochunk._native import compiler, progress
 from support import Function, assert_matches, mlp
 
 
@@ -30,7 +31,7 @@ def test_a_new_shape_or_constant_compiles_once(device, cache, compilations, monk
     assert len(compilations) == 3
     assert fast.report.output_bytes >= large.nbytes
 
-    monkeypatch.delattr(_builder, "Capture")
+    monkeypatch.delattr(builder, "Capture")
     for args in calls:
         assert_matches(fast(*args), model(*args))
 
@@ -49,7 +50,7 @@ def test_the_disk_cache_knows_graph_and_limit_but_not_weights(device, cache, com
 def test_auto_follows_free_memory(cache, compilations, monkeypatch):
     model, x = mlp()
     for free, runs in [(10**9, 1), (10**8, 1), (200_000, 2), (205_000, 2), (10**7, 2)]:
-        monkeypatch.setattr(_compiler, "automatic_limit", lambda _, free=free: free)
+        monkeypatch.setattr(compiler, "automatic_limit", lambda _, free=free: free)
         report = autochunk.compile(model, (x,)).report
         assert report.peak_bytes <= report.limit_bytes == free
         assert len(compilations) == runs
@@ -87,7 +88,7 @@ def test_a_missing_host_compiler_is_named(cache, monkeypatch):
 
 @pytest.mark.parametrize("quiet", ["0", "1"])
 def test_a_long_compile_shows_progress(quiet, monkeypatch, capsys):
-    monkeypatch.setattr(_progress, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(progress, "_PATIENCE_SECONDS", 0)
     monkeypatch.setenv("AUTOCHUNK_QUIET", quiet)
     autochunk.compile(*mlp())
     assert ("autochunk: Sequential: done" in capsys.readouterr().err) == (quiet == "0")

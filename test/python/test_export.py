@@ -14,10 +14,10 @@ from torch import nn
 import autochunk
 import unet
 from autochunk import _native
-from autochunk._compile import describe, example_call
-from autochunk._frontend.capture import Capture
+from autochunk._api.compile import describe, example_call
 from autochunk._state.numbers import Changes
 from autochunk._tracing.trace import Request, trace
+from autochunk._translation.capture import Capture
 from support import Function, convnet
 
 

@@ -15,7 +15,7 @@ from torch.nn import functional as F  # noqa: N812
 
 import autochunk
 from autochunk import _native
-from autochunk._runtime import Program, pointers_to
+from autochunk._native.runtime import Program, pointers_to
 from support import Function, assert_matches, compile_tightly, mlp, needs_gpu
 
 

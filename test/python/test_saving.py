@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import autochunk
-from autochunk import _native, _saving
+from autochunk import _native
+from autochunk._calls import saving
 from support import Function, assert_matches, convnet, needs_gpu
 
 
@@ -155,7 +156,7 @@ def test_a_killed_save_keeps_the_earlier_model_and_the_next_tidies_up(tmp_path):
     fast.save(tmp_path / "model")
 
     def die_while_saving():
-        _saving.write_weights = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        saving.write_weights = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         fast.save(tmp_path / "model")
 
     saver = multiprocessing.get_context("fork").Process(target=die_while_saving)

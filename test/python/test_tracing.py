@@ -10,20 +10,20 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import autochunk
-from autochunk import _programs
+from autochunk._calls import programs
 from support import Function, assert_matches, assert_same_step, needs_gpu
 
 
 @pytest.fixture
 def traces(monkeypatch):
     """The request of each run of a model's own code."""
-    requests, trace = [], _programs.trace
+    requests, trace = [], programs.trace
 
     def recording(subject, request, *rest):
         requests.append(request)
         return trace(subject, request, *rest)
 
-    monkeypatch.setattr(_programs, "trace", recording)
+    monkeypatch.setattr(programs, "trace", recording)
     return requests
 
 
@@ -90,7 +90,7 @@ def test_one_trace_serves_every_size_of_a_step(device, traces):
 
 
 def test_only_the_latest_programs_stay_loaded(monkeypatch, compilations, tmp_path):
-    monkeypatch.setattr(_programs, "_LOADED", 2)
+    monkeypatch.setattr(programs, "_LOADED", 2)
     fast = autochunk.compile(lambda x: x.exp() - 7)
     inputs = [torch.randn(size) for size in (1, 2, 3)]
     for x in inputs * 2:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch._ops import OpOverload
 
-from autochunk import _graph as g
-from autochunk._graph import Operand, Value
+from autochunk._dialect import graph as g
+from autochunk._dialect.graph import Operand, Value
 
 
 class Check(NamedTuple):

@@ -4,8 +4,8 @@ from functools import partial
 
 import torch
 
-from autochunk import _graph as g
-from autochunk._graph import Operand, Scalar, Value
+from autochunk._dialect import graph as g
+from autochunk._dialect.graph import Operand, Scalar, Value
 from autochunk._lowerings.registry import Result, UnsupportedError, lowers
 
 

@@ -7,8 +7,8 @@ from functools import partial, reduce
 
 import torch
 
-from autochunk import _graph as g
-from autochunk._graph import Value
+from autochunk._dialect import graph as g
+from autochunk._dialect.graph import Value
 from autochunk._lowerings.registry import Result, lowers, per_dim
 from autochunk._lowerings.resampling import transpose_of
 from autochunk._lowerings.windows import Sizes, adaptive_avg_pool, count_taps

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from autochunk import _graph as g
-from autochunk._graph import Value
+from autochunk._dialect import graph as g
+from autochunk._dialect.graph import Value
 from autochunk._lowerings.registry import Result, lowers
 
 

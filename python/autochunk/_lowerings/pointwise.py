@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from autochunk import _graph as g
-from autochunk._graph import Operand, Scalar, Value
+from autochunk._dialect import graph as g
+from autochunk._dialect.graph import Operand, Scalar, Value
 from autochunk._lowerings.registry import TRAINING_ADVICE, Result, UnsupportedError, lowers
 
 _SAME_NAME = (

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from autochunk import _graph as g
-from autochunk._graph import Scalar, Value
+from autochunk._dialect import graph as g
+from autochunk._dialect.graph import Scalar, Value
 from autochunk._lowerings.pointwise import refuse_dropout
 from autochunk._lowerings.registry import Result, UnsupportedError, lowers
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch._ops import OpOverload
 
-from autochunk import _graph as g
-from autochunk._graph import Operand, Value
+from autochunk._dialect import graph as g
+from autochunk._dialect.graph import Operand, Value
 from autochunk._lowerings.registry import Lowering, Result
 
 

@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 import torch
 
-from autochunk import _graph as g
-from autochunk._graph import Value
+from autochunk._dialect import graph as g
+from autochunk._dialect.graph import Value
 from autochunk._lowerings.indexing import gather, take
 from autochunk._lowerings.registry import Result, lowers
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import torch
 from torch._ops import OpOverload
 
-from autochunk._graph import Value
+from autochunk._dialect.graph import Value
 
 
 class Result(NamedTuple):

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autochunk import _graph as g
-from autochunk._graph import Value
+from autochunk._dialect import graph as g
+from autochunk._dialect.graph import Value
 from autochunk._lowerings.registry import Result, UnsupportedError, lowers
 
 

@@ -11,7 +11,7 @@ from types import FrameType
 
 from torch import fx, nn
 
-from autochunk._graph import Location
+from autochunk._dialect.graph import Location
 from autochunk._state.code import is_model_code
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')

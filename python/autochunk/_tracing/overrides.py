@@ -18,7 +18,7 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch.nn import functional
 
-from autochunk._frontend import attention
+from autochunk._tracing import attention
 
 aten = torch.ops.aten
 
@@ -123,7 +123,7 @@ def _one_hot(x: Tensor, count: int = -1) -> Tensor:
 
 def _bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = functional.linear(y, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
-    result = (rows @ x.unsqueeze(-1)).squeeze(-1)
+    result: Tensor = (rows @ x.unsqueeze(-1)).squeeze(-1)
     return result if bias is None else result + bias
 
 

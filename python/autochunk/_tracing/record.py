@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import TensorReferenceAnalysis
 
-from autochunk._graph import Location
+from autochunk._dialect.graph import Location
 from autochunk._state.snapshot import TensorType
 from autochunk._tracing.inference import Inference, leaves_of, storage_of
 from autochunk._tracing.overrides import find_override

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autochunk._graph import compute_type
+from autochunk._dialect.graph import compute_type
 
 _ARITHMETIC: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     **dict.fromkeys(("add", "radd", "iadd"), operator.add),

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, fx
 
-from autochunk._graph import Location
+from autochunk._dialect.graph import Location
 from autochunk._state.numbers import Position, Tape
 from autochunk._state.snapshot import TensorType, same
 from autochunk._tracing.inference import contiguous_strides, leaves_of, storage_of

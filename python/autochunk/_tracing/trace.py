@@ -21,8 +21,8 @@ from autochunk._state.numbers import Changes
 from autochunk._state.reads import Reads
 from autochunk._state.sandbox import TRACING_LOCK, Sandbox
 from autochunk._state.snapshot import Binding, Node, TensorType
+from autochunk._state.structure import Call, Structure, argument_names
 from autochunk._state.writes import Write, find_writes, holds, is_stand_in, is_tensor, undo
-from autochunk._structure import Call, Structure, argument_names
 from autochunk._tracing.effects import Effects, argument_holders
 from autochunk._tracing.overrides import above_autograd
 from autochunk._tracing.record import Recorder

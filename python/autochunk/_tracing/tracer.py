@@ -19,7 +19,7 @@ from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
-from autochunk._graph import Location
+from autochunk._dialect.graph import Location
 from autochunk._state.code import unobserved
 from autochunk._state.numbers import Number, Position
 from autochunk._state.reads import Reads

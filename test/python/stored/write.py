@@ -15,7 +15,8 @@ from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
 import autochunk
-from autochunk import _compiler, _native
+from autochunk import _native
+from autochunk._native import compiler
 
 PORTABLE = "--arch=x86-64"
 
@@ -51,8 +52,8 @@ def write_inference(folder):
     kwargs = {"ids": ids, "scale": 0.5}
     autochunk.export(model, (image,), folder / "model.mlir", kwargs=kwargs)
 
-    run = _compiler._run_compiler
-    with mock.patch.object(_compiler, "_run_compiler", lambda a, b, c: run(a, [*b, PORTABLE], c)):
+    run = compiler._run_compiler
+    with mock.patch.object(compiler, "_run_compiler", lambda a, b, c: run(a, [*b, PORTABLE], c)):
         fast = autochunk.compile(model, (image,), kwargs, max_memory="70%")
         fast(image[..., :2], **kwargs)
     fast.save(folder / "model.compiled")

@@ -14,10 +14,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from autochunk import _cache, _host, _native, _runtime
-from autochunk._options import Budget, Target, automatic_limit
-from autochunk._progress import Progress
-from autochunk._runtime import Program
+from autochunk import _native
+from autochunk._native import cache, host, runtime
+from autochunk._native.options import Budget, Target, automatic_limit
+from autochunk._native.progress import Progress
+from autochunk._native.runtime import Program
 from autochunk.errors import AutoChunkError, DamagedModelError, MemoryLimitError
 from autochunk.report import Report, read_report
 
@@ -53,7 +54,7 @@ def build(job: Job, progress: Progress) -> tuple[Program, Report]:
     """Compiles the module without its weights, unless the cache has it."""
     text, target, budget, _ = job
     flags = job.flags()
-    entry = _cache.Entry(json.dumps([text, flags, budget.limit, _toolchain()]))
+    entry = cache.Entry(json.dumps([text, flags, budget.limit, _toolchain()]))
     is_auto = budget.limit == "auto"
     free = max(automatic_limit(target.device) - budget.reserve, 1) if is_auto else None
     if budget.limit:
@@ -63,7 +64,7 @@ def build(job: Job, progress: Progress) -> tuple[Program, Report]:
         progress.stage("looking in the cache")
         program = _find(entry, target, free)
         if program is None:
-            with _host.temporary_folder() as scratch:
+            with host.temporary_folder() as scratch:
                 _run_compiler(text, [*flags, "-o", str(scratch / "model")], progress)
                 program = Program(scratch / "model", target.device.index or 0)
             entry.add(f"plan-{free}" if free else "plan", program)
@@ -71,13 +72,13 @@ def build(job: Job, progress: Progress) -> tuple[Program, Report]:
     return program, dataclasses.replace(report, limit_bytes=free) if free else report
 
 
-def _find(entry: _cache.Entry, target: Target, free: int | None) -> Program | None:
+def _find(entry: cache.Entry, target: Target, free: int | None) -> Program | None:
     for folder in entry.plans():
         with contextlib.suppress(DamagedModelError):
             if free is None or _suits(read_report(folder), free):
                 program = Program(folder, target.device.index or 0)
                 if program.has_sources():  # The folder may be in the middle of its removal.
-                    _host.mark_used(folder)
+                    host.mark_used(folder)
                     return program
     return None
 
@@ -91,7 +92,7 @@ def _suits(report: Report, free: int) -> bool:
 def _run_compiler(text: str, flags: Sequence[str], progress: Progress, name: str = "model") -> None:
     progress.stage("compiling")
     log = []
-    with _host.temporary_folder() as scratch:
+    with host.temporary_folder() as scratch:
         source, answer = (
             Path(scratch, re.sub(r"\W", "_", name) + ".mlir"),
             Path(scratch, "answer.json"),
@@ -137,7 +138,7 @@ def _toolchain() -> list[str]:
     tool = _native.find(_TOOL)
     status = tool.stat()
     return [
-        _runtime.version(),
+        runtime.version(),
         _digest(tool, status.st_mtime_ns),
         _processor(),
         os.environ.get("CXX", ""),

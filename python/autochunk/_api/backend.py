@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.passes.split_module import split_module
 
-from autochunk._frontend.capture import find_unsupported
-from autochunk._options import Budget
-from autochunk._programs import Entry, Programs
-from autochunk._structure import Call, flatten
+from autochunk._calls.programs import Entry, Programs
+from autochunk._calls.variant import without_backward
+from autochunk._native.options import Budget
+from autochunk._state.structure import Call, flatten
 from autochunk._tracing.locations import located_at, location_of
 from autochunk._tracing.trace import Request, Subject, trace
-from autochunk._variant import without_backward
+from autochunk._translation.capture import find_unsupported
 from autochunk.errors import UnsupportedOpError
 
 

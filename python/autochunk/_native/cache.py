@@ -12,16 +12,16 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from autochunk import _host
-from autochunk._progress import Progress
-from autochunk._runtime import Program
+from autochunk._native import host
+from autochunk._native.progress import Progress
+from autochunk._native.runtime import Program
 
 
 class Entry:
     """The programs for one key: one plan, or for `auto` one for each amount of free memory."""
 
     def __init__(self, key: str) -> None:
-        self._cache = _host.cache_folder()
+        self._cache = host.cache_folder()
         self._folder = self._cache and self._cache / hashlib.sha256(key.encode()).hexdigest()[:32]
 
     @contextlib.contextmanager
@@ -48,12 +48,12 @@ class Entry:
             return []
 
     def add(self, name: str, program: Program) -> None:
-        cache = _host.cache_folder()  # Creates it again, if need be.
+        cache = host.cache_folder()  # Creates it again, if need be.
         if self._folder:
             shutil.rmtree(self._folder / name, ignore_errors=True)
-            with contextlib.suppress(OSError), _host.new_model(self._folder / name) as draft:
+            with contextlib.suppress(OSError), host.new_model(self._folder / name) as draft:
                 program.write(draft)
-            _host.note_added(self._folder / name)
+            host.note_added(self._folder / name)
         if not cache or _is_unusable(cache):
             warnings.warn(
                 f"cannot write to {cache or '~/.cache'}, so compiled models will not outlast this "

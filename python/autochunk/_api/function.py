@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from autochunk._files import StrPath
-from autochunk._programs import Entry, Programs, is_traced_now
+from autochunk._calls.programs import Entry, Programs, is_traced_now
+from autochunk._native.files import StrPath
 from autochunk._state.snapshot import Wrapper
-from autochunk._structure import Call
+from autochunk._state.structure import Call
 from autochunk.report import Report
 
 

@@ -1,4 +1,4 @@
-"""Finds the compiler's tools and the runtime library."""
+"""Finds the compiler's tools and the runtime library, which the modules here call."""
 
 import ctypes
 import os
@@ -11,7 +11,7 @@ from autochunk.errors import AutoChunkError
 
 def find(relative: str) -> Path:
     """Returns a file such as `bin/autochunk-opt`: the wheel's own, or else the checkout's."""
-    package = Path(__file__).resolve().parent
+    package = Path(__file__).resolve().parent.parent
     if home := os.environ.get("AUTOCHUNK_HOME"):
         roots = [Path(home).absolute()]
     else:

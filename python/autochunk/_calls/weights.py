@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards
 
-from autochunk._runtime import Pointers, Program, pointers_to
+from autochunk._native.runtime import Pointers, Program, pointers_to
 from autochunk._state.sandbox import TRACING_LOCK
 from autochunk.errors import AutoChunkError
 

@@ -5,8 +5,8 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from autochunk import _host
-from autochunk._sharing import allocator_rounding
+from autochunk._native import host
+from autochunk._native.sharing import allocator_rounding
 
 #: A size such as "2GiB", a number of bytes, a percentage, "min", "auto", or None for no limit.
 MemoryLimit: TypeAlias = str | int | None
@@ -73,5 +73,5 @@ def automatic_limit(device: torch.device) -> int:
         free, total = torch.cuda.mem_get_info(device)
         free = min(free, int(allowed * total) - reserved) + reserved - active - trapped
     else:
-        free = _host.free_bytes()
-    return max(_host.automatic_limit(int(free)), 1)
+        free = host.free_bytes()
+    return max(host.automatic_limit(int(free)), 1)

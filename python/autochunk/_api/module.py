@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from autochunk._files import StrPath
+from autochunk._native.files import StrPath
 from autochunk.report import Report
 
 

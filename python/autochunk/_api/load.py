@@ -12,14 +12,9 @@ import safetensors
 import torch
 from torch import Tensor
 
-from autochunk._compiler import Job, build
-from autochunk._files import StrPath
-from autochunk._module import CompiledModule
-from autochunk._options import Budget, MemoryLimit, Target
-from autochunk._programs import is_traced_now
-from autochunk._progress import Progress
-from autochunk._runtime import Program
-from autochunk._saving import (
+from autochunk._api.module import CompiledModule
+from autochunk._calls.programs import is_traced_now
+from autochunk._calls.saving import (
     WEIGHTS_FILE,
     SavedProgram,
     Signature,
@@ -27,10 +22,15 @@ from autochunk._saving import (
     read_signatures,
     save_programs,
 )
-from autochunk._structure import TENSOR, Call, Structure
+from autochunk._calls.variant import Variant, device_of
+from autochunk._calls.weights import BorrowedWeights
+from autochunk._native.compiler import Job, build
+from autochunk._native.files import StrPath
+from autochunk._native.options import Budget, MemoryLimit, Target
+from autochunk._native.progress import Progress
+from autochunk._native.runtime import Program
+from autochunk._state.structure import TENSOR, Call, Structure
 from autochunk._tracing.script import Modes
-from autochunk._variant import Variant, device_of
-from autochunk._weights import BorrowedWeights
 from autochunk.errors import AutoChunkError
 from autochunk.report import Report
 

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autochunk._compiler import Job
-from autochunk._frontend.capture import Capture
-from autochunk._graph import Value
-from autochunk._runtime import Program
+from autochunk._calls.variant import Variant
+from autochunk._dialect.graph import Value
+from autochunk._native.compiler import Job
+from autochunk._native.runtime import Program
 from autochunk._state.numbers import Position
 from autochunk._state.snapshot import Binding, same
-from autochunk._structure import Call
+from autochunk._state.structure import Call
 from autochunk._tracing.script import Alias, Recording
 from autochunk._tracing.trace import Trace
-from autochunk._variant import Variant
+from autochunk._translation.capture import Capture
 from autochunk.report import Report
 
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from torch import Tensor, fx
 
-from autochunk import _graph as g
-from autochunk._frontend.translate import Translator
-from autochunk._graph import Location, Value
+from autochunk._dialect import graph as g
+from autochunk._dialect.graph import Location, Value
 from autochunk._lowerings.randomness import Randomness
 from autochunk._tracing.script import Recording, Source
 from autochunk._tracing.trace import Request, Subject, Trace, without_collection
+from autochunk._translation.translate import Translator
 from autochunk.errors import AutoChunkError, UnsupportedOpError
 
 #: The most elements that a tensor made inside `forward` may have to be written in the text.

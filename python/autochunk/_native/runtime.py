@@ -14,7 +14,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from autochunk import _host, _native, _sharing
+from autochunk import _native
+from autochunk._native import host, sharing
 from autochunk.errors import (
     AutoChunkError,
     DamagedModelError,
@@ -23,7 +24,7 @@ from autochunk.errors import (
 )
 from autochunk.report import Report, parse_report
 
-_DTYPES = tuple(_host.element_types())
+_DTYPES = tuple(host.element_types())
 # These mirror include/autochunk/Runtime/autochunk.h.
 _TARGETS = ("cpu", "cuda")
 _INPUT_ALIGNMENT, _OUTPUT_ALIGNMENT = 16, 256
@@ -124,7 +125,7 @@ class TensorSpec(NamedTuple):
 
 def _read_program_files(folder: Path) -> dict[str, bytes]:
     files = {}
-    for name in _host.program_files():
+    for name in host.program_files():
         with contextlib.suppress(OSError):  # Whatever needs one says that it is missing.
             files[name] = (folder / name).read_bytes()
     return files
@@ -149,8 +150,8 @@ class Program:
         #: The values of PyTorch's deterministic flag under which the whole program has run.
         self._tuned_for: set[bool] = set()
         if self._on_cuda:
-            _sharing.keep_recordings_apart_from_waits()
-            _sharing.make_room(self.device, 0)  # Before new weights settle in its large blocks.
+            sharing.keep_recordings_apart_from_waits()
+            sharing.make_room(self.device, 0)  # Before new weights settle in its large blocks.
 
     def needs_tuning(self) -> bool:
         """Whether the libraries' plans have yet to be chosen, which only a whole run does."""
@@ -190,7 +191,7 @@ class Program:
 
     def new_arena(self) -> Tensor:
         if self.needs_tuning():
-            _sharing.make_room(self.device, self.report.peak_bytes + self.report.gradient_bytes)
+            sharing.make_room(self.device, self.report.peak_bytes + self.report.gradient_bytes)
         return self._allocate((self.arena_bytes,), torch.uint8)
 
     def new_outputs(self, part: slice = slice(None)) -> list[Tensor]:

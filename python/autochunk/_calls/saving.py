@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autochunk import _host
-from autochunk._files import write_weights
-from autochunk._runtime import Program
-from autochunk._structure import Structure
+from autochunk._native import host
+from autochunk._native.files import write_weights
+from autochunk._native.runtime import Program
+from autochunk._state.structure import Structure
 from autochunk.errors import AutoChunkError
 
 WEIGHTS_FILE = "weights.safetensors"
@@ -62,7 +62,7 @@ def _folder_of(root: Path, number: int) -> Path:
 def save_programs(path: Path, programs: Sequence[SavedProgram]) -> None:
     weights: dict[str, Tensor] = {}
     entries = []
-    with _host.new_model(path) as root:
+    with host.new_model(path) as root:
         for number, (program, signature, held) in enumerate(programs):
             program.write(_folder_of(root, number))
             renamed = {}

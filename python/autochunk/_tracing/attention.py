@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from autochunk._graph import compute_type
+from autochunk._dialect.graph import compute_type
 
 
 @torch.library.custom_op("autochunk::wide_matmul", mutates_args=())

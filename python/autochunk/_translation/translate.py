@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
 
-from autochunk import _graph as g
-from autochunk._frontend.decompose import Decomposer
-from autochunk._frontend.printer import Function
-from autochunk._graph import Location, Value
+from autochunk._dialect import graph as g
+from autochunk._dialect.graph import Location, Value
+from autochunk._dialect.printer import Function
 from autochunk._lowerings import Result, UnsupportedError, find_lowering
 from autochunk._lowerings.checks import Check, find_checks
 from autochunk._lowerings.randomness import Randomness
 from autochunk._tracing.inference import leaves_of
 from autochunk._tracing.record import UNKNOWN_NUMBERS
 from autochunk._tracing.script import map_leaves
+from autochunk._translation.decompose import Decomposer
 from autochunk.errors import AutoChunkError, UnsupportedOp
 
 #: PyTorch refuses mixed types for these, but only once they run.

@@ -10,20 +10,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autochunk import _graph as g
-from autochunk._compiler import Job, build
-from autochunk._frontend.capture import Capture
-from autochunk._graph import Value
-from autochunk._instance import Built, Instance
-from autochunk._options import Budget, Target
-from autochunk._progress import Progress
+from autochunk._calls.instance import Built, Instance
+from autochunk._calls.training import SpareArena, TrainingVariant
+from autochunk._calls.variant import Variant, device_of
+from autochunk._calls.weights import BorrowedWeights, check_device
+from autochunk._dialect import graph as g
+from autochunk._dialect.graph import Value
+from autochunk._native.compiler import Job, build
+from autochunk._native.options import Budget, Target
+from autochunk._native.progress import Progress
 from autochunk._state.sandbox import TRACING_LOCK
 from autochunk._state.snapshot import Binding
 from autochunk._tracing.script import Recording
 from autochunk._tracing.trace import Request, Subject, Trace
-from autochunk._training import SpareArena, TrainingVariant
-from autochunk._variant import Variant, device_of
-from autochunk._weights import BorrowedWeights, check_device
+from autochunk._translation.capture import Capture
 from autochunk.errors import MemoryLimitError
 
 

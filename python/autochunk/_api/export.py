@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autochunk import _host
-from autochunk._compile import describe, example_call
-from autochunk._files import StrPath, write_weights
-from autochunk._frontend.capture import Capture
+from autochunk._api.compile import describe, example_call
+from autochunk._native import host
+from autochunk._native.files import StrPath, write_weights
 from autochunk._state.sandbox import TRACING_LOCK
 from autochunk._tracing.trace import Request, trace
 from autochunk._tracing.tracer import check_is_plain
+from autochunk._translation.capture import Capture
 from autochunk.errors import AutoChunkError, internal_errors
 
 
@@ -45,7 +45,7 @@ def export(
         raise IsADirectoryError(f"{path} is a folder; give the name of a .mlir file")
     graph, tensors = capture(model, args, kwargs, training=training)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _host.temporary_folder(path.parent) as folder:
+    with host.temporary_folder(path.parent) as folder:
         (folder / path.name).write_text(graph.text(weights_path.name), encoding="ascii")
         if weights:
             write_weights(tensors, folder / weights_path.name)

@@ -13,13 +13,13 @@ from typing import TypeAlias
 
 import torch
 
-from autochunk import _host
-from autochunk._bounds import Bounds, of_map
+from autochunk._dialect.bounds import Bounds, of_map
+from autochunk._native import host
 
 Shape: TypeAlias = Sequence[int]
 Scalar: TypeAlias = bool | int | float
 
-ELEMENT_TYPES = _host.element_types()
+ELEMENT_TYPES = host.element_types()
 PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf")
 
 
@@ -360,7 +360,7 @@ def grid_sample(x: Value, grid: Value, sampling: Sampling, slope: int | None = N
 
 
 def grid_spread(x: Value, grid: Value, shape: Shape, sampling: Sampling) -> Value:
-    return _op("grid_spread", sampling, [x, grid], shape)
+    return _op("grid_spread", str(sampling), [x, grid], shape)
 
 
 # Reductions and windows

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from autochunk._files import StrPath
-from autochunk._function import CompiledFunction, parameter_names
-from autochunk._module import CompiledModule
-from autochunk._programs import Entry, Programs, is_traced_now
+from autochunk._api.function import CompiledFunction, parameter_names
+from autochunk._api.module import CompiledModule
+from autochunk._calls.programs import Entry, Programs, is_traced_now
+from autochunk._native.files import StrPath
 from autochunk._state.code import traced_by
 from autochunk._state.snapshot import Wrapper
-from autochunk._structure import Call
+from autochunk._state.structure import Call
 from autochunk.errors import AutoChunkError, MemoryLimitError, UnsupportedOpError
 from autochunk.report import Report
 
@@ -157,7 +157,7 @@ class Proxy(CompiledModule, Wrapper):
 
     def __setattr__(self, name: str, value: Any) -> None:
         compiled = self._autochunk.methods.get(name)
-        if compiled and (value is compiled or getattr(value, "_compiled", None) is compiled):
+        if compiled and any(x is compiled for x in (value, getattr(value, "_compiled", None))):
             value = compiled.__wrapped__  # Libraries take a method off, and later put it back.
         setattr(self.__wrapped__, name, value)
 

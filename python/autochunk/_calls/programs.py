@@ -11,20 +11,20 @@ from typing import Any, NamedTuple
 import torch
 from torch._guards import active_fake_mode
 
-from autochunk._builder import Builder, Recorded
-from autochunk._compiler import write_page
-from autochunk._instance import Built, Instance, Numbers
-from autochunk._options import Budget, Target
-from autochunk._progress import Progress
-from autochunk._saving import SavedProgram, Signature, save_programs
+from autochunk._calls.builder import Builder, Recorded
+from autochunk._calls.instance import Built, Instance, Numbers
+from autochunk._calls.saving import SavedProgram, Signature, save_programs
+from autochunk._calls.variant import Variant, device_of
+from autochunk._calls.weights import check_device
+from autochunk._native.compiler import write_page
+from autochunk._native.options import Budget, Target
+from autochunk._native.progress import Progress
 from autochunk._state.numbers import Changes
 from autochunk._state.sandbox import TRACING_LOCK
 from autochunk._state.snapshot import Binding
-from autochunk._structure import Call
+from autochunk._state.structure import Call
 from autochunk._tracing.trace import OffloadingError, Request, Subject, Trace, trace
 from autochunk._tracing.tracer import check_is_plain
-from autochunk._variant import Variant, device_of
-from autochunk._weights import check_device
 from autochunk.errors import AutoChunkError, MemoryLimitError, internal_errors
 from autochunk.report import Report
 

@@ -9,13 +9,13 @@ from typing import Any, overload
 import torch
 from torch import Tensor, nn
 
-from autochunk._function import CompiledFunction, parameter_names
-from autochunk._module import CompiledModule
-from autochunk._options import Budget, MemoryLimit
-from autochunk._programs import Entry, Programs
-from autochunk._proxy import Proxy
+from autochunk._api.function import CompiledFunction, parameter_names
+from autochunk._api.module import CompiledModule
+from autochunk._api.proxy import Proxy
+from autochunk._calls.programs import Entry, Programs
+from autochunk._native.options import Budget, MemoryLimit
 from autochunk._state.snapshot import Wrapper
-from autochunk._structure import Call
+from autochunk._state.structure import Call
 from autochunk._tracing.trace import Subject
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autochunk._frontend.capture import Differentiation
-from autochunk._runtime import Program, pointers_to
-from autochunk._variant import Variant
+from autochunk._calls.variant import Variant
+from autochunk._native.runtime import Program, pointers_to
+from autochunk._translation.capture import Differentiation
 from autochunk.errors import AutoChunkError
 
 

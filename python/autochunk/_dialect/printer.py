@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 
-from autochunk._graph import ELEMENT_TYPES, Location, Value, quote
+from autochunk._dialect.graph import ELEMENT_TYPES, Location, Value, quote
 
 FORMAT_VERSION = 1
 

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from autochunk._runtime import Program
-from autochunk._weights import BorrowedWeights, overlapping_spans, share_elements
+from autochunk._calls.weights import BorrowedWeights, overlapping_spans, share_elements
+from autochunk._native.runtime import Program
 from autochunk.errors import AutoChunkError
 
 

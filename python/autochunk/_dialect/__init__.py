@@ -1,0 +1,1 @@
+"""The graph dialect: its ops as Python values, and their text."""

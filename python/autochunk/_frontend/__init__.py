@@ -1,1 +1,0 @@
-"""From a PyTorch module to the text of a graph-dialect module."""

@@ -1,0 +1,1 @@
+"""From a graph of ATen operators to one in the dialect."""
