@@ -117,8 +117,8 @@ def _with_running_statistics(
 
 def _one_hot(x: Tensor, count: int = -1) -> Tensor:
     classes = torch.arange(x.max().item() + 1 if count == -1 else count, device=x.device)
-    checked = classes.index_select(0, x.flatten()).view(*x.shape, 1)
-    return (checked == classes).long()
+    checked: Tensor = classes.index_select(0, x.flatten()).view(*x.shape, 1)
+    return checked.eq(classes).long()
 
 
 def _bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
