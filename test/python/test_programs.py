@@ -128,7 +128,7 @@ def test_later_sizes_compile_few_kernels(make, device, kernels):
 
 def test_a_kernel_serves_other_extents_and_constants(device, kernels):
     counts = set()
-    for rows, columns in [(301, 96), (77, 1000), (1500, 40)]:
+    for rows, columns in [(901, 96), (77, 1000), (2500, 40)]:
         model = Function(lambda x, y: F.pad(x * y, (0, 0, 5, 7)) / x.shape[0])
         args = torch.randn(rows, columns, device=device), torch.randn(columns, device=device)
         assert_matches(autochunk.compile(model, args)(*args), model(*args))

@@ -31,6 +31,7 @@ public:
     append(sizes, label, {static_cast<int64_t>(values)...});
     return *this;
   }
+  int64_t getWork() const { return work; }
   void forbidBorrowing() { reach = 0; }
 
   std::string str() const {

@@ -126,9 +126,17 @@ public:
     if (deterministic)
       key.add("deterministic", true).forbidBorrowing();
     std::string text = key.addSizes("workspace", workspace.bytes).str();
-    if (auto found = plans.find(text); found != plans.end())
-      return std::any_cast<Plan<Operands> &>(found->second)(operands,
-                                                            workspace);
+    bool isOutermost = !std::exchange(isSolving, true);
+    auto leave = [isOutermost](bool *flag) { *flag = !isOutermost; };
+    std::unique_ptr<bool, decltype(leave)> scope(&isSolving, leave);
+    if (auto found = plans.find(text); found != plans.end()) {
+      // Nothing needs the results of a tuning run, so it skips its long
+      // repeats.
+      if (tuning != Tuning::Now || !isOutermost ||
+          key.getWork() < kOutputsOfManyWaves)
+        std::any_cast<Plan<Operands> &>(found->second)(operands, workspace);
+      return;
+    }
 
     Choices::Suggestions suggested = choices.suggest(key);
     for (const std::string &name : suggested.names) {
@@ -165,6 +173,8 @@ private:
   cudaStream_t stream = nullptr;
   Tuning tuning = Tuning::Never;
   bool deterministic = false, cudnnHasStream = false;
+  /// Whether a plan is running, which may solve problems of its own.
+  bool isSolving = false;
   Choices choices;
   std::shared_ptr<cudnnContext> cudnn;
   cublasLtContext *cublas = nullptr;

@@ -195,6 +195,10 @@ Position KernelScheduler::spread(int64_t lanes) {
 
 void KernelScheduler::addMap() {
   int64_t count = llvm::product_of(extents), lanes = chooseLanes(count);
+  // Too few threads to fill a GPU gain nothing by vectors, which have variants.
+  constexpr int64_t kFewThreads = 1 << 16;
+  if (state.target.isCuda() && count < kFewThreads)
+    lanes = 1;
   Position position = spread(lanes);
   for (auto [index, begin] : llvm::zip(position, origin))
     index = index + begin;
