@@ -33,6 +33,7 @@ FROM_THE_END = {
     "index": lambda x, i: x[:, i],
     "index, partly used": lambda x, i: x[i][0],
     "index, unused": lambda x, i: _unused(x, x[i]),
+    "index, resampled": lambda x, i: F.interpolate(x[i].T[None], 1),
     "index_put": lambda x, i: x.index_put((i[:1], i[1:]), x[0, 0]),
     "index_put, accumulating": lambda x, i: x.index_put((i,), x[:2], accumulate=True),
     "assignment": _assigned,
