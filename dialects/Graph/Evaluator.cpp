@@ -40,10 +40,11 @@ static bool roundAll(Type element, Numbers &numbers) {
       std::ldexp(Number{1}, static_cast<int>(element.getIntOrFloatBitWidth()));
   Number lowest = isSigned(element) ? -count / 2 : 0;
   for (Number &number : numbers) {
-    // Adding zero drops the sign of -0.
-    number = std::trunc(number) + 0;
-    if (std::isnan(number) || number < lowest || number >= lowest + count)
+    if (!(number > lowest - 1 && number < lowest + count))
       return false;
+    // This is several times as fast as std::trunc, and drops the sign of -0.
+    number = number < 0 ? static_cast<Number>(static_cast<int64_t>(number))
+                        : static_cast<Number>(static_cast<uint64_t>(number));
   }
   return true;
 }
@@ -268,7 +269,8 @@ const Numbers *Evaluator::evaluate(Value value) {
                       ConcatOp, GatherOp, ScanOp, ReduceOp>(
                     [&](auto typed) { return compute(typed, in); })
                 .Default(Result());
-  if (numbers && !roundAll(elementOf(value), *numbers))
+  bool onlyMoves = isa<ViewOpInterface, ConcatOp, GatherOp>(op);
+  if (numbers && !onlyMoves && !roundAll(elementOf(value), *numbers))
     numbers.reset();
   return numbers ? &*numbers : nullptr;
 }
