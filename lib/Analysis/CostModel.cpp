@@ -94,7 +94,7 @@ StepCost CostModel::getCost(ArrayRef<Interval> loops) const {
 
   if (kernel) {
     StepCost cost{machine.kernelLaunch + memorySeconds};
-    auto reduce = kernel.getRoot().getDefiningOp<ReduceOp>();
+    ReduceOp reduce = kernel.getReduction();
     int64_t statistics = reduce ? getNumStatistics(reduce.getReducer()) : 0;
     int64_t splits =
         getReductionSplits(outputs / std::max<int64_t>(statistics, 1), length);

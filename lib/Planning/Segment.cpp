@@ -5,7 +5,6 @@
 #include <cmath>
 
 using namespace autochunk;
-using llvm::SmallVector;
 
 Segment::Segment(Dataflow stretch, Shared<Tilings> &tilings)
     : dataflow(std::move(stretch)), sharedTilings(tilings),

@@ -4,7 +4,7 @@
 #include "llvm/ADT/Sequence.h"
 
 #include <bit>
-#include <cmath>
+#include <numeric>
 
 using namespace autochunk;
 using llvm::ArrayRef;

@@ -300,7 +300,7 @@ void KernelScheduler::addCopy() {
 }
 
 LogicalResult KernelScheduler::schedule() {
-  auto reduce = kernel.getRoot().getDefiningOp<ReduceOp>();
+  ReduceOp reduce = kernel.getReduction();
   if (reduce &&
       (reduce.getReducer() == Reducer::Mean ||
        isHalf(elementOf(reduce.getInput())) || sizeOf(reduce.getInput()) == 0))

@@ -49,7 +49,7 @@ static void describeAxes(const Program &program, const Dataflow &dataflow,
   for (int64_t dim = 0; dim < graph::rankOf(shown); ++dim)
     dims.push_back(Access::parallel(dim));
   if (auto kernel = shown.getDefiningOp<graph::KernelOp>())
-    if (auto reduce = kernel.getRoot().getDefiningOp<graph::ReduceOp>()) {
+    if (graph::ReduceOp reduce = kernel.getReduction()) {
       shown = reduce.getInput();
       dims = reduce.getRule().reads.front().dims;
     }
