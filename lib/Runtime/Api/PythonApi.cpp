@@ -1,8 +1,8 @@
 //===- PythonApi.cpp - What the Python package shares with the tools ------===//
 //
-// These functions are for python/autochunk/_native/host.py, which ships with this
-// library, and are no part of the C API. A string that one gives is valid until
-// this thread gets another.
+// These functions are for python/autochunk/_native/host.py, which ships with
+// this library, and are no part of the C API. A string that one gives is valid
+// until this thread gets another.
 //
 //===----------------------------------------------------------------------===//
 

@@ -50,15 +50,16 @@ public:
   template <typename List>
   void enterFamily(const std::string &family, size_t limit, List list) {
     bool isOpen = wanted.empty();
-    if (!isOpen && !wanted.starts_with(family + '#'))
+    std::string prefix = family + '#';
+    if (!isOpen && !wanted.starts_with(prefix))
       return;
     for (const Builder &build :
-         list(isOpen ? "" : wanted.substr(family.size() + 1))) {
+         list(isOpen ? "" : wanted.substr(prefix.size()))) {
       if (limit == 0)
         break;
       if (auto [engine, plan] = build();
           plan && (!isOpen || !test || test(plan))) {
-        names.push_back(family + '#' + engine);
+        names.push_back(prefix + engine);
         plans.push_back(std::move(plan));
         --limit;
       }

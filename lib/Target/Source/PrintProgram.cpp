@@ -36,11 +36,12 @@ std::string KernelSource::getUnit(rt::Device device) const {
 /// Appends the initializer of `value`, in pieces between which a line may
 /// break.
 template <typename T>
-static void spellValue(const T &value, std::string prefix, Texts &pieces) {
+static void spellValue(const T &value, const std::string &prefix,
+                       Texts &pieces) {
   if constexpr (rt::Record<T>) {
-    prefix += '{';
+    std::string opening = prefix + '{';
     forEachField(value, [&](std::string_view name, const auto &field) {
-      spellValue(field, formatv("{0}.{1} = ", std::exchange(prefix, ""), name),
+      spellValue(field, formatv("{0}.{1} = ", std::exchange(opening, ""), name),
                  pieces);
     });
     pieces.back() += '}';
