@@ -142,7 +142,7 @@ Graph::finish(Outputs outputs) {
 
   rt::NamedTensors used;
   for (Operation &op : make_early_inc_range(llvm::reverse(*body))) {
-    if (op.use_empty() && !isa<func::ReturnOp>(op))
+    if (op.use_empty() && !isa<func::ReturnOp, graph::AssertOp>(op))
       op.erase();
     else if (auto weight = dyn_cast<graph::WeightOp>(op))
       used.insert(weights.extract(weight.getKey().str()));

@@ -264,6 +264,7 @@ Tensor scatterElements(Node &node) {
   Tensor x = node.input(0), updates = node.input(2);
   Tensor indices = node.input(1).withRank(x.rank()).cast(DType::I64);
   int64_t axis = x.axis(node.getInt("axis", 0));
+  indices.checkIndices(x.dim(axis));
   // Fill the other axes up with indices that are out of range, and so skipped.
   for (int64_t other : range(0, x.rank())) {
     int64_t missing = other == axis ? 0 : x.dim(other) - indices.dim(other);
@@ -280,14 +281,13 @@ Tensor scatterND(Node &node) {
   require(depth <= x.rank(), "the indices {0} do not fit {1}", tuples, x);
   Tensor rows = x.merge(0, depth);
   tuples = tuples.merge(0, tuples.rank() - 1);
-  Tensor row = tuples.scalar(0), valid = node.graph().scalar(DType::Bool, 1);
+  Tensor row = tuples.scalar(0);
   for (int64_t i : range(0, depth)) {
     Tensor index = tuples.at(1, i);
-    index = select(index < 0, index + x.dim(i), index);
-    valid = valid & (index >= 0) & (index < x.dim(i));
-    row = row * x.dim(i) + index;
+    index.checkIndices(x.dim(i));
+    row = row * x.dim(i) + select(index < 0, index + x.dim(i), index);
   }
-  row = select(valid, row, rows.dim(0)).along(0, rows.rank());
+  row = row.along(0, rows.rank());
   Shape shape = join({tuples.dim(0), rows.shape().drop_front()});
   return rows
       .scatter(getCombiner(node), 0, row.broadcast(shape),
@@ -303,6 +303,8 @@ Tensor tensorScatter(Node &node) {
     index = index + starts.along(0, update.rank());
   if (node.getChoice("mode", {"linear", "circular"}) == "circular")
     index = map(Function::Mod, index, cache.dim(axis));
+  else
+    index.checkIndices(cache.dim(axis));
   return cache.scatter(Combiner::Replace, axis, index.broadcast(update.shape()),
                        update);
 }

@@ -358,6 +358,21 @@ Tensor Tensor::takeAlong(int64_t index, Tensor indices) const {
   return gather(indices.withRank(rank()), dims, indices.shape());
 }
 
+void Tensor::checkIndices(int64_t extent) const {
+  if (size() == 0)
+    return;
+  Tensor wide = cast(DType::I64);
+  Tensor holds = ((wide >= -extent) & (wide < extent))
+                     .reduce(Reducer::Min, range(0, rank()))
+                     .reshape({});
+  if (!holds.isConstant(1))
+    owner->create<graph::AssertOp>(
+        {}, DType::Bool, holds,
+        "an index is out of range for a dimension of size " +
+            std::to_string(extent),
+        /*ofIndex=*/true);
+}
+
 Tensor Tensor::scatter(Combiner combiner, int64_t index, Tensor indices,
                        Tensor updates) const {
   return owner->create<graph::ScatterOp>(shape(), type(), combiner, *this,

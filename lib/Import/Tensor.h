@@ -90,6 +90,10 @@ public:
   Tensor gather(llvm::ArrayRef<Tensor> indices, Ints dims, Ints sizes) const;
   Tensor take(int64_t index, Tensor indices) const;
   Tensor takeAlong(int64_t index, Tensor indices) const;
+  /// Makes a call fail unless these are indices into `extent` elements, counted
+  /// from either end.
+  void checkIndices(int64_t extent) const;
+  /// Skips the indices that are out of range.
   Tensor scatter(Combiner combiner, int64_t index, Tensor indices,
                  Tensor updates) const;
 

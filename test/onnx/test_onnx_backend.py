@@ -48,6 +48,19 @@ def test_an_input_with_an_initializer_may_be_given():
     assert prepared.run({"x": ones(2) * 5, "w": ones(2) * 3})[0].tolist() == [2, 2]
 
 
+@pytest.mark.parametrize(
+    ("op", "updates", "bad"), [("ScatterElements", "1, 2", [[0, -3]]), ("ScatterND", "1", [[0, 4]])]
+)
+def test_a_scatter_out_of_range_is_an_error(op, updates, bad):
+    inputs = f"float[2, 4] x, int64[1, 2] i, float[{updates}] u"
+    model = parse(f"g ({inputs}) => (float[2, 4] y) {{ y = {op}(x, i, u) }}")
+    x, u = np.zeros((2, 4), "f"), np.ones((1, 2) if "," in updates else 1, "f")
+    prepared, good = onnx_backend.prepare(model), {"x": x, "i": np.array([[1, -1]]), "u": u}
+    assert_matches_onnxruntime(model, good, prepared.run(good))
+    with pytest.raises(IndexError, match="out of range"):
+        prepared.run([x, np.array(bad), u])
+
+
 def test_runs_a_node():
     node = helper.make_node("TopK", ["x", "k"], ["values", "indices"])
     values, indices = onnx_backend.run_node(node, [np.float32([3, 9, 5]), np.int64([2])])
