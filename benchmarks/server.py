@@ -49,9 +49,11 @@ def main() -> None:
         os.environ.update(AUTOCHUNK_CACHE_DIR=cache, AUTOCHUNK_CACHE_SIZE=options.cache_size)
         for count, length in enumerate(lengths, 1):
             ids = torch.randint(config.vocab_size, (4, length), device=options.device)
-            ours, theirs = (each(ids).last_hidden_state for each in (fast, model))
-            torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
+            result = fast(ids).last_hidden_state
             if count == 1 or count % max(options.sizes // 5, 1) == 0:
+                # Only now and then, as PyTorch's own caches grow with each size.
+                expected = model(ids).last_hidden_state
+                torch.testing.assert_close(result, expected, rtol=1e-3, atol=1e-3)
                 row = {"sizes": str(count), "s": f"{time.perf_counter() - start:.0f}"}
                 rows.append(row | holdings(options.device, Path(cache)))
                 print(rows[-1], flush=True)

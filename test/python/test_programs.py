@@ -105,8 +105,9 @@ def test_a_tied_result_is_updated_once_at_a_run_time_position(device, tmp_path, 
 
 
 def encoder(length):
+    """Large enough for a GPU's kernels to use vectors at every length."""
     layer = nn.TransformerEncoderLayer(64, 4, 256, activation="gelu", batch_first=True)
-    return layer, torch.randn(8, length, 64)
+    return layer, torch.randn(32, length, 64)
 
 
 def decoder(height):

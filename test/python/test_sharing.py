@@ -96,25 +96,36 @@ def test_a_model_may_be_freed_during_a_capture():
 
 
 def replay_after_freeing():
-    def count_programs():
-        gc.collect()
-        return Path("/proc/self/maps").read_text().count("memfd:program")
+    log = os.memfd_create("log")
 
+    def count_closed():
+        gc.collect()
+        return os.pread(log, 2**24, 0).count(b"a program's life took")
+
+    stderr = os.dup(2)
+    os.dup2(log, 2)
+    try:
+        _replay_after_freeing(count_closed)
+    finally:
+        os.dup2(stderr, 2)
+
+
+def _replay_after_freeing(count_closed):
     model, x = many_launches(), torch.randn(64, 256, device="cuda")
     fast = autochunk.compile(model, (x,))
     fast(x)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = fast(x)
     del fast
-    assert count_programs() > 0
+    assert count_closed() == 0
     x.normal_()
     graph.replay()
     assert_matches(y, model(x))
 
     del graph
-    for _ in range(50):  # The driver lets go in a thread of its own.
+    for others in range(1, 50):  # The driver lets go in a thread of its own.
         assert_matches(autochunk.compile(model, (x,))(x), y)
-        if count_programs() == 0:
+        if count_closed() == others + 1:
             return
         time.sleep(0.1)
     raise AssertionError("the program outlived the graph")
@@ -122,7 +133,7 @@ def replay_after_freeing():
 
 @needs_gpu
 def test_a_graph_keeps_the_program_that_it_captured():
-    in_new_process(replay_after_freeing)
+    in_new_process(replay_after_freeing, AUTOCHUNK_CUDA_LOG="1")
 
 
 def compile_with_a_full_cache():

@@ -265,6 +265,7 @@ private:
     return addresses;
   }
 
+  Stopwatch lifetime{"a program's life"};
   Program program;
   int device;
   CaptureGate &gate;
