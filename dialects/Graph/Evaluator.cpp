@@ -40,7 +40,8 @@ static bool roundAll(Type element, Numbers &numbers) {
       std::ldexp(Number{1}, static_cast<int>(element.getIntOrFloatBitWidth()));
   Number lowest = isSigned(element) ? -count / 2 : 0;
   for (Number &number : numbers) {
-    if (!(number > lowest - 1 && number < lowest + count))
+    bool fits = number > lowest - 1 && number < lowest + count; // NaN does not.
+    if (!fits)
       return false;
     // This is several times as fast as std::trunc, and drops the sign of -0.
     number = number < 0 ? static_cast<Number>(static_cast<int64_t>(number))

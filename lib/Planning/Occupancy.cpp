@@ -90,7 +90,8 @@ void Occupancy::visitTaken(int first, int last, Visit visit) const {
   visitCover(left, right, [&](unsigned node) { offer(nodes[node].sometime); });
   while ((left /= 2) > 0) {
     offer(nodes[left].throughout);
-    if ((right /= 2) != left)
+    right /= 2;
+    if (right != left)
       offer(nodes[right].throughout);
   }
 }

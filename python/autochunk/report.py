@@ -102,7 +102,7 @@ def parse_report(text: bytes | None, folder: Path) -> Report:
     """`text` is that of the report in `folder`, or None if that could not be read."""
 
     def make(cls: type[_T], stored: Mapping[str, Any], **parsed: object) -> _T:
-        return cls(**{name: stored[name] for name in inspect.signature(cls).parameters} | parsed)
+        return cls(**{name: stored[name] for name in inspect.get_annotations(cls)} | parsed)
 
     def region(stored: Mapping[str, Any]) -> Region:
         return make(Region, stored, axes=[make(Axis, axis) for axis in stored["axes"]])

@@ -79,7 +79,7 @@ TEST(Packing, BlocksThatLiveTogetherLieApart) {
 }
 
 TEST(Packing, AResultOverlapsOnlyItsInputAndKeepsItsLead) {
-  std::mt19937 random(0);
+  std::mt19937 random(0); // NOLINT(bugprone-random-generator-seed)
   auto below = [&](int bound) { return static_cast<int>(random() % bound); };
   for (int trial = 0; trial < 200; ++trial) {
     // A chain of slides, some of which happen at once, among other blocks.
@@ -107,9 +107,9 @@ TEST(Packing, AResultOverlapsOnlyItsInputAndKeepsItsLead) {
 }
 
 TEST(Packing, AHundredThousandBlocksAreAliveAtOnce) {
-  std::vector<Lifetime> blocks;
+  std::vector<Lifetime> blocks(100'000);
   for (int i = 0; i < 100'000; ++i)
-    blocks.push_back({int64_t{64} << i % 7, i, 200'000 - i});
+    blocks[i] = {int64_t{64} << i % 7, i, 200'000 - i};
   EXPECT_EQ(pack(blocks, {}, 64).arenaBytes,
             getLeastArenaBytes(blocks, {}, {}));
 }

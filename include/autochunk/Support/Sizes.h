@@ -11,6 +11,7 @@
 #include <charconv>
 #include <cmath>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -22,9 +23,9 @@ struct Quantity {
     Quantity quantity;
     size_t length =
         std::min(text.find_first_not_of("0123456789."), text.size());
-    auto [end, error] =
-        std::from_chars(text.data(), text.data() + length, quantity.number);
-    if (error != std::errc() || end != text.data() + length)
+    const char *first = std::to_address(text.begin()), *last = first + length;
+    auto [end, error] = std::from_chars(first, last, quantity.number);
+    if (error != std::errc() || end != last)
       return std::nullopt;
     for (unsigned char c : text.substr(length))
       if (!quantity.unit.empty() || !std::isspace(c))

@@ -30,15 +30,18 @@ static Path findStranger(const Path &folder, int depth = 0) {
     std::string name = path.filename();
     if (std::error_code gone; fs::is_directory(path, gone)) {
       bool isNumber = name.find_first_not_of("0123456789") == std::string::npos;
-      if (!(depth == 0 && name == "shapes") && !(depth == 1 && isNumber))
+      bool isOurs = depth == 0 ? name == "shapes" : depth == 1 && isNumber;
+      if (!isOurs)
         return path;
       if (Path stranger = findStranger(path, depth + 1); !stranger.empty())
         return stranger;
-    } else if (!gone &&
-               !(depth != 1 && std::ranges::count(getProgramFiles(), name)) &&
-               !(depth == 0 &&
-                 (name == files::kWeights || name == "python.json"))) {
-      return path;
+    } else if (!gone) {
+      bool isProgram =
+          depth != 1 && std::ranges::count(getProgramFiles(), name);
+      bool isCommon =
+          depth == 0 && (name == files::kWeights || name == "python.json");
+      if (!isProgram && !isCommon)
+        return path;
     }
   }
   return {};

@@ -290,7 +290,8 @@ class Binding:
             self._dictionaries.append(value)
             self._versions.append(version)
             self._entries.append((node, self._stamps(node, items)))
-        if node.keys and issubclass(node.cls, (*SEQUENCES, OrderedDict)):
+        # Reordering an OrderedDict gives it no new version.
+        if node.keys and (issubclass(node.cls, SEQUENCES) or node.cls is OrderedDict):
             self._sequences.append(value)
 
     @staticmethod
