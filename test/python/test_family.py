@@ -34,6 +34,10 @@ class Codec(nn.Module):
     def search(self, z):
         return self.net(z) if z.sum() > 0 else z
 
+    def add_layer(self):
+        self.net.append(nn.Tanh())
+        self.net(torch.ones(8))
+
     def set_bias(self, bias):
         self.net[2].bias.copy_(bias)
         return self
@@ -69,6 +73,12 @@ def test_every_method_that_computes_keeps_the_limit(tmp_path):
     fast.save(tmp_path / "model")
     loaded = autochunk.load(tmp_path / "model")
     assert_matches((loaded(z), loaded.decode(z=z)), (model(z), model.decode(z)))
+
+
+def test_a_method_that_changes_the_model_runs_whole_and_once():
+    model = Codec()
+    autochunk.compile(model, max_memory="1MiB").add_layer()
+    assert len(model.net) == 4
 
 
 def test_without_a_stated_limit_any_method_runs():

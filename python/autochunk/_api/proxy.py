@@ -31,6 +31,10 @@ _OWN = {
 }
 #: The methods that manage a model, even where they are given tensors.
 _MANAGEMENT = re.compile(r"(^|_)(save|load|set|register|push)(_|$)|state_dict|^__")
+#: Those that change a model, and may call a layer to do so. They must not be stopped halfway.
+_SURGERY = re.compile(
+    r"(^|_)(add|delete|remove|enable|disable|init|reset|resize|tie|(un)?(fuse|merge|load))(_|$)"
+)
 _HOOK_REGISTRATION = re.compile(r"register_(full_)?(forward|backward)(_pre)?_hook")
 
 
@@ -50,6 +54,8 @@ class _Method(CompiledFunction):
         entry, limit = self._entry, self._programs.builder.budget.limit
         call = Call(entry.parameters, args, kwargs)
         if not call.tensors:
+            if _SURGERY.search(entry.method):
+                return entry.function(*args, **kwargs)
             try:
                 with traced_by(_stop_at_a_module):
                     return entry.function(*args, **kwargs)

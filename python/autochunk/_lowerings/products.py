@@ -13,7 +13,6 @@ from autochunk._lowerings.registry import Result, UnsupportedError, lowers
 
 @lowers("matmul", "mm.default", "bmm.default", "mv", "dot")
 def matmul(out: Result, lhs: Value, rhs: Value) -> Value:
-    # The casts do something only under autocast.
     lhs, rhs = g.cast(lhs, out.dtype), g.cast(rhs, out.dtype)
     rhs = g.reshape(rhs, (*rhs.shape, 1)) if rhs.rank == 1 else rhs
     return g.matmul(g.with_rank(lhs, 2), rhs)

@@ -13,6 +13,7 @@ import copy
 import enum
 import functools
 import gc
+import io
 import os
 import pickle
 import random
@@ -210,7 +211,8 @@ class Reads:
     def is_unrepeatable(self) -> bool:
         """Whether the call has drawn a number, changed an array or stepped an iterator."""
         arrays = (node for node in self.originals if issubclass(node.cls, np.ndarray))
-        has_iterator = any(hasattr(type(x), "__next__") for x, _ in self.opaque.values())
+        classes = {type(x) for x, _ in self.opaque.values()}
+        has_iterator = any(hasattr(x, "__next__") and not issubclass(x, io.IOBase) for x in classes)
         return (
             any(pickle.dumps(x) != state for x, state in self._generators.values())
             or not all(same(elements_of(self.originals[node]), node.elements) for node in arrays)
