@@ -12,7 +12,7 @@ from autochunk._native import host
 from autochunk._native.files import StrPath, write_weights
 from autochunk._state.sandbox import TRACING_LOCK
 from autochunk._tracing.trace import Request, trace
-from autochunk._tracing.tracer import check_is_plain
+from autochunk._tracing.tracer import check_inputs
 from autochunk._translation.capture import Capture
 from autochunk.errors import AutoChunkError, internal_errors
 
@@ -59,8 +59,7 @@ def capture(
     """The graph of one call, which stands alone, and its weights."""
     subject, entry = describe(model, training=training)
     call = example_call(entry, args, kwargs)
-    for name, x in zip(call.names(entry.parameters), call.tensors, strict=True):
-        check_is_plain(f"input {name}", x)
+    check_inputs(entry.parameters, call)
     with TRACING_LOCK, torch.set_grad_enabled(training):
         request = Request.of(entry.parameters, call, training=training)
         traced, recording, binding = trace(subject, request, (entry.function, *call.holes), None)

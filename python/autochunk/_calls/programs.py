@@ -24,7 +24,7 @@ from autochunk._state.sandbox import TRACING_LOCK
 from autochunk._state.snapshot import Binding
 from autochunk._state.structure import Call
 from autochunk._tracing.trace import OffloadingError, Request, Subject, Trace, trace
-from autochunk._tracing.tracer import check_is_plain
+from autochunk._tracing.tracer import check_inputs
 from autochunk.errors import AutoChunkError, MemoryLimitError, internal_errors
 from autochunk.report import Report
 
@@ -112,12 +112,12 @@ class Programs:
         try:
             request = Request.of(entry.parameters, call, training=self.subject.training)
         except RuntimeError:  # Only a dense tensor has strides.
-            self._check_inputs(entry, call)
+            check_inputs(entry.parameters, call)
             raise
         key = _Key(entry.method, request, Target.current(device_of(request.inputs) or _ANY_GPU))
         values = entry.function, *call.holes
         if (match := self._match(key, values)) is None:
-            self._check_inputs(entry, call)
+            check_inputs(entry.parameters, call)
             self.builder.spare.release()
             match = self._add(key, values)
         elif not request.modes.has_gradients:
@@ -125,11 +125,6 @@ class Programs:
         match.instance.last_use = next(self._clock)
         self._latest = match.instance.built or self._latest
         return match
-
-    @staticmethod
-    def _check_inputs(entry: Entry, call: Call) -> None:
-        for name, x in zip(call.names(entry.parameters), call.tensors, strict=True):
-            check_is_plain(f"input {name}", x)
 
     def _match(self, key: _Key, values: Sequence[object]) -> Match | None:
         instances = self._instances.get(key, [])

@@ -8,7 +8,7 @@ import itertools
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 from unittest import mock
@@ -25,6 +25,7 @@ from autochunk._state.numbers import Number, Position
 from autochunk._state.reads import Reads
 from autochunk._state.sandbox import in_this_thread
 from autochunk._state.snapshot import Node, TensorType, elements_of
+from autochunk._state.structure import Call
 from autochunk._tracing.assertions import find_assertion, require
 from autochunk._tracing.inference import leaves_of, storage_of
 from autochunk._tracing.locations import locate
@@ -170,7 +171,7 @@ class Tracer(TorchFunctionMode):
             key = self.names.get(id(x), node.path or "tensor")
             while key in self.weights:
                 key += "_"
-            check_is_plain(key, x)
+            _check_is_plain(key, x)
             with torch._C.DisableTorchFunction():
                 node.tensor = TensorType.of(x, with_gradients=self._with_gradients)
             self._reads.snapshot.tensors.append(node)
@@ -183,6 +184,10 @@ class Tracer(TorchFunctionMode):
         x = self.stand_in(x)
         if id(x) not in self._registers:  # It comes from where no mode sees, as with `vmap`.
             self._is_whole = False
+        return self._register(x)
+
+    def _register(self, x: Tensor) -> int:
+        if id(x) not in self._registers:
             self._registers[id(x)] = len(self.playback.tensors)
             self.playback.tensors.append(x)
         return self._registers[id(x)]
@@ -278,13 +283,15 @@ class Tracer(TorchFunctionMode):
         if not isinstance(x, Tensor):
             self._is_whole &= type(x) in _CONSTANTS
             return x
-        if id(x) not in self._registers:
-            self._registers[id(x)] = len(self.playback.tensors)
-            self.playback.tensors.append(x)
-        return Produced(self._registers[id(x)], x.ndim, x.dtype, x.device)
+        return Produced(self._register(x), x.ndim, x.dtype, x.device)
 
 
-def check_is_plain(name: str, x: Tensor) -> None:
+def check_inputs(parameters: Sequence[str], call: Call) -> None:
+    for name, x in zip(call.names(parameters), call.tensors, strict=True):
+        _check_is_plain(f"input {name}", x)
+
+
+def _check_is_plain(name: str, x: Tensor) -> None:
     """Refuses a tensor whose elements are not simply in its storage."""
     cls = type(x)
     if nn.parameter.is_lazy(x):
