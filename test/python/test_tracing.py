@@ -100,6 +100,17 @@ def test_only_the_latest_programs_stay_loaded(monkeypatch, compilations, tmp_pat
     assert_matches(list(map(autochunk.load(tmp_path / "model"), inputs)), list(map(fast, inputs)))
 
 
+def test_a_save_fails_if_a_program_cannot_be_built_again(monkeypatch, tmp_path):
+    monkeypatch.setattr(programs, "_LOADED", 1)
+    fast = autochunk.compile(lambda x: x.exp() - 8)
+    for size in (1, 2):
+        fast(torch.randn(size))
+    monkeypatch.setenv("CXX", str(tmp_path / "no-such-compiler"))
+    with pytest.raises(autochunk.AutoChunkError, match="no-such-compiler"):
+        fast.save(tmp_path / "model")
+    assert not (tmp_path / "model").exists()
+
+
 def test_recurrent_layers_and_cells(device):
     def forward(self, x):
         return self.lstm(x), self.gru(x), self.rnn(x), [cell(x[0]) for cell in self.cells]

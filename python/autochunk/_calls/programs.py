@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+import weakref
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,6 +55,19 @@ class _Key(NamedTuple):
     target: Target
 
 
+class _Example(NamedTuple):
+    """A form of call that `save` is to write."""
+
+    key: _Key
+    values: Sequence[object]
+    trace: weakref.ref[Trace]
+
+    def is_current(self) -> bool:
+        """Whether the model is known to be as it was for this call."""
+        traced = self.trace()
+        return traced is not None and traced.snapshot.bind(self.values) is not None
+
+
 class Match(NamedTuple):
     """A program that serves a call, and what it needs of Python's present state."""
 
@@ -81,7 +95,7 @@ class Programs:
         self._instances: dict[_Key, list[Instance]] = {}
         self._traces: list[tuple[Hashable, Trace]] = []
         self._bindings: dict[Trace, Binding] = {}
-        self._examples: dict[Hashable, tuple[_Key, Sequence[object]]] = {}
+        self._examples: dict[Hashable, _Example] = {}
         self._changes = Changes()
         self._clock = itertools.count()
         self._lock = threading.Lock()
@@ -169,7 +183,9 @@ class Programs:
                 self._put_first(key, instance)
             self._drop_oldest()
             constants = (x if type(x) in (int, float) else id(x) for x in values[1:])
-            self._examples[key, repr(list(constants))] = key, values
+            self._examples[key, repr(list(constants))] = _Example(
+                key, values, weakref.ref(instance.trace)
+            )
             if len(self._examples) > _REMEMBERED:
                 del self._examples[next(iter(self._examples))]
         return Match(instance, recorded.binding, numbers)
@@ -220,15 +236,16 @@ class Programs:
 
     def save(self, path: Path) -> None:
         """Writes a program for each form of call so far, for the model as it now is."""
-        examples = [x for x in self._examples.values() if not x[0].request.modes.has_gradients]
+        examples = [x for x in self._examples.values() if not x.key.request.modes.has_gradients]
         programs, failure = [], None
-        for key, values in sorted(examples, key=lambda x: bool(x[0].method)):
+        for example in sorted(examples, key=lambda x: bool(x.key.method)):
+            key, values, _ = example
             try:
                 match = self._match(key, values) or self._add(key, values)
-            except MemoryLimitError:
-                raise
-            except RuntimeError as error:  # The model has changed, perhaps to another type.
-                failure = error
+            except RuntimeError as error:
+                if isinstance(error, MemoryLimitError) or example.is_current():
+                    raise
+                failure = error  # The model has changed, perhaps to another type.
                 continue
             if type(match.instance.variant) is Variant:
                 programs.append(_as_saved(key, values, match))
