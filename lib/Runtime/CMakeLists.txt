@@ -11,6 +11,7 @@ find_package(Threads REQUIRED)
 add_library(
   AutoChunkRuntimeCore STATIC
   Backend/Libraries.cpp
+  Backend/Machine.cpp
   Model/Loading.cpp
   Model/Manifest.cpp
   Model/Model.cpp

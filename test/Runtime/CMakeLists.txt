@@ -5,7 +5,7 @@ set_target_properties(test_kernels PROPERTIES LIBRARY_OUTPUT_DIRECTORY
                                               ${CMAKE_CURRENT_BINARY_DIR})
 
 add_executable(runtime-tests ApiTest.cpp CacheTest.cpp FormatsTest.cpp
-                             RunnerTest.cpp ScheduleTest.cpp)
+                             RunnerTest.cpp ScheduleTest.cpp TransferTest.cpp)
 target_link_libraries(runtime-tests PRIVATE autochunk AutoChunkRuntimeCore
                                             GTest::gmock_main)
 target_compile_options(runtime-tests PRIVATE -O0 -Wno-sign-compare)

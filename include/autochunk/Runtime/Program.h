@@ -12,6 +12,7 @@
 
 #include <functional>
 #include <span>
+#include <vector>
 
 namespace autochunk::rt {
 
@@ -24,8 +25,8 @@ constexpr int32_t encodeFault(int32_t message, bool isIndex) {
   return 2 * message + isIndex;
 }
 
-/// One call. Every tensor is packed, and every pointer is aligned to 16 bytes
-/// at least; the arena and the outputs to 256.
+/// One call. Every tensor is packed. On the device every pointer is aligned to
+/// 16 bytes at least; the arena and the outputs to 256.
 struct Arguments {
   std::span<const void *const> inputs, weights;
   std::span<void *const> outputs;
@@ -40,6 +41,8 @@ struct Arguments {
   /// Whether the call only lets a backend time its plans. It then leaves alone
   /// the inputs to which outputs are tied.
   bool isRehearsal = false;
+  /// Scratch memory on the host, for one pass.
+  void *hostArena = nullptr;
 };
 
 /// A generated kernel, loaded.
@@ -59,6 +62,17 @@ struct Geometry {
 
   AUTOCHUNK_FIELDS(grid, block)
 };
+
+/// A box of elements on the host, whose copy on the device is packed.
+struct Slice {
+  int64_t elementBytes;
+  /// In elements, outermost first. Strides are positive and descend.
+  std::vector<int64_t> sizes, strides;
+};
+
+/// When an upload may begin: once the steps before it are done, or as soon as
+/// those before its channel's latest release are.
+enum class Start : uint8_t { InTurn, Early };
 
 /// Runs or enqueues the steps of one call, in order. A step that fails throws.
 class Context {
@@ -80,6 +94,17 @@ public:
   virtual void solve(const Problem &, const void *const *operands,
                      Workspace) = 0;
   virtual void copy(void *to, const void *from, int64_t bytes) = 0;
+
+  /// These two start a transfer, which has its channel and its memory to itself
+  /// until `wait`. Those of one direction run in order, beside the steps.
+  virtual void upload(int64_t channel, void *to, const void *host,
+                      const Slice &, Start) = 0;
+  virtual void download(int64_t channel, void *host, const void *from,
+                        const Slice &) = 0;
+  /// Holds back all that follows until the channel's transfer, if any, is done.
+  virtual void wait(int64_t channel) = 0;
+  /// Gives up what `memory` holds, for an early upload on the channel.
+  virtual void release(int64_t channel, void *memory, int64_t bytes) = 0;
 
   template <typename P>
   void call(const P &problem, const typename P::Operands &operands,

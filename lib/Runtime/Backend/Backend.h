@@ -53,12 +53,18 @@ struct CallOptions {
   bool waitsForFaults = false;
 };
 
+/// The host memory that an executor supplies. See Manifest.
+struct HostNeeds {
+  int64_t arenaBytes = 0, stagingBytes = 0;
+};
+
 /// Runs one program, and keeps its library plans.
 class Executor {
 public:
   virtual ~Executor() = default;
 
-  /// Runs or enqueues one call. The executor supplies `arguments.fault`.
+  /// Runs or enqueues one call. The executor supplies `arguments.fault` and
+  /// `arguments.hostArena`, for which calls take turns.
   /// Given a `profile`, it appends each step and waits for the call to finish.
   /// A call that is synchronous, or waits, throws the Fault that it meets.
   virtual void run(Arguments arguments, Stream stream, Profile *profile,
@@ -89,7 +95,8 @@ public:
   virtual DeviceInfo getInfo() = 0;
   virtual int64_t getFreeBytes() = 0;
 
-  virtual std::unique_ptr<Executor> createExecutor(Program program) = 0;
+  virtual std::unique_ptr<Executor> createExecutor(Program program,
+                                                   HostNeeds needs) = 0;
 
   /// Loads what the toolchain made of one kernel, for a compute capability that
   /// is at most this device's. The last reference unloads it.

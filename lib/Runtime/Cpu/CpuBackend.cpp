@@ -1,5 +1,6 @@
 //===- CpuBackend.cpp - The host as a device ------------------------------===//
 
+#include "Link.h"
 #include "Operations.h"
 #include "Parallel.h"
 #include "Runtime/Backend/Backend.h"
@@ -11,6 +12,7 @@
 #include <dnnl.h>
 #include <map>
 #include <mutex>
+#include <optional>
 
 namespace autochunk::rt::cpu {
 namespace {
@@ -93,6 +95,19 @@ public:
     });
   }
 
+  void upload(int64_t channel, void *to, const void *host, const Slice &slice,
+              Start) override {
+    link.upload(channel, to, host, slice);
+  }
+  void download(int64_t channel, void *host, const void *from,
+                const Slice &slice) override {
+    link.download(channel, host, from, slice);
+  }
+  void wait(int64_t channel) override { link.wait(channel); }
+  void release(int64_t, void *memory, int64_t bytes) override {
+    Link::poison(memory, bytes);
+  }
+
   void solve(const Problem &problem, const void *const *pointers,
              Workspace workspace) override {
     visitCall(problem, pointers, [&](const auto &typed, const auto &operands) {
@@ -146,17 +161,27 @@ private:
   const int32_t &indexFault;
   Stopwatch stopwatch;
   Step current;
+  Link link;
   std::vector<const char *> regions;
 };
 
 class CpuExecutor final : public Executor {
 public:
-  explicit CpuExecutor(Program program) : program(std::move(program)) {}
+  CpuExecutor(Program program, HostNeeds needs)
+      : program(std::move(program)), needs(needs) {}
 
   void run(Arguments arguments, Stream, Profile *profile,
            CallOptions) override {
     int32_t indexFault = 0;
     arguments.fault = &indexFault;
+    std::unique_lock turn(mutex, std::defer_lock);
+    if (needs.arenaBytes > 0) {
+      turn.lock();
+      if (!hostArena)
+        hostArena.emplace(needs.arenaBytes, "the host arena");
+      arguments.hostArena = hostArena->get();
+      Link::poison(arguments.hostArena, needs.arenaBytes);
+    }
     CpuContext context(plans, profile, indexFault);
     program(context, arguments);
     context.finishStep();
@@ -166,7 +191,11 @@ public:
 
 private:
   Program program;
+  HostNeeds needs;
   ConvPlans plans;
+  /// Held by the call that has the host arena.
+  std::mutex mutex;
+  std::optional<HostPages> hostArena;
 };
 
 class CpuBackend final : public Backend {
@@ -181,8 +210,9 @@ public:
 
   int64_t getFreeBytes() override { return getHostFreeBytes(); }
 
-  std::unique_ptr<Executor> createExecutor(Program program) override {
-    return std::make_unique<CpuExecutor>(std::move(program));
+  std::unique_ptr<Executor> createExecutor(Program program,
+                                           HostNeeds needs) override {
+    return std::make_unique<CpuExecutor>(std::move(program), needs);
   }
 
   std::shared_ptr<const Kernel> loadKernel(std::string_view image,

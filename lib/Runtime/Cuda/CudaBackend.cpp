@@ -45,7 +45,8 @@ public:
     return static_cast<int64_t>(free);
   }
 
-  std::unique_ptr<Executor> createExecutor(Program program) override {
+  std::unique_ptr<Executor> createExecutor(Program program,
+                                           HostNeeds) override {
     return cuda::createExecutor(std::move(program), device,
                                 info.name + ' ' + info.libraries, gate);
   }

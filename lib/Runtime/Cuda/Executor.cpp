@@ -4,6 +4,7 @@
 #include "FaultWords.h"
 #include "Generated.h"
 #include "Graphs.h"
+#include "Runtime/Backend/Slices.h"
 #include "Solver.h"
 
 #include <nvtx3/nvToolsExt.h>
@@ -69,6 +70,23 @@ public:
                           solver.getStream()),
           "copy a tensor");
   }
+
+  // Transfers run in turn, on the steps' own stream.
+  void upload(int64_t, void *to, const void *host, const Slice &slice,
+              Start) override {
+    Rows rows(slice);
+    rows.forEachRun(0, rows.getBytes(), [&](auto at, auto packed, auto bytes) {
+      check(cudaMemcpyAsync(static_cast<char *>(to) + packed,
+                            static_cast<const char *>(host) + at, bytes,
+                            cudaMemcpyHostToDevice, solver.getStream()),
+            "copy to the GPU");
+    });
+  }
+  void download(int64_t, void *, const void *, const Slice &) override {
+    throw Error(AUTOCHUNK_UNAVAILABLE, "downloads do not run on CUDA yet");
+  }
+  void wait(int64_t) override {}
+  void release(int64_t, void *, int64_t) override {}
 
   void solve(const Problem &problem, const void *const *pointers,
              Workspace workspace) override {

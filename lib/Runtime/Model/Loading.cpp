@@ -62,9 +62,10 @@ Program loadProgram(const Path &folder, const Manifest &manifest,
   Kernels kernels = blame(folder / files::kKernels, [&] {
     return loadKernels(schedule, code, manifest.target, backend);
   });
-  return [schedule = std::move(schedule), kernels = std::move(kernels)](
-             Context &context, const Arguments &arguments) {
-    walk(schedule, kernels, context, arguments);
+  return [schedule = std::move(schedule), manifest,
+          kernels = std::move(kernels)](Context &context,
+                                        const Arguments &arguments) {
+    walk(schedule, manifest, kernels, context, arguments);
   };
 }
 

@@ -38,6 +38,10 @@ static std::vector<TensorSlot> parseSlots(const Json &entries) {
     slots.push_back({name, type, order, entry.value("gradient", false)});
     if (entry.contains("tied_to"))
       slots.back().tiedTo = toSize(entry.at("tied_to"));
+    slots.back().isOnHost = entry.value("on_host", false);
+    if (slots.back().isOnHost && order != dims)
+      throw Error(AUTOCHUNK_INVALID_FILE, "'", name,
+                  "' lies on the host, so it must be row-major");
   }
   return slots;
 }
@@ -62,9 +66,11 @@ static void checkReferences(const Manifest &manifest) {
            manifest.inputs[number].type == type;
   };
   for (const TensorSlot &slot : manifest.outputs)
-    if (slot.tiedTo && !isInput(*slot.tiedTo, slot.type))
+    if (slot.tiedTo &&
+        (!isInput(*slot.tiedTo, slot.type) ||
+         manifest.inputs[*slot.tiedTo].isOnHost != slot.isOnHost))
       throw Error(AUTOCHUNK_INVALID_FILE, "'", slot.name,
-                  "' is tied to no input of its type");
+                  "' is tied to no input of its type and place");
   for (const auto &[input, least, most] : manifest.values)
     if (!isInput(input, {DType::I64, {}}) || least > most)
       throw Error(AUTOCHUNK_INVALID_FILE,
@@ -89,6 +95,8 @@ Manifest Manifest::parse(std::string_view text) {
     if (manifest.version != 1)
       manifest.kernels = parseFingerprint(root.at("kernels"));
     manifest.arenaBytes = toSize(root.at("arena_bytes"));
+    manifest.hostArenaBytes = toSize(root.value("host_arena_bytes", Json(0U)));
+    manifest.stagingBytes = toSize(root.value("staging_bytes", Json(0U)));
     root.at("checks_indices").get_to(manifest.checksIndices);
     manifest.faults = root.value("faults", manifest.faults);
     manifest.inputs = parseSlots(root.at("inputs"));
@@ -114,6 +122,8 @@ static Json printSlots(const std::vector<TensorSlot> &slots) {
       entries.back()["gradient"] = true;
     if (slot.tiedTo)
       entries.back()["tied_to"] = *slot.tiedTo;
+    if (slot.isOnHost)
+      entries.back()["on_host"] = true;
   }
   return entries;
 }
@@ -151,6 +161,10 @@ std::string Manifest::print() const {
       {"inputs", printSlots(inputs)},
       {"weights", printSlots(weights)},
       {"outputs", printSlots(outputs)}};
+  if (hostArenaBytes > 0)
+    root["host_arena_bytes"] = hostArenaBytes;
+  if (stagingBytes > 0)
+    root["staging_bytes"] = stagingBytes;
   if (!faults.empty())
     root["faults"] = faults;
   for (const auto &[input, least, most] : values)

@@ -35,6 +35,8 @@ struct TensorSlot {
   bool isGradient = false;
   /// For an output: the input that it updates, and whose memory it must be.
   std::optional<int64_t> tiedTo = std::nullopt;
+  /// If so, a call gives a host pointer, which is aligned only to an element.
+  bool isOnHost = false;
 };
 
 /// A number that a schedule knows only at run time. It is an input of one i64,
@@ -71,6 +73,9 @@ struct Manifest {
   /// kernels.
   Fingerprint program, kernels;
   int64_t arenaBytes = 0;
+  /// The host memory that the runtime supplies: an arena for what is spilled,
+  /// and at most `stagingBytes` through which pageable memory is copied.
+  int64_t hostArenaBytes = 0, stagingBytes = 0;
   bool checksIndices = false;
   std::vector<std::string> faults;
   std::vector<TensorSlot> inputs, weights, outputs;

@@ -69,15 +69,21 @@ static Backend &getCompatibleBackend(const Target &target, int deviceIndex) {
   return backend;
 }
 
+static HostNeeds getHostNeeds(const Manifest &manifest) {
+  return {manifest.hostArenaBytes, manifest.stagingBytes};
+}
+
 Model::Model(const Path &path, int deviceIndex)
     : folder(std::filesystem::absolute(path)), manifest(readManifest(path)),
       backend(getCompatibleBackend(manifest.target, deviceIndex)),
-      executor(backend.createExecutor(loadProgram(path, manifest, backend))) {}
+      executor(backend.createExecutor(loadProgram(path, manifest, backend),
+                                      getHostNeeds(manifest))) {}
 
 Model::Model(Manifest signature, Program program)
     : manifest(std::move(signature)),
       backend(getCompatibleBackend(manifest.target, 0)),
-      executor(backend.createExecutor(std::move(program))) {}
+      executor(
+          backend.createExecutor(std::move(program), getHostNeeds(manifest))) {}
 
 Model::~Model() {
   backend.tearDown([&] {
@@ -190,6 +196,8 @@ private:
       return false;
     if (extent.begin == 0)
       throw Error(AUTOCHUNK_INVALID_ARGUMENT, extent, " is null");
+    if (extent.slot && extent.slot->isOnHost)
+      alignment = byteWidth(extent.slot->type.getElement());
     if (extent.begin % alignment != 0)
       throw Error(AUTOCHUNK_INVALID_ARGUMENT, extent, " is not aligned to ",
                   alignment, " bytes");

@@ -4,9 +4,9 @@
 // program is printed from it. It is stored as JSON, with the names that it has
 // here.
 //
-// Steps run in order, on one stream. A new kind of memory is a case of Space,
-// and a new kind of step, such as a transfer or a wait, is a case of
-// Step::action.
+// Steps run in order, on one stream. Transfers run beside them, on a queue for
+// each direction. A new kind of memory is a case of Space, and a new kind of
+// step is a case of Step::action.
 //
 //===----------------------------------------------------------------------===//
 
@@ -34,8 +34,9 @@ struct Affine {
   static constexpr std::string_view kName = "integer";
 };
 
-/// The kinds of memory that a call is given.
-AUTOCHUNK_ENUM(Space, Input, Weight, Output, Arena, Fault)
+/// The kinds of memory that a call is given. The manifest says which inputs,
+/// weights and outputs lie on the host.
+AUTOCHUNK_ENUM(Space, Input, Weight, Output, Arena, HostArena, Fault)
 
 /// A packed tensor. Those whose lives do not meet may overlap.
 struct Buffer {
@@ -45,6 +46,9 @@ struct Buffer {
   int64_t number, offset;
   DType type;
   Shape shape;
+
+  bool isOnHost(const Manifest &manifest) const;
+  int64_t getBytes() const { return TensorType(type, shape).getBytes(); }
 
   AUTOCHUNK_FIELDS(name, space, number, offset, type, shape)
 };
@@ -127,6 +131,43 @@ struct Copy {
   static constexpr std::string_view kName = "copy";
 };
 
+/// Starts a copy between the host and the device. No other step touches host
+/// memory. The copy may begin once the steps before it are done, and is in
+/// flight until a Wait for its channel. A channel has at most one transfer in
+/// flight, and none at the end of a pass.
+struct Transfer {
+  /// Exactly one is on the host.
+  Address from, to;
+  /// Of the host's side, in elements and outermost first. Strides are positive
+  /// and descend. The device's side is packed.
+  Shape sizes, strides;
+  int64_t channel;
+  /// Whether it may begin once the steps before its channel's latest Release
+  /// are done. Only an upload can be early.
+  bool isEarly = false;
+
+  AUTOCHUNK_FIELDS(from, to, sizes, strides, channel, isEarly)
+  static constexpr std::string_view kName = "transfer";
+};
+
+/// Holds back all later steps and transfers until the transfer that is in
+/// flight on the channel, if any, is done.
+struct Wait {
+  int64_t channel;
+
+  AUTOCHUNK_FIELDS(channel)
+  static constexpr std::string_view kName = "wait";
+};
+
+/// Gives up what a buffer on the device holds, so that the channel's next
+/// transfer can fill it early.
+struct Release {
+  int64_t channel, buffer;
+
+  AUTOCHUNK_FIELDS(channel, buffer)
+  static constexpr std::string_view kName = "release";
+};
+
 struct Step;
 
 /// Counts by 1 from `begin` up to `end`. One that lies in no other is a region.
@@ -141,7 +182,7 @@ struct Loop {
 struct Step {
   /// The path of the model's module, and what to call the step in a profile.
   std::string module, operation;
-  std::variant<Launch, Call, Copy, Loop> action;
+  std::variant<Launch, Call, Copy, Loop, Transfer, Wait, Release> action;
 
   AUTOCHUNK_FIELDS(module, operation, action)
 };
@@ -164,7 +205,8 @@ struct Schedule {
 
   /// Throws AUTOCHUNK_INVALID_FILE unless all that the steps name exists, lies
   /// in the memory that the `manifest` describes, and may be written if it is a
-  /// result. What a kernel or a library does from there is taken on trust.
+  /// result; and unless each transfer has its memory to itself until its Wait.
+  /// What a kernel or a library does inside a buffer is taken on trust.
   void verify(const Manifest &manifest) const;
 
   std::vector<KernelImage> kernels;
@@ -176,7 +218,7 @@ struct Schedule {
 };
 
 /// Runs one call of a verified schedule, given each of its kernels.
-void walk(const Schedule &schedule,
+void walk(const Schedule &schedule, const Manifest &manifest,
           std::span<const std::shared_ptr<const Kernel>> kernels,
           Context &context, const Arguments &arguments);
 

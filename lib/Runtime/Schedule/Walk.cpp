@@ -18,15 +18,28 @@ int64_t *findSize(Problem &problem, std::string_view field) {
   return found;
 }
 
+bool Buffer::isOnHost(const Manifest &manifest) const {
+  switch (space) {
+  case Space::Input:
+    return manifest.inputs[number].isOnHost;
+  case Space::Weight:
+    return manifest.weights[number].isOnHost;
+  case Space::Output:
+    return manifest.outputs[number].isOnHost;
+  default:
+    return space == Space::HostArena;
+  }
+}
+
 namespace {
 
 class Walker {
 public:
-  Walker(const Schedule &schedule,
+  Walker(const Schedule &schedule, const Manifest &manifest,
          std::span<const std::shared_ptr<const Kernel>> kernels,
          Context &context, const Arguments &arguments)
-      : schedule(schedule), kernels(kernels), context(context),
-        arguments(arguments),
+      : schedule(schedule), manifest(manifest), kernels(kernels),
+        context(context), arguments(arguments),
         variables(arguments.values.begin(), arguments.values.end()) {}
 
   void run(const std::vector<Step> &steps) {
@@ -50,6 +63,8 @@ private:
       return arguments.outputs[buffer.number];
     case Space::Arena:
       return arguments.arena;
+    case Space::HostArena:
+      return arguments.hostArena;
     case Space::Fault:
       return arguments.fault;
     }
@@ -142,6 +157,32 @@ private:
       context.copy(to, from, bytes);
   }
 
+  void run(const Step &step, const Transfer &transfer) {
+    Operand result = transfer.to;
+    if (!begin(step, {&result, 1}))
+      return;
+    const Buffer &target = schedule.buffers[transfer.to.buffer];
+    void *to = locate(transfer.to), *from = locate(transfer.from);
+    Slice slice{byteWidth(target.type), transfer.sizes, transfer.strides};
+    if (target.isOnHost(manifest))
+      context.download(transfer.channel, to, from, slice);
+    else
+      context.upload(transfer.channel, to, from, slice,
+                     transfer.isEarly ? Start::Early : Start::InTurn);
+  }
+
+  void run(const Step &step, const Wait &wait) {
+    begin(step, {});
+    context.wait(wait.channel);
+  }
+
+  void run(const Step &step, const Release &release) {
+    Operand result = Address{release.buffer, 0};
+    if (begin(step, {&result, 1}))
+      context.release(release.channel, locate(result),
+                      schedule.buffers[release.buffer].getBytes());
+  }
+
   void run(const Step &step, const Loop &loop) {
     bool isRegion = variables.size() == arguments.values.size();
     if (isRegion)
@@ -156,6 +197,7 @@ private:
   }
 
   const Schedule &schedule;
+  const Manifest &manifest;
   std::span<const std::shared_ptr<const Kernel>> kernels;
   Context &context;
   const Arguments &arguments;
@@ -167,10 +209,10 @@ private:
 
 } // namespace
 
-void walk(const Schedule &schedule,
+void walk(const Schedule &schedule, const Manifest &manifest,
           std::span<const std::shared_ptr<const Kernel>> kernels,
           Context &context, const Arguments &arguments) {
-  Walker walker(schedule, kernels, context, arguments);
+  Walker walker(schedule, manifest, kernels, context, arguments);
   if (arguments.phase != Phase::Backward)
     walker.run(schedule.forward);
   if (arguments.phase != Phase::Forward)

@@ -6,6 +6,7 @@
 
 #include <fstream>
 #include <optional>
+#include <sys/mman.h>
 
 namespace autochunk::rt {
 
@@ -83,5 +84,20 @@ int64_t getHostFreeBytes() {
 int64_t getResidentBytes() {
   return readKibibytes("/proc/self/status", "VmRSS");
 }
+
+HostPages::HostPages(int64_t bytes, std::string_view purpose) : bytes(bytes) {
+  int64_t free = getHostFreeBytes();
+  void *pages = bytes > free ? MAP_FAILED
+                             : mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                                    MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED)
+    throw Error(AUTOCHUNK_OUT_OF_MEMORY, "cannot allocate ", bytes,
+                " bytes for ", purpose, ": the host has ", free,
+                " free. Compile with a lower limit on host memory");
+  madvise(pages, bytes, MADV_HUGEPAGE);
+  memory = static_cast<char *>(pages);
+}
+
+HostPages::~HostPages() { munmap(memory, bytes); }
 
 } // namespace autochunk::rt

@@ -26,6 +26,22 @@ int64_t getHostFreeBytes();
 /// The memory that this process has in use.
 int64_t getResidentBytes();
 
+/// Whole pages of memory, huge ones where the system has them.
+class HostPages {
+public:
+  /// Throws AUTOCHUNK_OUT_OF_MEMORY, and names the `purpose`, if that much is
+  /// not free. The system would grant it, and kill the process later.
+  HostPages(int64_t bytes, std::string_view purpose);
+  HostPages(const HostPages &) = delete;
+  ~HostPages();
+
+  char *get() const { return memory; }
+
+private:
+  char *memory;
+  int64_t bytes;
+};
+
 } // namespace autochunk::rt
 
 #endif // AUTOCHUNK_LIB_RUNTIME_SYSTEM_HOST_H

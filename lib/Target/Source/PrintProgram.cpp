@@ -106,24 +106,28 @@ static void countUses(const rt::Step &step, Uses &uses) {
         ++uses[operand->buffer];
   };
   std::visit(
-      rt::Overloaded{[&](const rt::Launch &launch) {
-                       for (const rt::Argument &argument : launch.arguments)
-                         if (const auto *address =
-                                 std::get_if<rt::Address>(&argument))
-                           ++uses[address->buffer];
-                       count(launch.results);
-                     },
-                     [&](const rt::Call &call) {
-                       count(call.operands);
-                       count(call.results);
-                       if (call.workspace)
-                         ++uses[*call.workspace];
-                     },
-                     [&](const rt::Copy &copy) { count({copy.from, copy.to}); },
-                     [&](const rt::Loop &loop) {
-                       for (const rt::Step &inner : loop.body)
-                         countUses(inner, uses);
-                     }},
+      rt::Overloaded{
+          [&](const rt::Launch &launch) {
+            for (const rt::Argument &argument : launch.arguments)
+              if (const auto *address = std::get_if<rt::Address>(&argument))
+                ++uses[address->buffer];
+            count(launch.results);
+          },
+          [&](const rt::Call &call) {
+            count(call.operands);
+            count(call.results);
+            if (call.workspace)
+              ++uses[*call.workspace];
+          },
+          [&](const rt::Copy &copy) { count({copy.from, copy.to}); },
+          [&](const rt::Transfer &transfer) {
+            count({transfer.from, transfer.to});
+          },
+          [](rt::Wait) {}, [&](rt::Release release) { ++uses[release.buffer]; },
+          [&](const rt::Loop &loop) {
+            for (const rt::Step &inner : loop.body)
+              countUses(inner, uses);
+          }},
       step.action);
 }
 
@@ -178,8 +182,8 @@ private:
   }
 
   void declare(const rt::Buffer &buffer) {
-    constexpr const char *kMemories[] = {"inputs", "weights", "outputs",
-                                         "arena", "fault"};
+    constexpr const char *kMemories[] = {"inputs", "weights",   "outputs",
+                                         "arena",  "hostArena", "fault"};
     std::string memory = kMemories[static_cast<int>(buffer.space)];
     if (buffer.space < rt::Space::Arena)
       memory += formatv("[{0}]", buffer.number);
@@ -268,6 +272,31 @@ private:
   void print(const rt::Step &, const rt::Copy &copy) {
     writeWrapped(out, "context.copy(",
                  {spell(copy.to), spell(copy.from), spell(copy.bytes)}, ");");
+  }
+
+  void print(const rt::Step &, const rt::Transfer &transfer) {
+    const rt::Buffer &target = schedule.buffers[transfer.to.buffer];
+    Texts pieces = {std::to_string(transfer.channel), spell(transfer.to),
+                    spell(transfer.from),
+                    std::to_string(byteWidth(target.type))};
+    for (const rt::Shape *list : {&transfer.sizes, &transfer.strides})
+      pieces.push_back(formatv("{{{0:$[, ]}}",
+                               llvm::make_range(list->begin(), list->end())));
+    brace(pieces, 3);
+    if (target.isOnHost(manifest))
+      return writeWrapped(out, "context.download(", pieces, ");");
+    pieces.emplace_back(transfer.isEarly ? "Start::Early" : "Start::InTurn");
+    writeWrapped(out, "context.upload(", pieces, ");");
+  }
+
+  void print(const rt::Step &, const rt::Wait &wait) {
+    out.line("context.wait({0});", wait.channel);
+  }
+
+  void print(const rt::Step &, const rt::Release &release) {
+    const rt::Buffer &buffer = schedule.buffers[release.buffer];
+    out.line("context.release({0}, {1}, {2});", release.channel, buffer.name,
+             buffer.getBytes());
   }
 
   void print(const rt::Step &step, const rt::Loop &loop) {

@@ -67,7 +67,7 @@ int64_t getGrant(const Call *call, Device device) {
 
 const char *createExecutor(Device device, Executor **executor) {
   return attempt([&] {
-    *executor = getBackend(device, 0).createExecutor(program).release();
+    *executor = getBackend(device, 0).createExecutor(program, {}).release();
   });
 }
 
