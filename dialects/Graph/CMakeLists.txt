@@ -13,7 +13,7 @@ autochunk_add_layer(
   AutoChunkGraph
   SOURCES Builder.cpp Dialect.cpp ElementTypes.cpp Evaluator.cpp Layouts.cpp
           Library.cpp Phase.cpp Rules.cpp SamplingAndNorms.cpp Text.cpp
-          Verifiers.cpp
+          Transfers.cpp Verifiers.cpp
   DEPENDS GraphBaseIncGen GraphInterfacesIncGen GraphOpsIncGen
   LINKS AutoChunkPlanning MLIRAffineDialect MLIRArithDialect MLIRFuncDialect
         MLIRSCFDialect MLIRTensorDialect)

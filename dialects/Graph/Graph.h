@@ -24,6 +24,7 @@ constexpr llvm::StringLiteral kVersionAttr = "graph.version";
 constexpr llvm::StringLiteral kWeightsAttr = "graph.weights";
 constexpr llvm::StringLiteral kNameAttr = "graph.name";
 constexpr llvm::StringLiteral kGradientAttr = "graph.gradient";
+constexpr llvm::StringLiteral kHostAttr = "graph.host";
 
 constexpr int64_t kMaxRank = 16;
 constexpr int64_t kMaxElements = int64_t{1} << 48;
@@ -47,6 +48,11 @@ Gradient getGradient(mlir::Block &body, unsigned result);
 /// Whether `value` is an argument that brings the gradient of a result.
 bool isGradientArgument(mlir::Value value);
 bool isTrainingStep(mlir::Block &body);
+
+/// Whether the argument, weight, transfer or `tensor.empty` that gives `value`
+/// puts it on the host.
+bool originatesOnHost(mlir::Value value);
+bool isReturnedOnHost(mlir::Block &body, unsigned result);
 
 /// Nothing if `element` is not in the runtime's table of types.
 std::optional<rt::DType> findDType(mlir::Type element);

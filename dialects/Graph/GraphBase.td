@@ -19,6 +19,7 @@ def Graph_Dialect : Dialect {
     | `graph.weights` | module | the safetensors file, relative to the model's |
     | `graph.phase` | module | the last that a pass reached: `"simplified"`, `"fused"` or `"chunked"` |
     | `graph.name` | arguments, results | the tensor's name |
+    | `graph.host` | arguments, results, `tensor.empty` | it lies on the host |
     | `graph.gradient` | arguments | it is the gradient of a result |
     | `graph.gradient` | results | it is the gradient of an `"input"` or a `"weight"` |
 
@@ -100,5 +101,12 @@ def Graph_Interpolation : Graph_Enum<"Interpolation", "an interpolation", [
 def Graph_Rounding : Graph_Enum<"Rounding", "a way to round", [
   ["Floor", "floor"], ["Ceil", "ceil"], ["HalfDown", "half_down"],
   ["HalfUp", "half_up"]]>;
+
+def Graph_Home : Graph_Enum<"Home", "the place of a weight", [
+  ["Device", "device"], ["Host", "host"], ["Streamed", "streamed"],
+  ["Kept", "kept"]]>;
+
+def Graph_Side : Graph_Enum<"Side", "an end of the link", [
+  ["Device", "device"], ["Host", "host"]]>;
 
 #endif // AUTOCHUNK_GRAPH_BASE_TD

@@ -39,9 +39,19 @@ def Graph_WeightOp : Graph_Op<"weight"> {
   let description = [{
     With `order`, the result is the stored tensor transposed by that
     permutation, which happens once, when the weights are loaded.
+
+    | `on` | the weight |
+    |---|---|
+    | `device` | lies there already, outside the limit. This is the default |
+    | `host` | is sent in each call, unless the plan keeps it |
+    | `streamed` | is sent in each call, as it may have changed |
+    | `kept` | has a copy on the device between calls, within the limit |
+
+    Only a weight on the `device` can have an order.
   }];
-  let arguments = (ins StrAttr:$key, OptionalAttr<DenseI64ArrayAttr>:$order);
-  let assemblyFormat = "$key (`order` $order^)?" # ResultType;
+  let arguments = (ins StrAttr:$key, OptionalAttr<DenseI64ArrayAttr>:$order,
+                       DefaultValuedAttr<Graph_Home, "Home::Device">:$home);
+  let assemblyFormat = "$key (`order` $order^)? (`on` $home^)?" # ResultType;
 }
 
 def Graph_ConstantOp : Graph_Op<"constant", [
@@ -526,6 +536,53 @@ def Graph_YieldOp : Op<Graph_Dialect, "yield", [
   let summary = "Ends a kernel's body";
   let arguments = (ins Graph_Tensor:$value);
   let assemblyFormat = "$value attr-dict `:` type($value)";
+}
+
+//===----------------------------------------------------------------------===//
+// The link to the host
+//===----------------------------------------------------------------------===//
+
+def Graph_TransferOp : Op<Graph_Dialect, "transfer", [
+    AllTypesMatch<["source", "result"]>,
+    Step<["acceptsStrides", "writesStrided"]>]> {
+  let summary = "Copies a tensor across the link";
+  let description = [{
+    No other step touches the host's memory. The copy only starts here, and runs
+    beside the steps that follow: until a `graph.wait` for the result, nothing
+    may use that or change the source.
+
+    In a loop it goes `via` a channel instead, so that it can overlap another
+    iteration. An upload then gives a result that is ready.
+  }];
+  let arguments = (ins Graph_Side:$to, Graph_Tensor:$source,
+                       Optional<Graph_Tensor>:$channel);
+  let results = (outs Graph_Tensor:$result);
+  let assemblyFormat = "$source `to` $to (`via` $channel^ `:` type($channel))? "
+                       "attr-dict `:` type($result)";
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    bool isUpload() { return getTo() == Side::Device; }
+  }];
+}
+
+def Graph_ChannelOp : Op<Graph_Dialect, "channel"> {
+  let summary = "The device's end of the transfers in some loops";
+  let description = [{
+    Transfers in one direction pass through this buffer one at a time. The next
+    upload lands in it while the last is being worked on, and a download leaves
+    from it while the next is being computed. The first upload starts here, and
+    a `graph.wait` for the channel ends the last download.
+  }];
+  let results = (outs Graph_Tensor:$result);
+  let assemblyFormat = "attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
+def Graph_WaitOp : Op<Graph_Dialect, "wait"> {
+  let summary = "Waits for a transfer, or for the last one of a channel";
+  let arguments = (ins Graph_Tensor:$pending);
+  let assemblyFormat = "$pending attr-dict `:` type($pending)";
+  let hasVerifier = 1;
 }
 
 //===----------------------------------------------------------------------===//

@@ -22,18 +22,22 @@ static std::optional<Phase> parsePhase(Attribute stamp) {
   return static_cast<Phase>(found - kNames);
 }
 
+static bool isPlanned(Operation *op) {
+  return isa<BackwardOp, TransferOp, ChannelOp, WaitOp>(op);
+}
+
 static bool admits(Phase phase, Operation *op) {
   switch (phase) {
   case Phase::Imported:
-    return op->getNumRegions() == 0 && !isa<BackwardOp>(op);
+    return op->getNumRegions() == 0 && !isPlanned(op);
   case Phase::Simplified:
     return op->hasTrait<Fusible>() ||
-           (isa<WeightOp, ReduceOp, StepOpInterface>(op) && !isa<KernelOp>(op));
+           isa<WeightOp, ReduceOp, LibraryOpInterface>(op);
   case Phase::Fused:
-    return isa<WeightOp, ViewOpInterface, StepOpInterface>(op);
+    return isa<WeightOp, ViewOpInterface, KernelOp, LibraryOpInterface>(op);
   case Phase::Chunked:
-    return admits(Phase::Fused, op) ||
-           isa<BackwardOp, scf::ForOp, tensor::EmptyOp, tensor::ExtractSliceOp,
+    return admits(Phase::Fused, op) || isPlanned(op) ||
+           isa<scf::ForOp, tensor::EmptyOp, tensor::ExtractSliceOp,
                tensor::InsertSliceOp, affine::AffineApplyOp, arith::ConstantOp>(
                op);
   }

@@ -22,7 +22,7 @@ enum class Phase : uint8_t {
   Simplified,
   /// Only weights, views and steps. A plan that needs no loops stays so.
   Fused,
-  /// Also loops over slices, and the turn of a training step.
+  /// Also loops over slices, transfers, and the turn of a training step.
   Chunked,
 };
 

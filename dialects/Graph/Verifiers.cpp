@@ -52,6 +52,8 @@ static LogicalResult expectEpilogue(OpT op) {
 }
 
 LogicalResult WeightOp::verify() {
+  if (getOrder() && getHome() != Home::Device)
+    return emitOpError("has an order, and so must be on the device");
   return getOrder() ? expectPermutation(*this, *getOrder()) : success();
 }
 

@@ -109,6 +109,7 @@ private:
   LogicalResult visitReturn(Operation *op);
   LogicalResult visitTurn(BackwardOp op);
   void visitView(ViewOpInterface op);
+  void visitWait(WaitOp wait);
 
   void addBuffer(Value origin);
   void markUsed(OpOperand &use);
@@ -133,7 +134,8 @@ void BufferFinder::addBuffer(Value origin) {
   result.views[origin] = {static_cast<unsigned>(result.buffers.size()),
                           Layout::packed(shapeOf(origin)).strides,
                           {}};
-  result.buffers.push_back({origin, position, position, {}, {}});
+  result.buffers.push_back(
+      {origin, position, position, {}, {}, originatesOnHost(origin)});
 }
 
 /// What a loop reads from outside itself stays alive until the loop ends.
@@ -157,6 +159,22 @@ void BufferFinder::visitView(ViewOpInterface op) {
   view.strides = layout->strides;
   view.offset.constant += layout->offset;
   result.views[op->getResult(0)] = view;
+}
+
+/// Both ends of a transfer are in use until its wait.
+void BufferFinder::visitWait(WaitOp wait) {
+  auto settle = [&](Value value) {
+    Buffer &buffer = result.buffers[result.getView(value).buffer];
+    buffer.settled = result.getPosition(wait);
+    buffer.last = std::max(buffer.last, buffer.settled);
+  };
+  Value pending = wait.getPending();
+  settle(pending);
+  if (auto transfer = pending.getDefiningOp<TransferOp>())
+    return settle(transfer.getSource());
+  for (Operation *user : pending.getUsers())
+    if (isa<TransferOp>(user) && result.views.contains(user->getResult(0)))
+      settle(user->getResult(0));
 }
 
 FailureOr<View> BufferFinder::getSlice(Value whole,
@@ -344,18 +362,23 @@ LogicalResult BufferFinder::visit(Block &block) {
               visitView(view);
               return success();
             })
+            .Case([&](WaitOp wait) {
+              visitWait(wait);
+              return success();
+            })
             .Case([&](tensor::ExtractSliceOp extract) {
               FailureOr<View> slice = getSlice(extract.getSource(), extract);
               if (succeeded(slice))
                 result.views[extract] = *slice;
               return slice;
             })
-            .Case<WeightOp, tensor::EmptyOp>([&](auto op) -> LogicalResult {
-              if (!isModelTensor(op.getType()))
-                return op.emitOpError("needs a static shape");
-              addBuffer(op);
-              return success();
-            })
+            .Case<WeightOp, ChannelOp, tensor::EmptyOp>(
+                [&](auto op) -> LogicalResult {
+                  if (!isModelTensor(op.getType()))
+                    return op.emitOpError("needs a static shape");
+                  addBuffer(op);
+                  return success();
+                })
             .Default([&](Operation *op) -> LogicalResult {
               if (op->hasTrait<OpTrait::IsTerminator>())
                 return isa<scf::YieldOp>(op) ? success() : visitReturn(op);

@@ -1,5 +1,5 @@
 autochunk_add_layer(
   AutoChunkAnalysis
-  SOURCES Buffers.cpp CostModel.cpp Memory.cpp Slides.cpp Target.cpp
-          VerifyAllocation.cpp
+  SOURCES Allocation.cpp Buffers.cpp CostModel.cpp Memory.cpp Slides.cpp
+          Target.cpp Traffic.cpp VerifyAllocation.cpp VerifyTransfers.cpp
   LINKS AutoChunkGraph AutoChunkReport)

@@ -8,29 +8,11 @@ using namespace mlir;
 using namespace autochunk;
 using namespace autochunk::graph;
 
-namespace {
-/// Sustained rates, per second, and fixed costs, in seconds.
-struct Machine {
-  double bytes, halfFlops, tf32Flops, floatFlops, doubleFlops;
-  double softmaxElements;
-  double kernelLaunch, libraryLaunch;
-  /// How many blocks of a product's result are computed at once.
-  double blocksInFlight;
-
-  double getFlops(rt::DType type, bool allowTF32) const {
-    if (type == rt::DType::F32)
-      return allowTF32 ? tf32Flops : floatFlops;
-    return type == rt::DType::F64 ? doubleFlops : halfFlops;
-  }
-};
-} // namespace
-
-constexpr Machine kGpu{3e12,   640e12, 300e12, 33e12, 12e12,
-                       2.8e12, 2.5e-6, 4e-6,   132};
-constexpr Machine kCpu{40e9, 300e9, 400e9, 400e9, 50e9, 4e9, 2e-6, 10e-6, 0.5};
-
-static const Machine &getMachine(const Target &target) {
-  return target.isCuda() ? kGpu : kCpu;
+static double getFlops(const rt::Machine &machine, rt::DType type,
+                       bool allowTF32) {
+  if (type == rt::DType::F32)
+    return allowTF32 ? machine.tf32Flops : machine.floatFlops;
+  return type == rt::DType::F64 ? machine.doubleFlops : machine.halfFlops;
 }
 
 /// The rule of a kernel that is already a tile: it reads all of each input.
@@ -62,18 +44,19 @@ CostModel::CostModel(Operation *step, const Target &target)
 
 int64_t CostModel::getWorkspaceBytes(Operation *step, const Target &target) {
   auto kernel = dyn_cast<KernelOp>(step);
-  if (kernel && !kernel.getReduction())
+  if (isa<TransferOp>(step) || (kernel && !kernel.getReduction()))
     return 0;
   return CostModel(step, target).getCost().workspaceBytes;
 }
 
 double CostModel::getCopySeconds(int64_t bytes, const Target &target) {
-  const Machine &machine = getMachine(target);
-  return machine.kernelLaunch + 2 * static_cast<double>(bytes) / machine.bytes;
+  rt::Machine machine = target.getMachine();
+  return machine.kernelLaunchSeconds +
+         2 * static_cast<double>(bytes) / machine.bytesPerSecond;
 }
 
 StepCost CostModel::getCost(ArrayRef<Interval> loops) const {
-  const Machine &machine = getMachine(target);
+  rt::Machine machine = target.getMachine();
   auto kernel = dyn_cast<KernelOp>(step);
   Value result = step->getResult(0);
   int64_t outputs = volume(loops.take_front(rule.resultRank));
@@ -90,10 +73,10 @@ StepCost CostModel::getCost(ArrayRef<Interval> loops) const {
       elements = std::min(elements, 4 * outputs * length);
     bytes += elements * byteWidth(elementOf(operand));
   }
-  double memorySeconds = static_cast<double>(bytes) / machine.bytes;
+  double memorySeconds = static_cast<double>(bytes) / machine.bytesPerSecond;
 
   if (kernel) {
-    StepCost cost{machine.kernelLaunch + memorySeconds};
+    StepCost cost{machine.kernelLaunchSeconds + memorySeconds};
     ReduceOp reduce = kernel.getReduction();
     int64_t statistics = reduce ? getNumStatistics(reduce.getReducer()) : 0;
     int64_t splits =
@@ -104,7 +87,7 @@ StepCost CostModel::getCost(ArrayRef<Interval> loops) const {
                            reduce.getReducer() == Reducer::ArgMin;
       cost.workspaceBytes = splits * outputs * (findsPosition ? 2 : 1) *
                             byteWidth(computeType(elementOf(result)));
-      cost.seconds += machine.kernelLaunch;
+      cost.seconds += machine.kernelLaunchSeconds;
     }
     return cost;
   }
@@ -120,18 +103,18 @@ StepCost CostModel::getCost(ArrayRef<Interval> loops) const {
         double secondsPerRow =
             times(p.depth,
                   std::hypot(times(2, p.columns) /
-                                 machine.getFlops(p.type, p.allowTF32),
+                                 getFlops(machine, p.type, p.allowTF32),
                              times(p.softmaxPasses) / machine.softmaxElements));
         // A block of attention takes whole rows; others take kBlock columns.
         double blocksPerRow =
             p.softmaxPasses ? 1 : std::max(times(p.columns) / kBlock, 1.0);
         double idleRows =
-            times(machine.blocksInFlight / 2, std::min(p.rows, kBlock)) /
+            times(machine.multiprocessors / 2, std::min(p.rows, kBlock)) /
             blocksPerRow;
         double arithmeticSeconds =
             secondsPerRow *
             (times(p.batch, llvm::alignTo(p.rows, kLeastRows)) + idleRows);
-        return StepCost{machine.libraryLaunch +
+        return StepCost{machine.libraryLaunchSeconds +
                             std::max(memorySeconds, arithmeticSeconds),
                         times(p.batch, p.rows, p.columns, p.depth, 2),
                         rt::workspaceBytes(problem, target.device)};

@@ -2,7 +2,6 @@
 
 #include "autochunk/Analysis/CostModel.h"
 #include "autochunk/Planning/Limit.h"
-#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -13,24 +12,25 @@ using namespace mlir;
 using namespace autochunk;
 using namespace autochunk::graph;
 
-constexpr StringLiteral kArenaAttr = "graph.arena";
-constexpr StringLiteral kPlaceAttr = "graph.place";
-constexpr StringLiteral kWorkspaceAttr = "graph.workspace";
-
-//===----------------------------------------------------------------------===//
-// MemoryEstimate
-//===----------------------------------------------------------------------===//
-
 MemoryEstimate::MemoryEstimate(const Buffers &buffers, const Target &target)
     : buffers(buffers), target(target) {
   // A buffer comes after the one that it overwrites, and hands its block back.
   ArrayRef<Buffer> all = buffers.getBuffers();
   for (unsigned number = all.size(); number-- > 0;) {
     const Buffer &buffer = all[number];
+    if (auto weight = buffer.origin.getDefiningOp<WeightOp>();
+        weight && weight.getHome() == Home::Kept)
+      keptBytes += Target::getKeptBytes(bytesOf(weight));
     if (buffer.isExternal())
       continue;
     Lifetime own{bytesOf(buffer.origin), buffer.first, buffer.last};
+    if (buffer.isSpill()) {
+      hostBlockOfBuffer[number] = hostBlocks.size();
+      hostBlocks.push_back(own);
+      continue;
+    }
     if (buffer.output) {
+      own.bytes = buffer.isOnHost ? 0 : own.bytes;
       outputs.resize(std::max<size_t>(outputs.size(), *buffer.output + 1));
       outputs[*buffer.output] = own;
       outputOfBuffer[number] = *buffer.output;
@@ -80,7 +80,7 @@ void MemoryEstimate::addGradients() {
       weightGradientBytes += std::exchange(output.bytes, 0);
   }
   for (Value argument : body.getArguments())
-    if (isGradientArgument(argument))
+    if (isGradientArgument(argument) && !originatesOnHost(argument))
       outputs.push_back({bytesOf(argument), 0, buffers.getEndPosition() - 1});
 }
 
@@ -117,7 +117,9 @@ void MemoryEstimate::findSlides() {
       slides.push_back(slide);
       earlier.erase({all[*best].last, *best});
     }
-    earlier.emplace(all[result].last, result);
+    // What is uploaded had better be free to move, and to arrive early.
+    if (!isa<TransferOp, ChannelOp>(all[result].origin.getDefiningOp()))
+      earlier.emplace(all[result].last, result);
   }
 }
 
@@ -126,7 +128,8 @@ int64_t MemoryEstimate::getLiveBytes(Operation *step) const {
 }
 
 int64_t MemoryEstimate::charge(int64_t arenaBytes) const {
-  int64_t bytes = target.getChargedBytes(arenaBytes);
+  int64_t bytes =
+      target.getChargedBytes(arenaBytes) + target.getChargedBytes(keptBytes);
   for (const Lifetime &output : outputs)
     bytes += target.getChargedBytes(output.bytes);
   return bytes;
@@ -157,7 +160,7 @@ SmallVector<Value> MemoryEstimate::getAlive(Operation *step) const {
   SmallVector<Value> alive;
   for (const Buffer &buffer : buffers.getBuffers()) {
     bool isFree =
-        buffer.isExternal() ||
+        buffer.isExternal() || buffer.isOnHost ||
         (buffer.overwrites && buffer.first == position) ||
         (buffer.output &&
          getGradient(buffers.getBody(), *buffer.output) == Gradient::OfWeight);
@@ -216,121 +219,4 @@ void MemoryEstimate::printTimeline(raw_ostream &os) const {
        << llvm::join(modules, ", ") << '\n';
     rest = rest.drop_while(isHigh);
   }
-}
-
-//===----------------------------------------------------------------------===//
-// Allocation
-//===----------------------------------------------------------------------===//
-
-Allocation::Allocation(const MemoryEstimate &estimate)
-    : estimate(estimate),
-      packing(pack(estimate.blocks, estimate.outputs,
-                   estimate.target.getAlignment(), estimate.slides)) {}
-
-std::vector<int64_t> Allocation::getLiveBytesByPosition() const {
-  std::vector<int64_t> bytes = estimate.liveBytes;
-  for (const Slide &slide : estimate.slides) {
-    const Lifetime &result = estimate.blocks[slide.result];
-    const Lifetime &input = estimate.blocks[slide.input];
-    Place lower = packing.places[slide.result],
-          upper = packing.places[slide.input];
-    int64_t shared =
-        std::min(lower.offset + result.bytes, upper.offset + input.bytes) -
-        std::max(lower.offset, upper.offset);
-    if (lower.space == upper.space && shared > 0)
-      for (int position = result.first; position <= input.last; ++position)
-        bytes[position] -= shared;
-  }
-  return bytes;
-}
-
-int64_t Allocation::getLiveBytes() const {
-  return *llvm::max_element(getLiveBytesByPosition());
-}
-
-Timeline Allocation::getTimeline() const {
-  const Buffers &buffers = estimate.buffers;
-  std::vector<int64_t> live = getLiveBytesByPosition();
-  auto getBytes = [&](Operation *step) {
-    return live[buffers.getPosition(step)];
-  };
-  Timeline timeline;
-  Operation *previous = nullptr;
-  for (Operation *step : buffers.getSteps()) {
-    double seconds = CostModel(step, estimate.target).getCost().seconds;
-    Operation *outermost = step;
-    while (auto loop = dyn_cast<scf::ForOp>(outermost->getParentOp())) {
-      seconds *=
-          static_cast<double>(getLoopRange(loop.getInductionVar()).size());
-      outermost = loop;
-    }
-    // The loops of one region share their location.
-    if (outermost == step || !previous ||
-        previous->getLoc() != outermost->getLoc())
-      timeline.spans.push_back(
-          {0, 0, getModulePath(outermost->getLoc()).str(), outermost != step});
-    previous = outermost == step ? nullptr : outermost;
-    Timeline::Span &span = timeline.spans.back();
-    span.seconds += seconds;
-    span.bytes = std::max(span.bytes, getBytes(step));
-  }
-  if (timeline.spans.empty())
-    return timeline;
-
-  for (Value value :
-       estimate.getAlive(std::ranges::max(buffers.getSteps(), {}, getBytes))) {
-    std::string type;
-    llvm::raw_string_ostream(type) << value.getType();
-    timeline.peak.push_back({bytesOf(value), type,
-                             getModulePath(value.getLoc()).str(),
-                             getSourceLine(value.getLoc())});
-  }
-  return timeline;
-}
-
-int64_t Allocation::getChargedBytes() const {
-  return estimate.charge(packing.arenaBytes);
-}
-
-void Allocation::annotate(ModuleOp module) const {
-  Builder builder(module.getContext());
-  module->setAttr(kArenaAttr, builder.getI64IntegerAttr(packing.arenaBytes));
-  auto place = [&](unsigned buffer, Place where) {
-    estimate.buffers.getBuffers()[buffer].origin.getDefiningOp()->setAttr(
-        kPlaceAttr, builder.getDenseI64ArrayAttr({where.space, where.offset}));
-  };
-  for (auto [buffer, block] : estimate.blockOfBuffer)
-    place(buffer, packing.places[block]);
-  for (auto [buffer, output] : estimate.outputOfBuffer)
-    place(buffer, {output, 0});
-  for (Operation *step : estimate.buffers.getSteps())
-    step->removeAttr(kWorkspaceAttr);
-  for (auto [step, block] : estimate.blockOfWorkspace) {
-    Place where = packing.places[block];
-    step->setAttr(kWorkspaceAttr,
-                  builder.getDenseI64ArrayAttr({where.space, where.offset,
-                                                estimate.blocks[block].bytes}));
-  }
-}
-
-std::optional<int64_t> autochunk::getArenaBytes(ModuleOp module) {
-  if (auto bytes = module->getAttrOfType<IntegerAttr>(kArenaAttr))
-    return bytes.getValue().trySExtValue();
-  return std::nullopt;
-}
-
-std::optional<Place> autochunk::getPlace(const Buffer &buffer) {
-  auto numbers =
-      buffer.origin.getDefiningOp()->getAttrOfType<DenseI64ArrayAttr>(
-          kPlaceAttr);
-  if (!numbers || numbers.size() != 2)
-    return std::nullopt;
-  return Place{numbers[0], numbers[1]};
-}
-
-WorkspacePlace autochunk::getWorkspace(Operation *step) {
-  auto numbers = step->getAttrOfType<DenseI64ArrayAttr>(kWorkspaceAttr);
-  if (!numbers || numbers.size() != 3)
-    return {};
-  return {{numbers[0], numbers[1]}, numbers[2]};
 }

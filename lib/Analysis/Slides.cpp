@@ -114,7 +114,9 @@ bool Buffers::canSlide(unsigned result, unsigned input) const {
   const Buffer &made = buffers[result], &dying = buffers[input];
   Operation *op = made.origin.getDefiningOp();
   if (!op || isa<StepOpInterface>(op) || op->getParentOfType<scf::ForOp>() ||
-      made.isExternal() || dying.isExternal() || dying.first >= made.first ||
+      made.isOnHost || dying.isOnHost || dying.settled > made.first ||
+      dying.origin.getDefiningOp<ChannelOp>() || made.isExternal() ||
+      dying.isExternal() || dying.first >= made.first ||
       dying.last <= made.first)
     return false;
   scf::ForOp loop = findLastLoop(made.origin);

@@ -1,5 +1,7 @@
 #include "autochunk/Analysis/Target.h"
 
+#include <cmath>
+
 using namespace mlir;
 using namespace autochunk;
 
@@ -7,13 +9,23 @@ constexpr StringLiteral kDeviceAttr = "graph.device";
 constexpr StringLiteral kConvTF32Attr = "graph.conv_tf32";
 constexpr StringLiteral kMatmulTF32Attr = "graph.matmul_tf32";
 constexpr StringLiteral kAllocatorAttr = "graph.allocator";
+constexpr StringLiteral kMachineAttr = "graph.machine";
 
 Target Target::of(ModuleOp module) {
   auto device = module->getAttrOfType<StringAttr>(kDeviceAttr);
   auto allocator = module->getAttrOfType<DenseI64ArrayAttr>(kAllocatorAttr);
-  return {device && device == "cpu" ? rt::Device::Cpu : rt::Device::Cuda,
-          module->hasAttr(kConvTF32Attr), module->hasAttr(kMatmulTF32Attr),
-          allocator ? allocator.asArrayRef() : ArrayRef<int64_t>()};
+  Target target{device && device == "cpu" ? rt::Device::Cpu : rt::Device::Cuda,
+                module->hasAttr(kConvTF32Attr),
+                module->hasAttr(kMatmulTF32Attr),
+                allocator ? allocator.asArrayRef() : ArrayRef<int64_t>()};
+  if (auto rates = module->getAttrOfType<DictionaryAttr>(kMachineAttr))
+    rt::forEachField(target.machine.emplace(target.getMachine()),
+                     [&](StringRef name, double &value) {
+                       auto rate = rates.getAs<FloatAttr>(name);
+                       if (rate && std::isnormal(rate.getValueAsDouble()))
+                         value = std::abs(rate.getValueAsDouble());
+                     });
+  return target;
 }
 
 void Target::attachTo(ModuleOp module) const {
@@ -31,6 +43,19 @@ void Target::attachTo(ModuleOp module) const {
     module->removeAttr(kAllocatorAttr);
   else
     module->setAttr(kAllocatorAttr, DenseI64ArrayAttr::get(context, allocator));
+  if (!machine)
+    return;
+  NamedAttrList rates;
+  rt::forEachField(*machine, [&](StringRef name, double value) {
+    rates.append(name, FloatAttr::get(Float64Type::get(context), value));
+  });
+  module->setAttr(kMachineAttr, rates.getDictionary(context));
+}
+
+Link Target::getLink() const {
+  rt::Machine rates = getMachine();
+  return {rates.uploadBytesPerSecond, rates.downloadBytesPerSecond,
+          rates.duplexBytesPerSecond, rates.transferSeconds};
 }
 
 /// PyTorch's CUDA allocator rounds to 512 bytes. For a request above 1 MiB it

@@ -51,7 +51,7 @@ private:
   }
 
   /// Each reaches from its key to the next.
-  std::map<Address, Owners> ranges = {{{Place::kArena - 1, 0}, {}}};
+  std::map<Address, Owners> ranges = {{{Place::kHostArena - 1, 0}, {}}};
 };
 } // namespace
 
@@ -92,7 +92,7 @@ static LogicalResult verifyPasses(const Buffers &buffers) {
   for (Operation *step : turn ? buffers.getSteps() : ArrayRef<Operation *>()) {
     bool isBackward = buffers.getPosition(step) > *turn;
     auto isAbsent = [&](Place place) {
-      return place.space != Place::kArena &&
+      return place.space >= 0 &&
              (getGradient(body, place.space) != Gradient::None) != isBackward;
     };
     auto liesInAbsentMemory = [&](Value value) {
@@ -123,7 +123,12 @@ LogicalResult autochunk::verifyAllocation(ModuleOp module,
     return buffers.getMissingCopies().front()->getOwner()->emitOpError(
         "cannot use an operand where it lies");
 
-  DenseMap<int64_t, int64_t> capacities = {{Place::kArena, *arenaBytes}};
+  if (failed(verifyTransfers(buffers)))
+    return failure();
+
+  DenseMap<int64_t, int64_t> capacities = {
+      {Place::kArena, *arenaBytes},
+      {Place::kHostArena, getHostMemory(module).arenaBytes}};
   std::vector<Claim> claims;
   for (const Buffer &buffer : buffers.getBuffers()) {
     if (buffer.isExternal())
@@ -156,10 +161,14 @@ LogicalResult autochunk::verifyAllocation(ModuleOp module,
   Claims earlier;
   for (const Claim &claim : claims) {
     auto [space, offset] = claim.place;
-    if (space < Place::kArena ||
+    if (space < Place::kHostArena ||
         space >= buffers.getBody().getTerminator()->getNumOperands() ||
         offset < 0 || offset > capacities.lookup(space) - claim.lifetime.bytes)
       return claim.op->emitOpError("is placed out of bounds");
+    bool isOnHost = space < 0 ? space == Place::kHostArena
+                              : isReturnedOnHost(buffers.getBody(), space);
+    if (isOnHost != (claim.buffer && claim.buffer->isOnHost))
+      return claim.op->emitOpError("is placed on the other side of the link");
     if (offset % target.getAlignment() != 0)
       return claim.op->emitOpError("is placed at a misaligned offset");
     for (const Claim *other : earlier.add(claim))

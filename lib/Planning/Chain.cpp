@@ -215,7 +215,7 @@ ChainSchedule Chain::keepEverything() const {
 /// Each step reads the latest run of its operands. Liveness then does what the
 /// kinds of forward run ask for, or better.
 Dataflow Chain::apply(const ChainSchedule &schedule) const {
-  Dataflow dataflow{{}, {}, joint.getCopySeconds, joint.heldBytes};
+  Dataflow dataflow{{}, {}, joint.transport, joint.heldBytes};
   std::vector<NodeId> latest(joint.size());
   bool isBackward = false;
   auto run = [&](NodeId id) {

@@ -1,5 +1,7 @@
 #include "autochunk/Planning/Dataflow.h"
 
+#include "autochunk/Planning/Transport.h"
+
 #include <numeric>
 
 using namespace autochunk;
@@ -24,16 +26,56 @@ std::vector<NodeId> Dataflow::getLastUses() const {
   return lastUses;
 }
 
-std::vector<int64_t> Dataflow::getBytesAtCuts() const {
-  std::vector<int64_t> bytes(size() + 2, 0);
-  bytes.front() = heldBytes;
-  for (auto [id, node, lastUse] : llvm::enumerate(nodes, getLastUses())) {
-    bytes[id + 1] += node.getCountedBytes();
-    bytes[lastUse + 1] -= node.getCountedBytes();
+static std::vector<int64_t> sumAtCuts(const Dataflow &dataflow, int64_t base,
+                                      int64_t (Node::*getBytes)() const) {
+  std::vector<int64_t> bytes(dataflow.size() + 2, 0);
+  bytes.front() = base;
+  for (auto [id, node, lastUse] :
+       llvm::enumerate(dataflow.nodes, dataflow.getLastUses())) {
+    bytes[id + 1] += (node.*getBytes)();
+    bytes[lastUse + 1] -= (node.*getBytes)();
   }
   std::partial_sum(bytes.begin(), bytes.end(), bytes.begin());
   bytes.pop_back();
   return bytes;
+}
+
+std::vector<int64_t> Dataflow::getBytesAtCuts() const {
+  return sumAtCuts(*this, heldBytes, &Node::getCountedBytes);
+}
+
+std::vector<int64_t> Dataflow::getSpilledBytesAtCuts() const {
+  return sumAtCuts(*this, 0, &Node::getSpilledBytes);
+}
+
+/// The bytes that a node reads of its operand of this `number`, if that lies on
+/// the host.
+static int64_t getHostRead(const Dataflow &dataflow, const Node &node,
+                           size_t number) {
+  const Node &operand = dataflow[node.operands[number]];
+  if (!operand->isOnHost || operand->getBytes() == 0)
+    return 0;
+  return volume(node->rule.needed(number, node->rule.wholeLoops())) *
+         operand->width;
+}
+
+int64_t Dataflow::getUploadBytes(NodeId id) const {
+  int64_t bytes = 0;
+  for (size_t number = 0; number < nodes[id].operands.size(); ++number)
+    bytes += getHostRead(*this, nodes[id], number);
+  return bytes;
+}
+
+double Dataflow::getSeconds(NodeId id) const {
+  const Node &node = nodes[id];
+  double seconds = node->wholeCost.seconds;
+  for (auto [number, operand] : llvm::enumerate(node.operands))
+    if (int64_t bytes = getHostRead(*this, node, number);
+        bytes > 0 && nodes[operand]->kind != Producer::Kind::Weight)
+      seconds += transport->link.upload(bytes).uploadSeconds;
+  if (node->isMove() && node->isOnHost)
+    seconds += transport->link.download(node->getBytes()).downloadSeconds;
+  return seconds;
 }
 
 bool autochunk::canOverwrite(const Node &node, NodeId operand) {
@@ -54,7 +96,8 @@ std::vector<int64_t> Dataflow::getBytesAtSteps() const {
              nodes[operand].getCountedBytes() == node->getBytes();
     });
     bytes[id] += (isInPlace ? 0 : node.getCountedBytes()) +
-                 node->wholeCost.workspaceBytes;
+                 node->wholeCost.workspaceBytes +
+                 (node->isMove() ? 0 : getUploadBytes(id));
   }
   return bytes;
 }
@@ -67,7 +110,7 @@ double Dataflow::getSeconds() const {
 }
 
 Dataflow Dataflow::reordered(llvm::ArrayRef<NodeId> order) const {
-  Dataflow result{{}, results, getCopySeconds, heldBytes};
+  Dataflow result{{}, results, transport, heldBytes};
   std::vector<NodeId> renamed(size());
   for (NodeId id : order) {
     renamed[id] = result.size();

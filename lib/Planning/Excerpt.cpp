@@ -7,7 +7,7 @@ using llvm::ArrayRef;
 
 Excerpt::Excerpt(const Dataflow &whole, ArrayRef<NodeId> steps,
                  llvm::function_ref<bool(NodeId)> outlasts)
-    : dataflow{{}, {}, whole.getCopySeconds} {
+    : dataflow{{}, {}, whole.transport} {
   llvm::SmallDenseMap<NodeId, NodeId, 64> given;
   for (NodeId step : steps)
     for (NodeId operand : whole[step].operands)

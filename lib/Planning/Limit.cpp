@@ -39,6 +39,18 @@ llvm::Expected<Limit> Limit::parse(StringRef text) {
                .isBare = unit.empty()};
 }
 
+llvm::Expected<Limit> Limit::parseForHost(StringRef text) {
+  std::optional<Quantity> size = Quantity::parse(text.trim());
+  if (size && size->number == 0 && size->getUnitBytes() > 0)
+    return Limit{Kind::Bytes};
+  std::optional<Limit> limit = llvm::expectedToOptional(parse(text));
+  if (!limit || limit->kind == Kind::Share || limit->kind == Kind::Min)
+    return llvm::createStringError(
+        "invalid limit for the host '" + text +
+        "': expected a size such as 32GiB, 0 or auto");
+  return *limit;
+}
+
 std::string autochunk::formatBytes(int64_t bytes) {
   if (bytes < 1024)
     return llvm::formatv("{0} B", bytes);

@@ -1,6 +1,7 @@
 //===- Recompute.cpp - Dropping a long-lived tensor, such as a skip -------===//
 
 #include "autochunk/Planning/Search.h"
+#include "autochunk/Planning/Transport.h"
 
 #include "llvm/ADT/DenseMap.h"
 #include "llvm/ADT/Sequence.h"
@@ -67,7 +68,9 @@ static Dataflow apply(Dataflow dataflow, const Recomputation &recomputation) {
 
 /// Drops the tensor that is cheapest to compute again, for the memory that it
 /// holds between two distant uses.
-static std::optional<Dataflow> recomputeOneTensor(const Dataflow &dataflow) {
+static std::optional<Dataflow>
+recomputeOneTensor(const Dataflow &dataflow,
+                   std::optional<int64_t> spillsAbove) {
   constexpr NodeId kLeastGap = 6;
   constexpr int64_t kLeastShareOfPeak = 64;
   std::vector<NodeId> lastUses = dataflow.getLastUses();
@@ -88,13 +91,17 @@ static std::optional<Dataflow> recomputeOneTensor(const Dataflow &dataflow) {
       NodeId previous = std::exchange(previousUses[tensor], id);
       int64_t bytes = dataflow[tensor].getCountedBytes();
       if (previous == 0 || id - previous < kLeastGap ||
-          dataflow[tensor].isResult || bytes * kLeastShareOfPeak < peak)
+          dataflow[tensor].isResult ||
+          bytes <= spillsAbove.value_or((peak - 1) / kLeastShareOfPeak))
         continue;
       Recomputation candidate{findSteps(dataflow, lastUses, tensor, id), id};
       double seconds = 0;
       for (NodeId step : candidate.steps)
-        seconds += dataflow[step]->wholeCost.seconds;
-      if (candidate.steps.empty())
+        seconds += dataflow.getSeconds(step);
+      // Half of a spill's way there and back hides behind other work.
+      if (candidate.steps.empty() ||
+          (spillsAbove &&
+           seconds > dataflow.transport->link.upload(bytes).uploadSeconds))
         continue;
       double pressure = pressureBefore[id] - pressureBefore[previous + 1];
       candidate.score =
@@ -107,12 +114,13 @@ static std::optional<Dataflow> recomputeOneTensor(const Dataflow &dataflow) {
   return apply(dataflow, best);
 }
 
-std::optional<Dataflow> autochunk::recomputeMore(const Dataflow &dataflow,
-                                                 int64_t tensors) {
+std::optional<Dataflow>
+autochunk::recomputeMore(const Dataflow &dataflow, int64_t tensors,
+                         std::optional<int64_t> spillsAbove) {
   std::optional<Dataflow> result;
   for (int64_t i = 0; i < tensors; ++i) {
     std::optional<Dataflow> next =
-        recomputeOneTensor(result ? *result : dataflow);
+        recomputeOneTensor(result ? *result : dataflow, spillsAbove);
     if (!next)
       break;
     result = std::move(next);

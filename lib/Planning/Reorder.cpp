@@ -29,7 +29,7 @@ static Dataflow orderDepthFirst(const Dataflow &dataflow) {
       hunger[id] = std::max(hunger[id], held + hunger[operand]);
       held += dataflow[operand].getCountedBytes();
     }
-    hunger[id] = std::max(hunger[id], held + dataflow[id]->getBytes());
+    hunger[id] = std::max(hunger[id], held + dataflow[id].getCountedBytes());
   }
 
   llvm::SetVector<NodeId> order;
@@ -107,7 +107,7 @@ Dataflow Mover::run() {
       ready = std::max(ready, positions[operand] + 1);
       largest = std::max(largest, dataflow[operand].getCountedBytes());
     }
-    int64_t bytes = dataflow[id]->getBytes();
+    int64_t bytes = dataflow[id].getCountedBytes();
     if (bytes * kSummaryShare <= largest || bytes < getBytesFreed(id, ready))
       move(id, ready);
   }
@@ -120,7 +120,7 @@ Dataflow Mover::run() {
     int64_t largest = 0;
     for (NodeId operand : dataflow[id].operands)
       largest = std::max(largest, dataflow[operand].getCountedBytes());
-    int64_t bytes = dataflow[id]->getBytes();
+    int64_t bytes = dataflow[id].getCountedBytes();
     if (bytes * kSummaryShare > largest && bytes >= getBytesFreed(id, needed))
       move(id, needed - 1);
   }

@@ -5,6 +5,7 @@
 
 #include "llvm/ADT/Sequence.h"
 
+#include <bit>
 #include <cmath>
 
 using namespace autochunk;
@@ -45,6 +46,10 @@ private:
     Segment::Choice choice = {};
   };
 
+  /// What is alive at a cut, on either side of the link.
+  int64_t getWidth(NodeId cut) const {
+    return bytesAtCuts[cut] + spilledAtCuts[cut];
+  }
   std::vector<NodeId> findCuts() const;
   void findStretches();
   Excerpt getExcerpt(NodeId begin, NodeId end) const;
@@ -53,8 +58,9 @@ private:
   Dataflow dataflow;
   Cache &cache;
   std::vector<NodeId> lastUses;
-  std::vector<int64_t> bytesAtCuts, bytesAtSteps;
-  std::vector<double> secondsBefore = {0};
+  std::vector<int64_t> bytesAtCuts, bytesAtSteps, spilledAtCuts;
+  /// The time of each step that runs whole, and the least of all before it.
+  std::vector<double> stepSeconds, secondsBefore = {0};
   /// By the cut at which they end, the shortest first.
   std::vector<SmallVector<Stretch>> stretches;
 };
@@ -62,26 +68,31 @@ private:
 Search::Variant::Variant(Dataflow steps, Cache &cache)
     : dataflow(std::move(steps)), cache(cache),
       lastUses(dataflow.getLastUses()), bytesAtCuts(dataflow.getBytesAtCuts()),
-      bytesAtSteps(dataflow.getBytesAtSteps()) {
+      bytesAtSteps(dataflow.getBytesAtSteps()),
+      spilledAtCuts(dataflow.getSpilledBytesAtCuts()) {
   bytesAtSteps.push_back(bytesAtCuts.back());
-  for (const Node &node : dataflow.nodes)
+  for (auto [id, node] : llvm::enumerate(dataflow.nodes)) {
+    stepSeconds.push_back(dataflow.getSeconds(id));
     secondsBefore.push_back(secondsBefore.back() + node->wholeCost.seconds);
+  }
   findStretches();
 }
 
-/// Of the cuts around a run of tiny steps, one is as good as another.
+/// Of the cuts around a run of tiny steps, one is as good as another. Before a
+/// tensor leaves for the host, none is as good as that after.
 std::vector<NodeId> Search::Variant::findCuts() const {
   constexpr int64_t kTinyShare = 256;
   NodeId first = dataflow.getFirstStep(), turn = dataflow.getTurn();
   std::vector<NodeId> cuts = {first};
   for (NodeId id = first; id < dataflow.size(); ++id) {
-    int64_t touched = dataflow[id]->getBytes();
+    int64_t touched = dataflow[id]->getBytes() + dataflow.getUploadBytes(id);
     for (NodeId operand : dataflow[id].operands)
       touched += dataflow[operand].getCountedBytes();
-    if (touched * kTinyShare > bytesAtCuts[id] || cuts.size() == 1 ||
+    bool leaves = dataflow[id]->isSpill && lastUses[id - 1] == id;
+    if ((touched * kTinyShare > getWidth(id) && !leaves) || cuts.size() == 1 ||
         cuts.back() == turn)
       cuts.push_back(id + 1);
-    else if (bytesAtCuts[id + 1] <= bytesAtCuts[cuts.back()] ||
+    else if (getWidth(id + 1) <= getWidth(cuts.back()) || leaves ||
              id + 1 == turn || id + 1 == dataflow.size())
       cuts.back() = id + 1;
   }
@@ -99,7 +110,7 @@ void Search::Variant::findStretches() {
   stretches.resize(dataflow.size() + 1);
   for (int64_t high = 0; high < std::ssize(cuts); ++high)
     for (int64_t direction : {-1, 1}) {
-      int64_t level = bytesAtCuts[cuts[high]];
+      int64_t level = getWidth(cuts[high]);
       level += level / 64;
       int lowCuts = 0;
       for (int64_t other = high + direction;
@@ -108,7 +119,7 @@ void Search::Variant::findStretches() {
         auto [begin, end] = std::minmax(cuts[high], cuts[other]);
         if (end - begin > kMostSteps || (begin < turn && turn < end))
           break;
-        if (bytesAtCuts[cuts[other]] > level)
+        if (getWidth(cuts[other]) > level)
           continue;
         ++lowCuts;
         stretches[end].push_back({begin});
@@ -129,35 +140,39 @@ Excerpt Search::Variant::getExcerpt(NodeId begin, NodeId end) const {
 }
 
 std::optional<Plan> Search::Variant::solve(Budget budget) {
-  auto [bytes, seconds, sliding] = budget;
+  auto [bytes, seconds, sliding, hostBytes] = budget;
   NodeId first = dataflow.getFirstStep();
   std::vector<Route> routes(dataflow.size() + 1);
   routes[first].cost = {};
-  std::optional<NodeId> lastOverflow;
+  // Chunking gains no time, so a stretch that fits runs as it is, unless its
+  // steps would hand a tensor on through the host.
+  std::optional<NodeId> lastTrouble;
   for (NodeId end = first + 1; end <= dataflow.size(); ++end) {
     Route &route = routes[end];
     NodeId step = end - 1;
-    if (bytesAtSteps[step] > bytes)
-      lastOverflow = step;
-    else
+    bool fits = bytesAtSteps[step] <= bytes && spilledAtCuts[end] <= hostBytes;
+    if (fits)
       route.cost = {std::max(routes[step].cost.bytes, bytesAtSteps[step]),
-                    routes[step].cost.seconds +
-                        dataflow[step]->wholeCost.seconds};
-    if (bytesAtCuts[end] > bytes || !lastOverflow)
+                    routes[step].cost.seconds + stepSeconds[step]};
+    if (!fits || dataflow[step]->isSpill)
+      lastTrouble = step;
+    if (bytesAtCuts[end] > bytes || spilledAtCuts[end] > hostBytes ||
+        !lastTrouble)
       continue;
 
     double deadline = seconds - (getLeastSeconds() - secondsBefore[end]);
     for (Stretch &stretch : stretches[end]) {
-      // Chunking never gains time, so a stretch that fits runs as it is.
       SweepCost before = routes[stretch.begin].cost;
       double spare = std::min(route.cost.seconds, deadline) - before.seconds;
-      if (stretch.begin > *lastOverflow ||
+      if (stretch.begin > *lastTrouble ||
           !(spare > secondsBefore[end] - secondsBefore[stretch.begin]))
         continue;
       if (!stretch.segment)
         stretch.segment = &cache.getSegment(getExcerpt(stretch.begin, end));
       int64_t base = bytesAtCuts[stretch.begin];
-      if (auto choice = stretch.segment->choose({bytes - base, spare, sliding}))
+      if (auto choice = stretch.segment->choose(
+              {bytes - base, spare, sliding,
+               hostBytes - spilledAtCuts[stretch.begin]}))
         route = {{std::max(before.bytes, base + choice->cost.bytes),
                   before.seconds + choice->cost.seconds},
                  &stretch,
@@ -195,7 +210,8 @@ Search::Search(const Dataflow &dataflow) : cache(std::make_unique<Cache>()) {
       }))
     checkpoints = std::make_unique<Checkpoints>(dataflow);
   variants.push_back(std::make_unique<Variant>(
-      checkpoints ? checkpoints->keepEverything() : reorderForMemory(dataflow),
+      checkpoints ? checkpoints->keepEverything()
+                  : reorderForMemory(holdInputs(dataflow)),
       *cache));
 }
 
@@ -208,7 +224,44 @@ Plan Search::getUnchunked() {
 }
 
 std::optional<Plan> Search::solve(Budget budget) {
-  return checkpoints ? solveTraining(budget) : solveInference(budget);
+  if (checkpoints)
+    return solveTraining(budget);
+  // The host's memory, and the time to pin it, are worth only a clear gain.
+  constexpr double kLeastGain = 1.25;
+  std::optional<Plan> plan = solveInference(budget);
+  if (plan)
+    budget.seconds = plan->cost.seconds / kLeastGain;
+  std::optional<Plan> better = solveWithHost(budget);
+  return better ? better : plan;
+}
+
+std::optional<Plan> Search::solveWithHost(Budget budget) {
+  constexpr int64_t kMostRecomputed = 32, kRecomputedShare = 8;
+  const Variant &original = *variants.front();
+  if (original.getLeastSeconds() >= budget.seconds ||
+      original.getUnchunkedBytes() <= budget.bytes)
+    return std::nullopt;
+  bool maySpill = budget.hostBytes > 0;
+  auto top = static_cast<int64_t>(std::bit_floor<uint64_t>(budget.bytes));
+  std::optional<Plan> best;
+  for (int64_t level : {top, top / 2, top / 4}) {
+    auto [entry, isNew] = hostVariants.try_emplace({level, maySpill});
+    std::unique_ptr<Variant> &variant = entry->second;
+    if (isNew) {
+      const Dataflow &steps = original.getDataflow();
+      std::optional<Dataflow> shorter =
+          recomputeMore(steps, kMostRecomputed, level / kRecomputedShare);
+      if (auto spilled = spillAbove(shorter.value_or(steps), level, maySpill))
+        variant = std::make_unique<Variant>(std::move(*spilled), *cache);
+    }
+    if (!variant || variant->getLeastSeconds() >= budget.seconds)
+      continue;
+    if (std::optional<Plan> plan = variant->solve(budget)) {
+      budget.seconds = plan->cost.seconds;
+      best = std::move(plan);
+    }
+  }
+  return best;
 }
 
 std::optional<Plan> Search::solveTraining(Budget budget) {

@@ -18,7 +18,7 @@ Segment::Segment(Dataflow stretch, Shared<Tilings> &tilings)
 }
 
 void Segment::findStages(Schedule &schedule) const {
-  auto &[axis, storesConstants, least, stages] = schedule;
+  auto &[axis, storesConstants, least, stages, hostBytes] = schedule;
   std::vector<Sweep> sweeps =
       Staging(dataflow, axis, storesConstants).findSweeps();
   stages.resize(sweeps.size());
@@ -32,6 +32,7 @@ void Segment::findStages(Schedule &schedule) const {
           isReadLater[operand] = true;
           if (dataflow[operand].getCountedBytes() > 0)
             stage.dying.push_back(operand);
+          stage.dyingHostBytes += dataflow[operand].getSpilledBytes();
         }
     stage.members = std::move(sweep.members);
     for (const SweepTarget &target : sweep.targets)
@@ -39,13 +40,17 @@ void Segment::findStages(Schedule &schedule) const {
   }
 
   least = {least.bytes, stages.empty() ? INFINITY : 0};
-  int64_t stored = 0;
+  int64_t stored = 0, spilled = 0;
   for (Stage &stage : stages) {
     stage.least.bytes = stored;
     for (NodeId id : stage.members)
       stage.least.seconds += dataflow[id]->wholeCost.seconds;
-    for (NodeId id : stage.targets)
+    for (NodeId id : stage.targets) {
       stored += dataflow[id].getCountedBytes();
+      spilled += dataflow[id].getSpilledBytes();
+    }
+    hostBytes = std::max(hostBytes, spilled);
+    spilled -= stage.dyingHostBytes;
     for (NodeId id : stage.dying)
       stored -= dataflow[id]->getBytes();
     least = {std::max(least.bytes, stage.least.bytes),
@@ -86,7 +91,7 @@ Tilings &Segment::getTilings(Stage &stage, const Axis &axis) {
 }
 
 std::optional<Segment::Choice> Segment::choose(Budget budget) {
-  auto &[bytes, seconds, sliding] = budget;
+  auto &[bytes, seconds, sliding, hostBytes] = budget;
   std::optional<Choice> best;
   for (auto [number, schedule] : llvm::enumerate(schedules)) {
     if (schedule.stages.empty() && schedule.mayFit(budget)) {

@@ -35,8 +35,10 @@ public:
 private:
   struct Stage {
     llvm::SmallVector<NodeId, 2> members, targets;
-    /// The stored tensors that it is the last to read.
+    /// The tensors on the device that it is the last to read, and the bytes of
+    /// such in the host's arena.
     llvm::SmallVector<NodeId, 2> dying = {};
+    int64_t dyingHostBytes = 0;
     /// How much more is stored when it begins than when the segment does, and
     /// the time of running whole.
     SweepCost least = {};
@@ -49,9 +51,12 @@ private:
     /// No choice costs less.
     SweepCost least;
     std::vector<Stage> stages = {};
+    /// The most that it adds to the host's arena. Known with the stages.
+    int64_t hostBytes = 0;
 
     bool mayFit(Budget budget) const {
-      return least.bytes <= budget.bytes && least.seconds < budget.seconds;
+      return least.bytes <= budget.bytes && least.seconds < budget.seconds &&
+             hostBytes <= budget.hostBytes;
     }
   };
 

@@ -148,7 +148,7 @@ void Tilings::chooseOverwrites(Sweep &tiled, const Tiles &tiles) const {
   for (SweepTarget &target : tiled.targets) {
     const Node &node = dataflow[target.node];
     auto *found = llvm::find_if(free, [&](NodeId input) {
-      if (dataflow[input]->getBytes() != node->getBytes())
+      if (dataflow[input]->getBytes() != node->getBytes() || node->isOnHost)
         return false;
       if (tiled.trips.empty())
         return tiled.members.back() == target.node &&

@@ -27,8 +27,8 @@ table { border-collapse: collapse; width: 100%; font-size: 13px }
 th, td { text-align: left; vertical-align: top; padding: .3rem .6rem; border-bottom: 1px solid #dde3e8; overflow-wrap: anywhere }
 td:first-child, td:nth-child(n+4):not(:last-child) { white-space: nowrap } summary { cursor: pointer; color: #0b6e99 }
 svg { width: 100%; display: block } text { font-size: 12px; fill: #4a5863 }
-.grid { stroke: #dde3e8 } .unchunked { fill: #c9d1d8 } .step { fill: #0b6e99 } .loop { fill: #3fa98a }
-rect { shape-rendering: crispEdges } rect:hover, circle:hover { fill: #e08e0b }
+.grid { stroke: #dde3e8 } .unchunked { fill: #c9d1d8 } .step { fill: #0b6e99 } .loop { fill: #3fa98a } .stall { fill: #e8833a }
+rect { shape-rendering: crispEdges } rect:hover, circle:hover { fill: #1d2730 }
 .limit { stroke: #c0392b; stroke-width: 1.5; stroke-dasharray: 6 4 } .note { fill: #c0392b }
 polyline { fill: none; stroke: #0b6e99; stroke-width: 2 }
 </style>
@@ -148,31 +148,59 @@ static double getSeconds(const Timeline &timeline) {
   return seconds;
 }
 
+/// Draws a bar of these `bytes` for each span, in its kind's style or in
+/// `style`.
+static void drawSpans(const Chart &chart, const Timeline &timeline,
+                      int64_t Timeline::Span::*bytes, StringRef style,
+                      raw_ostream &os) {
+  constexpr StringRef kStyles[] = {"step", "loop", "stall"};
+  double now = 0;
+  for (const Timeline::Span &span : timeline.spans) {
+    double left = chart.x(now), top = chart.y(static_cast<double>(span.*bytes));
+    now += span.seconds;
+    os << formatv(
+        R"(<rect class="{0}" x="{1:F2}" y="{2:F1}" width="{3:F2}" height="{4:F1}">)"
+        "<title>{5}: {6}, {7}</title></rect>\n",
+        style.empty() ? kStyles[llvm::to_underlying(span.kind)] : style, left,
+        top, chart.x(now) - left + 0.02, chart.y(0) - top, escape(span.module),
+        formatBytes(span.*bytes), formatTime(span.seconds));
+  }
+}
+
+static Scale getTimeScale(const Survey &survey) {
+  return Scale::ofSeconds(
+      std::max(getSeconds(survey.unchunked), getSeconds(survey.planned)));
+}
+
+static void printLink(const Report &report, const Survey &survey,
+                      raw_ostream &os) {
+  os << formatv(
+      "<h2>The host and the link</h2>\n<p>A call sends <b>{0}</b> up "
+      "and <b>{1}</b> down, which takes the link {2}. It sets the "
+      "pace for <b>{3}</b>, in orange; compute does for the rest. "
+      "Spills and staging take <b>{4}</b> of the host's memory.</p>\n",
+      formatBytes(report.uploadBytes), formatBytes(report.downloadBytes),
+      formatTime(report.linkSeconds), formatTime(report.stallSeconds),
+      formatBytes(report.hostBytes));
+  if (llvm::none_of(survey.planned.spans, [](const Timeline::Span &span) {
+        return span.hostBytes > 0;
+      }))
+    return;
+  Chart chart(os, getTimeScale(survey), Scale::ofBytes(report.hostBytes),
+              /*height=*/170);
+  drawSpans(chart, survey.planned, &Timeline::Span::hostBytes, "", os);
+}
+
 static void printTimelines(const Report &report, const Survey &survey,
                            raw_ostream &os) {
   os << "<h2>Memory during a call</h2>\n<p>Grey is the model with no limit. "
-        "This plan is "
-        "blue, and green where it runs in chunks. Point at a bar for its "
-        "module.</p>\n";
-  Chart chart(os,
-              Scale::ofSeconds(std::max(getSeconds(survey.unchunked),
-                                        getSeconds(survey.planned))),
-              Scale::ofBytes(report.unchunkedBytes), /*height=*/290);
-  for (const Timeline *timeline : {&survey.unchunked, &survey.planned}) {
-    double now = 0;
-    for (const auto &[seconds, bytes, module, isLoop] : timeline->spans) {
-      double left = chart.x(now), top = chart.y(static_cast<double>(bytes));
-      now += seconds;
-      os << formatv(
-          R"(<rect class="{0}" x="{1:F2}" y="{2:F1}" width="{3:F2}" height="{4:F1}">)"
-          "<title>{5}: {6}, {7}</title></rect>\n",
-          timeline == &survey.unchunked ? "unchunked"
-          : isLoop                      ? "loop"
-                                        : "step",
-          left, top, chart.x(now) - left + 0.02, chart.y(0) - top,
-          escape(module), formatBytes(bytes), formatTime(seconds));
-    }
-  }
+        "This plan is blue, and green where it runs in chunks. Point at a bar "
+        "for its module.</p>\n";
+  Chart chart(os, getTimeScale(survey),
+              Scale::ofBytes(std::max(report.unchunkedBytes, report.peakBytes)),
+              /*height=*/290);
+  drawSpans(chart, survey.unchunked, &Timeline::Span::bytes, "unchunked", os);
+  drawSpans(chart, survey.planned, &Timeline::Span::bytes, "", os);
   if (int64_t limit = report.limitBytes.value_or(INT64_MAX);
       limit <= report.unchunkedBytes) {
     double y = chart.y(static_cast<double>(limit));
@@ -292,6 +320,11 @@ static void printRegions(const Report &report, raw_ostream &os) {
     std::string time = formatTime(region.seconds);
     if (!region.recomputed.empty())
       time += ", with recomputation";
+    if (region.uploadBytes + region.downloadBytes > 0)
+      time += formatv("<br>{0} up, {1} down<br>bound by {2}",
+                      formatBytes(region.uploadBytes),
+                      formatBytes(region.downloadBytes),
+                      region.isLinkBound ? "the link" : "compute");
     printRow("td",
              {chunks, listNames(region.modules), listNames(region.sources),
               formatBytes(region.bytesSaved), time},
@@ -304,13 +337,19 @@ void autochunk::printPage(const Report &report, const Survey &survey,
                           StringRef title, raw_ostream &os) {
   os << kHead << formatv("<title>{0}</title>\n<h1>{0}</h1>\n", escape(title))
      << formatv("<p>This plan takes <b>{0}</b> and an estimated <b>{1}</b>. "
-                "With no limit the model "
-                "takes {2} and {3}. The weights are {4} more.</p>\n",
+                "With no limit the model takes {2} and {3}. The weights are "
+                "{4}{5}.</p>\n",
                 formatBytes(report.peakBytes), formatTime(report.seconds),
                 formatBytes(report.unchunkedBytes),
                 formatTime(report.unchunkedSeconds),
-                formatBytes(report.weightBytes));
+                formatBytes(report.weightBytes),
+                report.keptBytes > 0 ? ", of which this plan keeps " +
+                                           formatBytes(report.keptBytes)
+                : report.usesLink()  ? ""
+                                     : " more");
   printTimelines(report, survey, os);
+  if (report.usesLink())
+    printLink(report, survey, os);
   printChoices(report, survey, os);
   printPeak("Alive at the peak, with no limit", survey.unchunked.peak, os);
   if (report.peakBytes < report.unchunkedBytes) {

@@ -22,6 +22,11 @@ static std::string formatModules(llvm::ArrayRef<std::string> modules) {
                  modules.size());
 }
 
+static std::string formatTraffic(int64_t uploadBytes, int64_t downloadBytes) {
+  return formatv("{0} up, {1} down", formatBytes(uploadBytes),
+                 formatBytes(downloadBytes));
+}
+
 static void printRegion(const RegionReport &region, llvm::raw_ostream &os) {
   os << formatModules(region.modules) << '\n';
   for (const RegionReport::Axis &axis : region.axes) {
@@ -39,6 +44,11 @@ static void printRegion(const RegionReport &region, llvm::raw_ostream &os) {
   }
   if (!region.recomputed.empty())
     os << "    recomputes " << formatModules(region.recomputed) << '\n';
+  if (region.uploadBytes + region.downloadBytes > 0)
+    os << "    sends "
+       << formatTraffic(region.uploadBytes, region.downloadBytes)
+       << (region.isLinkBound ? "; bound by the link\n"
+                              : "; bound by compute\n");
   os << formatv("    saves {0}; takes {1}, of which {2} is overhead\n",
                 formatBytes(region.bytesSaved), formatSeconds(region.seconds),
                 formatSeconds(region.overheadSeconds));
@@ -52,9 +62,18 @@ void Report::print(llvm::raw_ostream &os) const {
   os << formatv(")\n  arena {0}, outputs {1}, most alive at once {2}\n",
                 formatBytes(arenaBytes), formatBytes(outputBytes),
                 formatBytes(liveBytes))
-     << "weights         " << formatBytes(weightBytes) << '\n';
+     << "weights         " << formatBytes(weightBytes);
+  if (keptBytes > 0)
+    os << ", of which " << formatBytes(keptBytes) << " are kept on the device";
+  os << '\n';
   if (gradientBytes > 0)
     os << "their gradients " << formatBytes(gradientBytes) << '\n';
+  if (usesLink())
+    os << "host memory     " << formatBytes(hostBytes)
+       << " for spills and staging\n"
+       << formatv("link            {0}, in {1}; it sets the pace for {2}\n",
+                  formatTraffic(uploadBytes, downloadBytes),
+                  formatSeconds(linkSeconds), formatSeconds(stallSeconds));
   os << formatv("estimated time  {0} (unchunked {1})\n", formatSeconds(seconds),
                 formatSeconds(unchunkedSeconds));
   if (!recomputed.empty())
@@ -89,7 +108,10 @@ static json::Value toJSON(const RegionReport &region) {
                       {"recomputed", ::toJSON(region.recomputed)},
                       {"bytes_saved", region.bytesSaved},
                       {"seconds", region.seconds},
-                      {"overhead_seconds", region.overheadSeconds}};
+                      {"overhead_seconds", region.overheadSeconds},
+                      {"upload_bytes", region.uploadBytes},
+                      {"download_bytes", region.downloadBytes},
+                      {"link_bound", region.isLinkBound}};
 }
 
 json::Value Report::toJSON() const {
@@ -103,6 +125,13 @@ json::Value Report::toJSON() const {
                       {"output_bytes", outputBytes},
                       {"live_bytes", liveBytes},
                       {"weight_bytes", weightBytes},
+                      {"kept_bytes", keptBytes},
+                      {"host_bytes", hostBytes},
+                      {"host_limit_bytes", hostLimitBytes},
+                      {"upload_bytes", uploadBytes},
+                      {"download_bytes", downloadBytes},
+                      {"link_seconds", linkSeconds},
+                      {"stall_seconds", stallSeconds},
                       {"gradient_bytes", gradientBytes},
                       {"flops", flops},
                       {"seconds", seconds},

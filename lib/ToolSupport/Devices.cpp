@@ -3,6 +3,7 @@
 #include "Devices.h"
 
 #include "Runtime/Backend/Libraries.h"
+#include "Runtime/System/Files.h"
 #include "Runtime/System/Host.h"
 
 namespace autochunk {
@@ -22,6 +23,17 @@ llvm::Expected<int64_t> getFreeBytes(rt::Device device, int index) {
     return device == rt::Device::Cpu
                ? rt::getHostFreeBytes()
                : rt::getBackend(device, index).getFreeBytes();
+  } catch (const std::exception &exception) {
+    return toError(exception);
+  }
+}
+
+llvm::Expected<rt::Machine> readMachine(const std::string &path,
+                                        rt::Device device) {
+  try {
+    rt::MappedFile file(path);
+    return rt::blame(
+        path, [&] { return rt::Machine::parse(file.getBytes(), device); });
   } catch (const std::exception &exception) {
     return toError(exception);
   }

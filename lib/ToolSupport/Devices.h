@@ -3,7 +3,7 @@
 #ifndef AUTOCHUNK_LIB_TOOLSUPPORT_DEVICES_H
 #define AUTOCHUNK_LIB_TOOLSUPPORT_DEVICES_H
 
-#include "autochunk/Runtime/Types.h"
+#include "autochunk/Runtime/Machine.h"
 #include "llvm/Support/Error.h"
 
 #include <exception>
@@ -22,6 +22,10 @@ public:
 llvm::Error toError(const std::exception &exception);
 
 llvm::Expected<int64_t> getFreeBytes(rt::Device device, int index);
+
+/// Reads the description in the JSON file at `path`.
+llvm::Expected<rt::Machine> readMachine(const std::string &path,
+                                        rt::Device device);
 
 } // namespace autochunk
 

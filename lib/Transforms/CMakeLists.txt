@@ -12,9 +12,11 @@ autochunk_add_layer(
           Chunk/Iterations.cpp
           Chunk/Ladder.cpp
           Chunk/Program.cpp
+          Chunk/Residency.cpp
           Fuse.cpp
           Inspect.cpp
           Pipeline.cpp
+          Place.cpp
           Simplify/Attention.cpp
           Simplify/Canonical.cpp
           Simplify/Epilogues.cpp

@@ -14,6 +14,7 @@ protected:
         mlir::parseSourceFile<mlir::ModuleOp>(EXAMPLES "/unet.mlir", &context);
     PipelineOptions options;
     options.maxMemory = limit;
+    options.maxHostMemory = hostLimit;
     options.device = GetParam();
     return runPipeline(*module, options);
   }
@@ -27,6 +28,8 @@ protected:
                           });
     return minimum;
   }
+
+  std::string hostLimit;
 };
 
 TEST_P(Limits, TheMinimumIsExact) {
@@ -36,6 +39,7 @@ TEST_P(Limits, TheMinimumIsExact) {
 }
 
 TEST_P(Limits, MoreMemoryIsNeverSlower) {
+  hostLimit = "0";
   Report unchunked = llvm::cantFail(plan(""));
   double seconds = INFINITY;
   for (int64_t limit = getMinimum(1); limit < unchunked.peakBytes;

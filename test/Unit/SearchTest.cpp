@@ -15,7 +15,7 @@ namespace {
 class Layers {
 public:
   Layers() {
-    dataflow.getCopySeconds = [](int64_t) { return kLaunch; };
+    dataflow.transport = &transport;
     Producer &input = producers.emplace_back();
     input.kind = Producer::Kind::Input;
     input.shape = {kRows, kColumns};
@@ -78,6 +78,8 @@ private:
     return dataflow.size() - 1;
   }
 
+  Transport transport{[](int64_t) { return kLaunch; },
+                      {1e8, 1e8, 2e8, kLaunch}};
   std::deque<Producer> producers;
   Dataflow dataflow;
 };

@@ -208,6 +208,10 @@ llvm::Expected<Report> compile(CompileOptions options) {
                             ? *options.device
                             : findDevice(options.deviceIndex, options.quiet);
     options.pipeline.device = device;
+    if (!options.machine.empty())
+      if (llvm::Error error = readMachine(options.machine, device)
+                                  .moveInto(options.pipeline.machine))
+        return error;
     options.pipeline.surveys = !options.html.empty();
     options.pipeline.freeBytes = [index = options.deviceIndex](rt::Device of) {
       return getFreeBytes(of, index);

@@ -14,8 +14,8 @@ namespace autochunk {
 
 /// docs/compiled-models.md describes each of these.
 struct CompileOptions {
-  std::string input, output, html;
-  /// Its `device`, `surveys` and `freeBytes` are filled in.
+  std::string input, output, html, machine;
+  /// Its `device`, `machine`, `surveys` and `freeBytes` are filled in.
   PipelineOptions pipeline;
   std::optional<rt::Device> device;
   int deviceIndex = 0;

@@ -31,6 +31,17 @@ struct Flags {
   cl::opt<std::string> maxMemory{
       "max-memory", cl::value_desc("limit"),
       cl::desc("Such as 512MiB, 1048576, 40%, min or auto"), cl::cat(category)};
+  cl::opt<std::string> maxHostMemory{
+      "max-host-memory", cl::value_desc("limit"),
+      cl::desc("For spills and staging: such as 32GiB, 0 or auto"),
+      cl::cat(category)};
+  cl::list<std::string> onHost{
+      "on-host", cl::CommaSeparated, cl::value_desc("weights,inputs,outputs"),
+      cl::desc("Those that lie on the host"), cl::cat(category)};
+  cl::opt<std::string> machine{
+      "machine", cl::value_desc("file"),
+      cl::desc("The description of the machine to plan for"),
+      cl::cat(category)};
   cl::opt<double> maxSlowdown{
       "max-slowdown", cl::init(PipelineOptions().maxSlowdown),
       cl::desc("How much slower a `min` plan may be (default 2)"),
@@ -87,6 +98,9 @@ CompileOptions Flags::getOptions() const {
   options.output = output;
   options.html = html;
   options.pipeline.maxMemory = maxMemory;
+  options.pipeline.maxHostMemory = maxHostMemory;
+  options.pipeline.onHost.assign(onHost.begin(), onHost.end());
+  options.machine = machine;
   options.pipeline.maxSlowdown = maxSlowdown;
   options.pipeline.convTF32 = convTF32;
   options.pipeline.matmulTF32 = matmulTF32;
@@ -116,8 +130,10 @@ static int reportFailure(llvm::Error error, bool printJson) {
         exitCode = 3;
         failure["error"] = "memory_limit";
         failure["minimum_bytes"] = limit.getMinimumBytes();
+        if (limit.getHostBytes())
+          failure["host_bytes"] = limit.getHostBytes();
       },
-      [&](const InvalidLimitError &) { failure["option"] = "max-memory"; },
+      [&](const InvalidLimitError &limit) { failure["option"] = limit.option; },
       [&](const UnavailableError &) {
         exitCode = 4;
         failure["error"] = "unavailable";

@@ -1,8 +1,8 @@
 //===- Buffers.h - The memory behind each tensor of a fused program -------===//
 //
-// Steps and `tensor.empty` make buffers. Views, slices and the tensors that a
-// loop carries only name part of one. A tile that is inserted into a carried
-// tensor is written there by the step that computes it.
+// Steps, channels and `tensor.empty` make buffers. Views, slices and the
+// tensors that a loop carries only name part of one. A tile that is inserted
+// into a carried tensor is written there by the step that computes it.
 //
 //===----------------------------------------------------------------------===//
 
@@ -34,7 +34,7 @@ struct LoopOffset {
 Interval getLoopRange(mlir::Value inductionVariable);
 
 struct Buffer {
-  /// The argument, weight, step or `tensor.empty` that it came from.
+  /// The argument, weight, step, channel or `tensor.empty` that it came from.
   mlir::Value origin;
   /// The positions between which it holds data.
   int first = 0, last = 0;
@@ -42,9 +42,14 @@ struct Buffer {
   std::optional<unsigned> output;
   /// The buffer that dies in making this one, and whose memory it takes.
   std::optional<unsigned> overwrites;
+  bool isOnHost = false;
+  /// The position from which no transfer reads or writes it.
+  int settled = 0;
 
   /// Whether it is an input or a weight, which the program only reads.
   bool isExternal() const;
+  /// Whether it lies in the host's arena.
+  bool isSpill() const { return isOnHost && !isExternal() && !output; }
 };
 
 /// Where in a buffer the elements of a tensor are.
@@ -74,6 +79,9 @@ public:
   /// The position of a training step's `graph.backward`.
   std::optional<int> getTurn() const { return turn; }
   mlir::Block &getBody() const { return *body; }
+  bool hasTransfers() const {
+    return llvm::any_of(steps, llvm::IsaPred<graph::TransferOp>);
+  }
 
   /// Whether loops fill the buffer `result` while the buffer `input` dies.
   bool canSlide(unsigned result, unsigned input) const;

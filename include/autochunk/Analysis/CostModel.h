@@ -9,8 +9,8 @@
 
 namespace autochunk {
 
-/// Prices any tile of one step without building it. Time is a roofline on an
-/// H100 or an eight-core CPU, plus the launch and a partly filled last wave.
+/// Prices any tile of one step without building it. Time is a roofline on the
+/// target's machine, plus the launch and a partly filled last wave.
 class CostModel {
 public:
   CostModel(mlir::Operation *step, const Target &target);

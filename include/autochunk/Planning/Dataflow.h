@@ -19,9 +19,11 @@ struct StepCost {
   bool operator==(const StepCost &) const = default;
 };
 
-/// What makes one tensor: a step, or an input or a weight of the program.
+/// What makes one tensor: a step, or an input or a weight of the program; or a
+/// move, which is the same tensor on the other side of the link. Whatever reads
+/// a tensor on the host first uploads the part that it needs.
 struct Producer {
-  enum class Kind : uint8_t { Input, Weight, Step };
+  enum class Kind : uint8_t { Input, Weight, Step, Move };
   struct Operand {
     /// The result may take this operand's place, element for element.
     bool canOverwrite = false;
@@ -45,14 +47,19 @@ struct Producer {
   bool isGradient = false;
   /// Whether it can write its result into a slice that is not contiguous.
   bool writesStrided = false;
+  /// Whether the tensor lies on the host, and if so whether in the host's
+  /// arena.
+  bool isOnHost = false, isSpill = false;
 
   /// The reads go through any views, to the operands' own producers.
   Rule rule;
   llvm::SmallVector<Operand, 4> operands;
   std::function<StepCost(llvm::ArrayRef<Interval> loops)> getCost;
+  /// Its time includes sending the weights that it reads, once.
   StepCost wholeCost;
 
   int64_t getBytes() const { return llvm::product_of(shape) * width; }
+  bool isMove() const { return kind == Kind::Move; }
 };
 
 using NodeId = unsigned;
@@ -71,18 +78,25 @@ struct Node {
   const Producer *operator->() const { return producer; }
   /// What it counts for against the limit.
   int64_t getCountedBytes() const {
-    return producer->kind == Producer::Kind::Step && !producer->isGradient
+    return producer->kind >= Producer::Kind::Step && !producer->isGradient &&
+                   !producer->isOnHost
                ? producer->getBytes()
                : 0;
   }
+  /// What it counts for against the host's limit.
+  int64_t getSpilledBytes() const {
+    return producer->isSpill ? producer->getBytes() : 0;
+  }
 };
+
+class Transport;
 
 /// Nodes in the order in which they run. The given ones come first.
 struct Dataflow {
   std::vector<Node> nodes;
   /// The node of each of the program's results, and then of each assertion.
   std::vector<NodeId> results;
-  std::function<double(int64_t bytes)> getCopySeconds;
+  Transport *transport = nullptr;
   /// What counts from start to end, beside the nodes.
   int64_t heldBytes = 0;
 
@@ -97,8 +111,13 @@ struct Dataflow {
   std::vector<NodeId> getLastUses() const;
   /// The bytes alive just before each node runs, and after the last.
   std::vector<int64_t> getBytesAtCuts() const;
+  std::vector<int64_t> getSpilledBytesAtCuts() const;
   /// The bytes alive while each node runs unchunked.
   std::vector<int64_t> getBytesAtSteps() const;
+  /// The bytes that a node uploads if it runs unchunked.
+  int64_t getUploadBytes(NodeId id) const;
+  /// The time of a node that runs unchunked, with all that crosses the link.
+  double getSeconds(NodeId id) const;
   double getSeconds() const;
 
   /// The same program with only the nodes of `order`, in that order.

@@ -23,6 +23,8 @@ struct Limit {
   /// Reads `512MiB`, `1.5GB`, `2g`, `1048576`, `40%`, `min`, `auto`, or "" for
   /// none.
   static llvm::Expected<Limit> parse(llvm::StringRef text);
+  /// Reads a size, which may be `0`; `auto`; or "" for none.
+  static llvm::Expected<Limit> parseForHost(llvm::StringRef text);
 };
 
 /// Such as `12 B` or `1.50 MiB`.

@@ -4,6 +4,7 @@
 #define AUTOCHUNK_PLANNING_PACKING_H
 
 #include "llvm/ADT/ArrayRef.h"
+#include "llvm/ADT/STLFunctionalExtras.h"
 
 #include <cstdint>
 #include <vector>
@@ -23,9 +24,9 @@ struct Slide {
   int64_t lead;
 };
 
-/// A position in the arena, or in one of the outputs.
+/// A position in one of the arenas, or in one of the outputs.
 struct Place {
-  static constexpr int64_t kArena = -1;
+  static constexpr int64_t kArena = -1, kHostArena = -2;
 
   int64_t space = kArena;
   int64_t offset = 0;
@@ -49,6 +50,14 @@ struct Packing {
 /// that has passed very many gaps that are too small goes on top of them all.
 Packing pack(llvm::ArrayRef<Lifetime> blocks, llvm::ArrayRef<Lifetime> outputs,
              int64_t alignment, llvm::ArrayRef<Slide> slides = {});
+
+/// Gives one of the packed `blocks` the longest of `count` lives for which the
+/// arena has room below `capacity`, if need be at another place. `getLife(0)`
+/// is its present life, and each holds the one before. Returns which it got.
+size_t prolong(llvm::MutableArrayRef<Lifetime> blocks, Packing &packing,
+               size_t block, size_t count,
+               llvm::function_ref<Lifetime(size_t)> getLife, int64_t capacity,
+               int64_t alignment);
 
 /// The bytes alive at each of the steps up to the last one named.
 std::vector<int64_t> getLiveBytes(llvm::ArrayRef<Lifetime> blocks);

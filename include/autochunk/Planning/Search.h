@@ -7,7 +7,9 @@
 // variants of a training step are its schedules of checkpoints.
 //
 // The plans considered are the same for every budget, and the search finds the
-// best of them. So a larger budget never gives a slower plan.
+// best of them. So a larger budget never gives a slower plan. If that plan is
+// slow, or there is none, three more variants are tried, which send tensors to
+// the host. These do depend on the budget.
 //
 //===----------------------------------------------------------------------===//
 
@@ -16,6 +18,7 @@
 
 #include "autochunk/Planning/Sweep.h"
 
+#include <map>
 #include <memory>
 
 namespace autochunk {
@@ -45,6 +48,7 @@ private:
   struct Cache;
 
   std::optional<Plan> solveInference(Budget budget);
+  std::optional<Plan> solveWithHost(Budget budget);
   std::optional<Plan> solveTraining(Budget budget);
 
   std::unique_ptr<Cache> cache;
@@ -53,15 +57,28 @@ private:
   /// The first computes nothing twice. A later one is null until it is needed.
   std::vector<std::unique_ptr<Variant>> variants;
   bool hasAllVariants = false;
+  /// By the arguments of `spillAbove`; null where that changes nothing.
+  std::map<std::pair<int64_t, bool>, std::unique_ptr<Variant>> hostVariants;
 };
 
 /// Reorders the steps so that less is alive at the peak.
 Dataflow reorderForMemory(const Dataflow &dataflow);
 
 /// Drops up to this many long-lived `tensors`, and computes each again before
-/// its late use. Returns nothing if none is worth it.
-std::optional<Dataflow> recomputeMore(const Dataflow &dataflow,
-                                      int64_t tensors);
+/// its late use. Returns nothing if none is worth it. If the alternative is to
+/// spill those above a size, only they are dropped, and only if that is faster.
+std::optional<Dataflow> recomputeMore(const Dataflow &dataflow, int64_t tensors,
+                                      std::optional<int64_t> spillsAbove = {});
+
+/// Uploads each input that several steps read once, and holds it on the device.
+Dataflow holdInputs(const Dataflow &dataflow);
+
+/// Offers the host as the place of each tensor larger than `level`, and of so
+/// many idle ones that those left take half of it. Unless it `maySpill`, that
+/// is only for those that lie there in any case. Returns nothing if there are
+/// none.
+std::optional<Dataflow> spillAbove(const Dataflow &dataflow, int64_t level,
+                                   bool maySpill);
 
 } // namespace autochunk
 

@@ -10,7 +10,7 @@
 #ifndef AUTOCHUNK_PLANNING_SWEEP_H
 #define AUTOCHUNK_PLANNING_SWEEP_H
 
-#include "autochunk/Planning/Dataflow.h"
+#include "autochunk/Planning/Transport.h"
 
 #include <optional>
 
@@ -103,6 +103,19 @@ private:
   std::vector<Box> loops;
 };
 
+/// The part of a tensor on the host that one iteration reads.
+struct Upload {
+  NodeId tensor;
+  Box box = {};
+  /// How many of the sweep's loops, from the outermost, it must lie in. It is
+  /// the same in every trip of the others.
+  size_t depth = 0;
+};
+
+/// In the order in which the members last read them.
+llvm::SmallVector<Upload, 0>
+findUploads(const Dataflow &dataflow, const Sweep &sweep, const Tiles &tiles);
+
 struct SweepCost {
   int64_t bytes = 0;
   double seconds = 0;
@@ -113,6 +126,8 @@ struct Budget {
   int64_t bytes;
   double seconds;
   Sliding sliding;
+  /// In the host's arena.
+  int64_t hostBytes = 0;
 };
 
 /// The time of all iterations, and the most bytes that the sweep adds to what
@@ -120,6 +135,11 @@ struct Budget {
 /// the `middle` iteration, and from the last if that is larger.
 SweepCost priceSweep(const Dataflow &dataflow, const Sweep &sweep,
                      const Tiles &middle);
+
+/// For a sweep with loops: what all iterations send across the link, and how
+/// long they compute.
+LinkUse getLinkUse(const Dataflow &dataflow, const Sweep &sweep);
+double getWorkSeconds(const Dataflow &dataflow, const Sweep &sweep);
 
 } // namespace autochunk
 

@@ -35,16 +35,21 @@ struct RegionReport {
   double seconds;
   /// The part of `seconds` due to halos, small launches and recomputation.
   double overheadSeconds;
+  /// What crosses the link, and whether that takes longer than the work.
+  int64_t uploadBytes = 0, downloadBytes = 0;
+  bool isLinkBound = false;
 };
 
 /// The bytes alive in the course of one call.
 struct Timeline {
-  /// A step, or a whole loop nest at its fullest.
+  /// A step, a whole loop nest, or a time in which the link sets the pace.
+  enum class Kind : uint8_t { Step, Loop, Stall };
   struct Span {
+    Kind kind;
     double seconds;
-    int64_t bytes;
+    /// On the device at its fullest, and in the host's arena.
+    int64_t bytes, hostBytes;
     std::string module;
-    bool isLoop;
   };
   struct Tensor {
     int64_t bytes;
@@ -80,6 +85,16 @@ struct Report {
   /// The most bytes alive at once, which no packing can beat.
   int64_t liveBytes = 0;
   int64_t weightBytes = 0;
+  /// The part of `peakBytes` that is weights, kept between calls.
+  int64_t keptBytes = 0;
+  /// For spills and staging.
+  int64_t hostBytes = 0;
+  std::optional<int64_t> hostLimitBytes;
+  /// What crosses the link in one call, and how long the link alone takes.
+  int64_t uploadBytes = 0, downloadBytes = 0;
+  double linkSeconds = 0;
+  /// The part of `seconds` in which the link sets the pace.
+  double stallSeconds = 0;
   /// The gradients of the weights, which like them lie outside the limit.
   int64_t gradientBytes = 0;
   double flops = 0;
@@ -89,6 +104,8 @@ struct Report {
   /// Modules that run a second time outside any region, so as not to be stored.
   std::vector<std::string> recomputed;
   std::optional<Survey> survey;
+
+  bool usesLink() const { return uploadBytes + downloadBytes > 0; }
 
   void print(llvm::raw_ostream &os) const;
   llvm::json::Value toJSON() const;

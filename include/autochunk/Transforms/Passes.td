@@ -17,6 +17,14 @@ def SetTargetPass : ModelPass<"graph-set-target"> {
   ];
 }
 
+def PlacePass : ModelPass<"graph-place"> {
+  let summary = "Mark weights, inputs or outputs as lying on the host";
+  let options = [
+    ListOption<"onHost", "on-host", "std::string",
+               "Any of weights, inputs and outputs">,
+  ];
+}
+
 def SimplifyPass : ModelPass<"graph-simplify"> {
   let summary = "Bring an imported graph into the form that runs best";
   let description = [{
@@ -48,6 +56,9 @@ def ChunkPass : ModelPass<"graph-chunk"> {
     turns it into `scf.for` loops over slices. With no limit it only reorders
     the steps.
 
+    It adds the transfers of what lies on the host or is spilled there, each
+    with its wait right behind it, and chooses the weights to keep.
+
     For a training step it also applies a schedule of checkpoints: it copies the
     forward steps that are to run again, and puts a `graph.backward` between the
     two passes.
@@ -55,6 +66,8 @@ def ChunkPass : ModelPass<"graph-chunk"> {
   let options = [
     Option<"maxMemory", "max-memory", "std::string", "",
            "The limit: a size, a percentage or min">,
+    Option<"maxHostMemory", "max-host-memory", "std::string", "",
+           "The limit on spills and staging: a size, 0 or auto">,
     Option<"maxSlowdown", "max-slowdown", "double", "2",
            "How much slower a min plan may be">,
     Option<"surveys", "survey", "bool", "false",
@@ -67,7 +80,8 @@ def AllocatePass : ModelPass<"graph-allocate"> {
   let description = [{
     Gives each step a `graph.place` for its result and a `graph.workspace`, in
     the arena or in an output that is not yet written, and the module its
-    `graph.arena` size. An independent check of the placement follows.
+    `graph.arena` size. Uploads then move up, and the waits for downloads down,
+    as far as the limit has room. An independent check of it all follows.
   }];
 }
 

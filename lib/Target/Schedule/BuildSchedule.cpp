@@ -29,6 +29,7 @@ static void addWeight(WeightOp weight, ScheduleState &state) {
   state.addExternal(weight, weight.getKey(), rt::Space::Weight, weights.size());
   rt::TensorSlot &slot =
       weights.emplace_back(getSlot(weight.getKey().str(), weight));
+  slot.isOnHost = originatesOnHost(weight);
   if (std::optional<ArrayRef<int64_t>> order = weight.getOrder()) {
     rt::Shape stored(order->size());
     for (auto [dim, size] : llvm::zip(*order, shapeOf(weight)))
@@ -56,6 +57,39 @@ static rt::Call getCall(Operation *step, ScheduleState &state) {
   return call;
 }
 
+/// A channel's buffer takes one upload while the last is worked on, and holds
+/// one download while the next is computed.
+static void addTransfer(TransferOp op, ScheduleState &state, Steps &steps) {
+  auto add = [&, path = getModulePath(op.getLoc()).str()](const char *name,
+                                                          auto action) {
+    steps.push_back({path, name, std::move(action)});
+  };
+  Value via = op.getChannel();
+  int64_t channel = state.getChannel(via ? via : op.getResult());
+  rt::Address source = state.locate(op.getSource()), result = state.locate(op);
+  Strided host = Strided::of(op, state.buffers);
+  rt::Transfer transfer{source,
+                        result,
+                        {host.sizes.begin(), host.sizes.end()},
+                        {host.strides.begin(), host.strides.end()},
+                        channel};
+  if (!via)
+    return add(op.isUpload() ? "upload" : "download", transfer);
+  if (op.isUpload()) {
+    transfer.to = state.locate(via);
+    transfer.isEarly = true;
+    add("upload", transfer);
+    add("wait", rt::Wait{channel});
+    add("copy", rt::Copy{transfer.to, result, bytesOf(op)});
+    add("release", rt::Release{channel, state.getBuffer(via)});
+  } else {
+    transfer.from = state.locate(via);
+    add("wait", rt::Wait{channel});
+    add("copy", rt::Copy{source, transfer.from, bytesOf(op)});
+    add("download", transfer);
+  }
+}
+
 static LogicalResult addSteps(llvm::iterator_range<Block::iterator> ops,
                               ScheduleState &state, Steps &steps) {
   for (Operation &op : ops) {
@@ -71,8 +105,20 @@ static LogicalResult addSteps(llvm::iterator_range<Block::iterator> ops,
       state.loops.pop_back();
       steps.push_back(
           {path, "loop", rt::Loop{range.begin, range.end, std::move(body)}});
-    } else if (!isa<StepOpInterface>(op) || sizeOf(op.getResult(0)) == 0) {
+    } else if (auto wait = dyn_cast<WaitOp>(op)) {
+      if (sizeOf(wait.getPending()) > 0)
+        steps.push_back(
+            {path, "wait", rt::Wait{state.getChannel(wait.getPending())}});
+    } else if (!isa<StepOpInterface, ChannelOp>(op) ||
+               sizeOf(op.getResult(0)) == 0) {
       continue;
+    } else if (auto channel = dyn_cast<ChannelOp>(op)) {
+      if (getTransfers(channel).front().isUpload())
+        steps.push_back(
+            {path, "release",
+             rt::Release{state.getChannel(channel), state.getBuffer(channel)}});
+    } else if (auto transfer = dyn_cast<TransferOp>(op)) {
+      addTransfer(transfer, state, steps);
     } else if (auto kernel = dyn_cast<KernelOp>(op)) {
       if (failed(scheduleKernel(kernel, state, steps)))
         return failure();
@@ -91,16 +137,18 @@ static void addSignature(Block &body, ScheduleState &state) {
     std::string name = getName(
         main.getArgAttrOfType<StringAttr>(number, kNameAttr), "input", number);
     state.addExternal(input, name, rt::Space::Input, number);
-    manifest.inputs.emplace_back(getSlot(name, input)).isGradient =
-        isGradientArgument(input);
+    rt::TensorSlot &slot = manifest.inputs.emplace_back(getSlot(name, input));
+    slot.isGradient = isGradientArgument(input);
+    slot.isOnHost = originatesOnHost(input);
   }
   for (auto [number, output] :
        llvm::enumerate(body.getTerminator()->getOperands())) {
     std::string name =
         getName(main.getResultAttrOfType<StringAttr>(number, kNameAttr),
                 "output", number);
-    manifest.outputs.emplace_back(getSlot(name, output)).isGradient =
-        getGradient(body, number) != Gradient::None;
+    rt::TensorSlot &slot = manifest.outputs.emplace_back(getSlot(name, output));
+    slot.isGradient = getGradient(body, number) != Gradient::None;
+    slot.isOnHost = isReturnedOnHost(body, number);
   }
 }
 
@@ -117,6 +165,8 @@ FailureOr<CompiledProgram> autochunk::buildSchedule(ModuleOp module) {
   auto &[manifest, schedule, kernels] = state.program;
   manifest.target.device = target.device;
   manifest.arenaBytes = getArenaBytes(module).value_or(0);
+  manifest.hostArenaBytes = getHostMemory(module).arenaBytes;
+  manifest.stagingBytes = getHostMemory(module).stagingBytes;
   addSignature(*body, state);
   auto turn = llvm::find_if(*body, llvm::IsaPred<BackwardOp>);
   if (failed(addSteps({body->begin(), turn}, state, schedule.forward)) ||

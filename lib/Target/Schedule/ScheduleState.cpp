@@ -15,10 +15,10 @@ int64_t ScheduleState::addBuffer(rt::Buffer buffer) {
 
 int64_t ScheduleState::addBuffer(std::string name, Place place, rt::DType type,
                                  ArrayRef<int64_t> shape) {
-  bool isInArena = place.space == Place::kArena;
-  return addBuffer({std::move(name),
-                    isInArena ? rt::Space::Arena : rt::Space::Output,
-                    isInArena ? 0 : static_cast<int64_t>(place.space),
+  rt::Space space = place.space == Place::kArena       ? rt::Space::Arena
+                    : place.space == Place::kHostArena ? rt::Space::HostArena
+                                                       : rt::Space::Output;
+  return addBuffer({std::move(name), space, std::max<int64_t>(place.space, 0),
                     place.offset, type, shape.vec()});
 }
 
@@ -35,8 +35,13 @@ int64_t ScheduleState::getBuffer(Value value) {
   auto [entry, isNew] = bufferNumbers.try_emplace(number);
   if (isNew) {
     const Buffer &buffer = buffers.getBuffers()[number];
+    Operation *op = buffer.origin.getDefiningOp();
+    StringRef kind = buffer.isOnHost       ? "host"
+                     : isa<ChannelOp>(op)  ? "channel"
+                     : isa<TransferOp>(op) ? "in"
+                                           : "out";
     entry->second =
-        addBuffer(namer.take(getModulePath(buffer.origin.getLoc()), "out"),
+        addBuffer(namer.take(getModulePath(op->getLoc()), kind),
                   getPlace(buffer).value_or(Place()),
                   getDType(elementOf(buffer.origin)), shapeOf(buffer.origin));
   }
@@ -49,6 +54,11 @@ std::optional<int64_t> ScheduleState::getWorkspace(Operation *step) {
     return std::nullopt;
   return addBuffer(namer.take(getModulePath(step->getLoc()), "workspace"),
                    place, rt::DType::U8, bytes);
+}
+
+int64_t ScheduleState::getChannel(Value pending) {
+  return channelNumbers.try_emplace(pending, channelNumbers.size())
+      .first->second;
 }
 
 int64_t ScheduleState::getFault() {

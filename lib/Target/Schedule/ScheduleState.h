@@ -23,6 +23,9 @@ public:
   std::optional<int64_t> getWorkspace(mlir::Operation *step);
   int64_t getFault();
 
+  /// The channel of a `graph.channel`, or of a transfer that has none.
+  int64_t getChannel(mlir::Value pending);
+
   /// The number, from 1, of a message with which a kernel can fail.
   int32_t getMessage(const std::string &message);
 
@@ -56,6 +59,7 @@ private:
   /// By the number in `buffers`, and by the kernel's text.
   llvm::DenseMap<unsigned, int64_t> bufferNumbers;
   llvm::StringMap<int64_t> kernelNumbers;
+  llvm::DenseMap<mlir::Value, int64_t> channelNumbers;
   llvm::StringMap<int32_t> messageNumbers;
   std::optional<int64_t> fault;
 };

@@ -1,7 +1,7 @@
 //===- Chunk.cpp - The forms of a limit, and the pass that meets it -------===//
 
 #include "../Allocate.h"
-#include "Ladder.h"
+#include "Residency.h"
 
 #include "Graph/Builder.h"
 #include "Graph/Phase.h"
@@ -21,30 +21,39 @@ using namespace mlir;
 using namespace autochunk;
 using namespace autochunk::graph;
 
-static int64_t sumResults(Block &body, bool ofWeights) {
+/// The bytes of some of the results, on one side of the link.
+static int64_t sumResults(Block &body, bool ofWeights, bool onHost = false) {
   int64_t bytes = 0;
   for (auto [number, result] :
        llvm::enumerate(body.getTerminator()->getOperands()))
-    if ((getGradient(body, number) == Gradient::OfWeight) == ofWeights)
+    if ((getGradient(body, number) == Gradient::OfWeight) == ofWeights &&
+        isReturnedOnHost(body, number) == onHost)
       bytes += bytesOf(result);
   return bytes;
 }
 
 static llvm::Error refuse(Block &body, const Limit &limit, int64_t bytes,
-                          int64_t minimum, StringRef peak) {
+                          int64_t hostLimit,
+                          const Residency::Shortfall &shortfall) {
+  const auto &[minimum, peak, hostBytes] = shortfall;
   std::string text =
       llvm::formatv("the model does not fit in {0}. The smallest limit that "
                     "works is {1} bytes "
                     "({2}).",
                     formatBytes(bytes), minimum, formatBytes(minimum));
+  if (hostBytes)
+    text += llvm::formatv(" It would fit with {0} bytes ({1}) of the host's "
+                          "memory to spill to, where the limit is {2}.",
+                          *hostBytes, formatBytes(*hostBytes),
+                          formatBytes(hostLimit));
   if (int64_t outputs = sumResults(body, /*ofWeights=*/false); outputs > bytes)
     text += " The outputs alone take " + formatBytes(outputs) + ".";
   constexpr int64_t kSuspiciouslyFew = 1 << 16;
   if (limit.isBare && bytes <= kSuspiciouslyFew)
     text += llvm::formatv(
         " A bare number counts bytes: did you mean {0}MiB or {0}GiB?", bytes);
-  return llvm::make_error<MemoryLimitError>((text + "\n" + peak.rtrim()).str(),
-                                            minimum);
+  return llvm::make_error<MemoryLimitError>(
+      (text + "\n" + StringRef(peak).rtrim()).str(), minimum, hostBytes);
 }
 
 namespace {
@@ -63,8 +72,11 @@ private:
   llvm::Expected<Report> searchAndBuild(Block &body, const Limit &limit);
   llvm::Expected<std::optional<int64_t>>
   resolve(const Limit &limit, Block &body, int64_t unchunkedBytes);
+  llvm::Error resolveHostLimit(Block &body);
 
   Target target;
+  /// Nothing if the host has no part in the plan.
+  std::optional<int64_t> hostLimit;
 };
 } // namespace
 
@@ -92,23 +104,61 @@ Chunk::resolve(const Limit &limit, Block &body, int64_t unchunkedBytes) {
       getAutomaticLimit(*free) - sumResults(body, /*ofWeights=*/true), 0);
 }
 
+static bool usesHost(Block &body) {
+  return llvm::any_of(body.getArguments(), originatesOnHost) ||
+         llvm::any_of(body.getOps<WeightOp>(),
+                      [](WeightOp weight) {
+                        return weight.getHome() != Home::Device;
+                      }) ||
+         llvm::any_of(llvm::seq(body.getTerminator()->getNumOperands()),
+                      [&](unsigned i) { return isReturnedOnHost(body, i); }) ||
+         !body.getOps<WaitOp>().empty();
+}
+
+/// The CPU has one memory, so it spills only where asked to simulate a GPU.
+llvm::Error Chunk::resolveHostLimit(Block &body) {
+  llvm::Expected<Limit> limit = Limit::parseForHost(maxHostMemory);
+  if (!limit)
+    return limit.takeError();
+  hostLimit.reset();
+  if (limit->kind == Limit::Kind::Bytes)
+    hostLimit = limit->bytes;
+  if (hostLimit ||
+      (limit->kind == Limit::Kind::None && !target.isCuda() && !usesHost(body)))
+    return llvm::Error::success();
+  llvm::Expected<int64_t> free =
+      getFreeBytes ? getFreeBytes(rt::Device::Cpu) : INT64_MAX / 4;
+  if (!free)
+    return free.takeError();
+  hostLimit = std::max<int64_t>(
+      getAutomaticLimit(*free) -
+          sumResults(body, /*ofWeights=*/false, /*onHost=*/true) -
+          sumResults(body, /*ofWeights=*/true, /*onHost=*/true),
+      0);
+  return llvm::Error::success();
+}
+
 /// A program that is planned already is only held against the limit.
 llvm::Expected<Report> Chunk::checkChunked(Block &body, const Limit &limit) {
   if (limit.kind == Limit::Kind::Share || limit.kind == Limit::Kind::Min)
     return llvm::createStringError("the model is chunked already; give a size, "
                                    "or the model as it was exported");
-  FailureOr<Buffers> buffers = insertCopies(body, target);
+  FailureOr<Buffers> buffers = layOutAgain(body, target);
   if (failed(buffers))
     return llvm::createStringError(
         "the model's loops cannot be laid out in memory");
-  MemoryEstimate estimate(*buffers, target);
-  Report report = measure(estimate);
-  report.unchunkedBytes = report.peakBytes;
+  Report report;
   if (llvm::Error error = resolve(limit, body, 0).moveInto(report.limitBytes))
     return error;
+  MemoryEstimate estimate(*buffers, target);
+  measure(estimate,
+          report.limitBytes.value_or(
+              getLimit(getOperation(), kLimitAttr).value_or(0)),
+          hostLimit.value_or(0), report);
+  report.unchunkedBytes = report.peakBytes;
   if (report.limitBytes && report.peakBytes > *report.limitBytes)
-    return refuse(body, limit, *report.limitBytes, report.peakBytes,
-                  estimate.describePeak());
+    return refuse(body, limit, *report.limitBytes, 0,
+                  {report.peakBytes, estimate.describePeak(), std::nullopt});
   return report;
 }
 
@@ -145,34 +195,33 @@ llvm::Expected<Report> Chunk::searchAndBuild(Block &body, const Limit &limit) {
   if (isTrainingStep(body) && failed(separateForwardResults(body)))
     return llvm::createStringError(
         "a result of the forward pass depends on a gradient");
-  Ladder ladder(body, target);
+  // An earlier plan without loops has left its choice.
+  for (WeightOp weight : body.getOps<WeightOp>())
+    if (weight.getHome() == Home::Kept)
+      weight.setHome(Home::Host);
+
+  Residency residency(body, target, hostLimit.value_or(0));
   std::optional<int64_t> bytes;
   if (llvm::Error error =
-          resolve(limit, body, ladder.getNeed({})).moveInto(bytes))
+          resolve(limit, body, residency.getUnchunkedBytes()).moveInto(bytes))
     return error;
+  std::optional<Planned> planned = bytes ? residency.plan(*bytes)
+                                   : limit.kind == Limit::Kind::Min
+                                       ? residency.planSmallest(maxSlowdown)
+                                       : residency.planUnchunked();
+  if (!planned)
+    return refuse(body, limit, *bytes, hostLimit.value_or(0),
+                  residency.explainShortfall(*bytes, hostLimit.has_value()));
 
-  Ladder::Rung rung;
-  if (limit.kind == Limit::Kind::Min) {
-    rung = ladder.findSmallest(maxSlowdown);
-  } else if (bytes) {
-    std::optional<Ladder::Rung> fitting = ladder.findFitting(*bytes);
-    if (!fitting) {
-      Ladder::Rung smallest = ladder.findSmallest(INFINITY);
-      return refuse(body, limit, *bytes, ladder.getNeed(smallest),
-                    ladder.describePeak(smallest));
-    }
-    rung = *fitting;
-  }
-  std::optional<Survey> survey;
-  if (surveys)
-    survey = ladder.survey(rung);
-  bool turns = isTrainingStep(body);
-  Report report = ladder.commit(rung);
-  report.survey = std::move(survey);
+  Report &report = planned->report;
   report.limitBytes = bytes;
-  setPhase(getOperation(),
-           turns || !report.regions.empty() ? Phase::Chunked : Phase::Fused);
-  return report;
+  if (surveys)
+    report.survey = residency.survey(*planned);
+  bool isPlain = !isTrainingStep(body) && report.regions.empty() &&
+                 planned->getBody().getOps<WaitOp>().empty();
+  body.getParent()->takeBody(planned->function.get()->getRegion(0));
+  setPhase(getOperation(), isPlain ? Phase::Fused : Phase::Chunked);
+  return std::move(report);
 }
 
 llvm::Expected<Report> Chunk::plan(Block &body) {
@@ -183,6 +232,8 @@ llvm::Expected<Report> Chunk::plan(Block &body) {
   if (!(maxSlowdown >= 1))
     return llvm::createStringError("the slowdown allowed must be at least 1");
   target = Target::of(module);
+  if (llvm::Error error = resolveHostLimit(body))
+    return error;
   llvm::Expected<Report> report = getPhase(module) == Phase::Chunked
                                       ? checkChunked(body, *limit)
                                       : searchAndBuild(body, *limit);
@@ -190,9 +241,13 @@ llvm::Expected<Report> Chunk::plan(Block &body) {
     return report;
   for (WeightOp weight : getMainBody(module)->getOps<WeightOp>())
     report->weightBytes += bytesOf(weight);
+  Builder builder(module);
   if (report->limitBytes)
-    module->setAttr(kLimitAttr,
-                    Builder(module).getI64IntegerAttr(*report->limitBytes));
+    module->setAttr(kLimitAttr, builder.getI64IntegerAttr(*report->limitBytes));
+  if (hostLimit && !getMainBody(module)->getOps<WaitOp>().empty()) {
+    report->hostLimitBytes = hostLimit;
+    module->setAttr(kHostLimitAttr, builder.getI64IntegerAttr(*hostLimit));
+  }
   return report;
 }
 

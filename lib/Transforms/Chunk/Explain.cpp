@@ -44,7 +44,7 @@ static void describeAxes(const Program &program, const Dataflow &dataflow,
         return dataflow[a.node]->getBytes() < dataflow[b.node]->getBytes();
       });
   const Node &node = dataflow[target.node];
-  Value shown = program.getValue(node);
+  Value shown = program.getValue(dataflow, target.node);
   SmallVector<Access, 4> dims;
   for (int64_t dim = 0; dim < graph::rankOf(shown); ++dim)
     dims.push_back(Access::parallel(dim));
@@ -76,6 +76,11 @@ static void describeCost(const Dataflow &dataflow, const Sweep &sweep,
       priceSweep(dataflow, sweep, Tiles(dataflow, sweep, sweep.getMiddle()));
   region.bytesSaved -= cost.bytes - sweep.slidingBytes;
   region.seconds = cost.seconds;
+  LinkUse use = getLinkUse(dataflow, sweep);
+  region.uploadBytes = use.uploadBytes;
+  region.downloadBytes = use.downloadBytes;
+  region.isLinkBound = getWorkSeconds(dataflow, sweep) <
+                       dataflow.transport->link.getSeconds(use);
 }
 
 void autochunk::explain(const Program &program, const Plan &plan,
@@ -90,9 +95,11 @@ void autochunk::explain(const Program &program, const Plan &plan,
     double freshSeconds = 0;
     for (NodeId member : sweep.members) {
       const Node &node = dataflow[member];
+      if (node->isMove())
+        continue;
       bool isFresh = done.insert(node.producer).second;
       freshSeconds += isFresh ? node->wholeCost.seconds : 0;
-      Location location = program.getValue(node).getLoc();
+      Location location = program.getValue(dataflow, member).getLoc();
       if (!sweep.trips.empty())
         sources.insert(graph::getSourceLine(location));
       StringRef path = graph::getModulePath(location);

@@ -16,15 +16,19 @@ bool autochunk::accumulates(const Dataflow &dataflow, const SweepTarget &target,
 Geometry::Geometry(const Program &program, const Dataflow &dataflow,
                    const Sweep &sweep, ArrayRef<int64_t> iteration) {
   Tiles tiles(dataflow, sweep, iteration);
+  for (Upload &upload : findUploads(dataflow, sweep, tiles))
+    boxes.push_back(std::move(upload.box));
   for (auto [position, member] : llvm::enumerate(sweep.members)) {
-    Operation *step = program.getValue(dataflow[member]).getDefiningOp();
-    const Rule &rule = program.getRule(step);
     const Box &loops = tiles.getLoops(position);
     boxes.push_back(loops);
     if (const SweepTarget *target = sweep.findTarget(member)) {
       boxes.push_back(tiles.getOwned(*target));
       traits.push_back(accumulates(dataflow, *target, iteration));
     }
+    if (dataflow[member]->isMove())
+      continue;
+    Operation *step = program.getValue(dataflow, member).getDefiningOp();
+    const Rule &rule = program.getRule(step);
     for (OpOperand &use : step->getOpOperands()) {
       boxes.push_back(rule.needed(use.getOperandNumber(), loops));
       for (Operation *view : Program::getViews(use.get())) {

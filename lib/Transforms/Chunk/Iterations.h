@@ -14,9 +14,10 @@
 
 namespace autochunk {
 
-/// Every box of one iteration. Those of each member are, in order: its loops,
-/// what it stores if it is a target, and for each operand what it reads, and
-/// then for each view before that operand what the view covers and reads.
+/// Every box of one iteration. First come those of its uploads. Those of each
+/// member are, in order: its loops, what it stores if it is a target, and for
+/// each operand what it reads, and then for each view before that operand what
+/// the view covers and reads. A move has only the first two.
 struct Geometry {
   Geometry(const Program &program, const Dataflow &dataflow, const Sweep &sweep,
            llvm::ArrayRef<int64_t> iteration);

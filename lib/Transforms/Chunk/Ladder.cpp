@@ -10,47 +10,86 @@ using namespace autochunk;
 constexpr Sliding kSlidings[] = {Sliding::None, Sliding::ByHalo,
                                  Sliding::ByChunk};
 
-Report autochunk::measure(const MemoryEstimate &estimate) {
-  Allocation allocation(estimate);
-  Report report;
+Buffers autochunk::layOut(Block &body, const Target &target) {
+  FailureOr<Buffers> buffers = insertCopies(body, target);
+  if (failed(buffers))
+    llvm::reportFatalInternalError("a plan could not be laid out in memory");
+  return std::move(*buffers);
+}
+
+static void describe(const MemoryEstimate &estimate,
+                     const Allocation &allocation, Report &report) {
   report.peakBytes = allocation.getChargedBytes();
   report.arenaBytes = allocation.getArenaBytes();
   report.outputBytes = estimate.getOutputBytes();
+  report.keptBytes = estimate.getKeptBytes();
   report.gradientBytes = estimate.getWeightGradientBytes();
   report.liveBytes = allocation.getLiveBytes();
-  return report;
 }
 
-Ladder::Ladder(Block &body, const Target &target)
-    : program(body, target), target(target), search(program.getDataflow()),
-      top(search.getUnchunked().cost.bytes) {}
+void autochunk::measure(const MemoryEstimate &estimate, int64_t limit,
+                        int64_t hostLimit, Report &report) {
+  Allocation allocation(estimate);
+  allocation.overlap(limit);
+  describe(estimate, allocation, report);
+  const std::optional<Traffic> &traffic = allocation.getTraffic();
+  if (!traffic)
+    return;
+  auto [spilled, staging] = allocation.getHostMemory(hostLimit);
+  report.hostBytes = spilled + staging;
+  report.uploadBytes = traffic->total.uploadBytes;
+  report.downloadBytes = traffic->total.downloadBytes;
+  report.linkSeconds = traffic->getLinkSeconds();
+  report.stallSeconds = report.seconds = traffic->itinerary.play().seconds;
+  for (const Leg &leg : traffic->itinerary.legs)
+    report.stallSeconds -= leg.isLinkBound ? 0 : leg.seconds;
+  report.stallSeconds = std::max(report.stallSeconds, 0.0);
+}
+
+Ladder::Ladder(Block &body, const Target &target, bool keepsWeights,
+               int64_t hostLimit)
+    : program(body, target, keepsWeights), target(target),
+      search(program.getDataflow()), keepsWeights(keepsWeights),
+      hostLimit(hostLimit), top(search.getUnchunked().cost.bytes) {
+  for (graph::WeightOp weight : body.getOps<graph::WeightOp>())
+    if (keepsWeights && weight.getHome() == graph::Home::Host)
+      keptBytes += Target::getKeptBytes(graph::bytesOf(weight));
+}
+
+void Ladder::setHostLimit(int64_t bytes) {
+  hostLimit = bytes;
+  plans.clear();
+  charges.clear();
+  latest.reset();
+}
 
 int64_t Ladder::getBudget(int depth) const {
   constexpr double kRatio = 0.985;
-  return static_cast<int64_t>(static_cast<double>(top) *
-                              std::pow(kRatio, depth));
+  return keptBytes + static_cast<int64_t>(static_cast<double>(top) *
+                                          std::pow(kRatio, depth));
 }
 
 const std::optional<Plan> &Ladder::getPlan(Rung rung) {
   auto [entry, isNew] = plans.try_emplace(rung);
-  if (isNew && (rung.depth == 0 || getBudget(rung.depth) > 0))
-    entry->second =
-        search.solve({getBudget(rung.depth), INFINITY, rung.sliding});
+  if (!isNew)
+    return entry->second;
+  int64_t bytes = getBudget(rung.depth) - keptBytes;
+  if (rung.depth == 0 || bytes > 0)
+    entry->second = search.solve({bytes, INFINITY, rung.sliding, hostLimit});
   return entry->second;
 }
 
-Ladder::Trial Ladder::build(Rung rung) {
+Planned Ladder::build(Rung rung) {
   Block &original = program.getBody();
-  OwningOpRef<Operation *> function =
-      original.getParentOp()->cloneWithoutRegions();
-  Block &body = function.get()->getRegion(0).emplaceBlock();
+  Planned planned{original.getParentOp()->cloneWithoutRegions(), {}};
+  Block &body = planned.function.get()->getRegion(0).emplaceBlock();
   for (BlockArgument input : original.getArguments())
     body.addArgument(input.getType(), input.getLoc());
   buildLoops(program, *getPlan(rung), body);
-  FailureOr<Buffers> buffers = insertCopies(body, target);
-  if (failed(buffers))
-    llvm::reportFatalInternalError("a plan could not be laid out in memory");
-  return {std::move(function), std::move(*buffers)};
+  for (graph::WeightOp weight : body.getOps<graph::WeightOp>())
+    if (keepsWeights && weight.getHome() == graph::Home::Host)
+      weight.setHome(graph::Home::Kept);
+  return planned;
 }
 
 Ladder::Charge &Ladder::getCharge(Rung rung) {
@@ -61,31 +100,39 @@ Ladder::Charge &Ladder::getCharge(Rung rung) {
 int64_t Ladder::getNeed(Rung rung, int64_t ceiling) {
   Charge &charge = getCharge(rung);
   if (!charge.isPacked && charge.bytes <= ceiling) {
-    Trial trial = build(rung);
-    MemoryEstimate estimate(trial.buffers, target);
+    Planned planned = build(rung);
+    Buffers buffers = layOut(planned.getBody(), target);
+    MemoryEstimate estimate(buffers, target);
     charge = {estimate.getLeastChargedBytes()};
     if (charge.bytes <= ceiling) {
-      Report report = measure(estimate);
-      charge = {report.peakBytes, /*isPacked=*/true};
+      Allocation allocation(estimate);
+      describe(estimate, allocation, planned.report);
+      charge = {planned.report.peakBytes, /*isPacked=*/true,
+                allocation.getHostMemory(hostLimit).arenaBytes};
       if (charge.bytes <= ceiling)
-        latest = {rung, std::move(trial.function), std::move(report)};
+        latest = {rung, std::move(planned)};
     }
   }
+  if (charge.hostBytes > hostLimit)
+    return INT64_MAX;
   if (rung.depth == 0)
     return charge.bytes;
-  return std::max(
-      {charge.bytes, getPlan(rung)->cost.bytes, getBudget(rung.depth + 1) + 1});
+  return std::max({charge.bytes, keptBytes + getPlan(rung)->cost.bytes,
+                   getBudget(rung.depth + 1) + 1});
 }
 
 std::string Ladder::describePeak(Rung rung) {
-  return MemoryEstimate(build(rung).buffers, target).describePeak();
+  return MemoryEstimate(layOut(build(rung).getBody(), target), target)
+      .describePeak();
 }
 
 std::optional<Ladder::Rung> Ladder::findFitting(int64_t limit) {
-  if (getNeed({}) <= limit)
+  if (limit < keptBytes)
+    return std::nullopt;
+  if (getNeed({}, limit) <= limit)
     return Rung();
   int first = 1;
-  while (getBudget(first + 1) >= std::max<int64_t>(limit, 1))
+  while (getBudget(first + 1) >= std::max(limit, keptBytes + 1))
     ++first;
   std::optional<Rung> best;
   for (Sliding sliding : kSlidings)
@@ -93,7 +140,7 @@ std::optional<Ladder::Rung> Ladder::findFitting(int64_t limit) {
       SweepCost cost = getPlan(rung)->cost;
       if (best && cost.seconds >= getPlan(*best)->cost.seconds)
         break;
-      if (cost.bytes <= limit && getNeed(rung, limit) <= limit) {
+      if (keptBytes + cost.bytes <= limit && getNeed(rung, limit) <= limit) {
         best = rung;
         break;
       }
@@ -130,48 +177,17 @@ Ladder::Rung Ladder::findSmallest(double slowdown) {
   return best;
 }
 
-Timeline Ladder::getTimeline(Rung rung) {
-  Trial trial = build(rung);
-  MemoryEstimate estimate(trial.buffers, target);
-  return Allocation(estimate).getTimeline();
-}
-
-Survey Ladder::survey(Rung chosen) {
-  constexpr int kChoices = 16;
-  constexpr double kMostSlowdown = 4;
-  auto most = static_cast<double>(getNeed({}));
-  auto least = static_cast<double>(
-      std::min(getNeed(findSmallest(kMostSlowdown)), getNeed(chosen)));
-  std::map<int64_t, double, std::greater<>> choices;
-  auto add = [&](Rung rung) {
-    choices[getNeed(rung)] = getPlan(rung)->cost.seconds;
-  };
-  add({});
-  add(chosen);
-  for (int i = 1; i < kChoices && least < most; ++i)
-    if (std::optional<Rung> rung = findFitting(
-            std::llround(most * std::pow(least / most, i / (kChoices - 1.0)))))
-      add(*rung);
-
-  Survey survey{getTimeline({}), getTimeline(chosen), {}};
-  for (auto [bytes, seconds] : choices)
-    survey.choices.push_back({bytes, seconds});
-  return survey;
-}
-
-Report Ladder::commit(Rung rung) {
-  int64_t unchunkedBytes = getNeed({});
-  if (!latest || &getCharge(latest->rung) != &getCharge(rung)) {
+Planned Ladder::take(Rung rung) {
+  if (!latest || &getCharge(latest->first) != &getCharge(rung)) {
     getCharge(rung) = {};
     getNeed(rung);
   }
-  auto [built, function, report] = std::move(*latest);
-  report.unchunkedBytes = unchunkedBytes;
-  report.seconds = getPlan(built)->cost.seconds;
-  report.unchunkedSeconds = getPlan({})->cost.seconds;
+  auto [built, planned] = std::move(*latest);
+  latest.reset();
+  planned.leastLimit = getNeed(rung);
+  planned.report.seconds = getSeconds(built);
   for (const Node &node : program.getDataflow().nodes)
-    report.flops += node->wholeCost.flops;
-  explain(program, *getPlan(built), report);
-  program.getBody().getParent()->takeBody(function.get()->getRegion(0));
-  return report;
+    planned.report.flops += node->wholeCost.flops;
+  explain(program, *getPlan(built), planned.report);
+  return std::move(planned);
 }

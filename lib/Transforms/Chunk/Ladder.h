@@ -19,6 +19,16 @@
 
 namespace autochunk {
 
+/// A function that runs a plan.
+struct Planned {
+  mlir::Block &getBody() const { return function.get()->getRegion(0).front(); }
+
+  mlir::OwningOpRef<mlir::Operation *> function;
+  Report report;
+  /// No smaller limit gets this plan.
+  int64_t leastLimit = 0;
+};
+
 class Ladder {
 public:
   /// Each budget has a rung for each kind of sliding, as only packing tells
@@ -30,7 +40,12 @@ public:
     auto operator<=>(const Rung &) const = default;
   };
 
-  Ladder(mlir::Block &body, const Target &target);
+  /// If it `keepsWeights`, its plans keep all that can be, and otherwise none.
+  Ladder(mlir::Block &body, const Target &target, bool keepsWeights,
+         int64_t hostLimit);
+
+  /// What was known of each rung no longer holds.
+  void setHostLimit(int64_t bytes);
 
   std::optional<Rung> findFitting(int64_t limit);
   /// The rung that needs the least, of those within `slowdown` of the top.
@@ -39,49 +54,47 @@ public:
   /// The least limit that the plan of `rung` can be chosen for. If that is
   /// above `ceiling`, so is the result, but it may be only a lower bound.
   int64_t getNeed(Rung rung, int64_t ceiling = INT64_MAX);
+  /// The size of the host's arena, for a rung that has been found to fit.
+  int64_t getSpilledBytes(Rung rung) { return getCharge(rung).hostBytes; }
+  double getSeconds(Rung rung) { return getPlan(rung)->cost.seconds; }
   std::string describePeak(Rung rung);
-  Survey survey(Rung chosen);
-  /// Replaces the function's body by that of `rung`. Nothing may follow.
-  Report commit(Rung rung);
+  /// Its transfers are not overlapped yet, and its report knows only this plan.
+  Planned take(Rung rung);
 
 private:
-  struct Trial {
-    mlir::OwningOpRef<mlir::Operation *> function;
-    Buffers buffers;
-  };
   /// Packing is dear, and most plans are ruled out by what they keep alive.
   struct Charge {
     int64_t bytes = 0;
     bool isPacked = false;
-  };
-
-  /// A plan that has been built and packed.
-  struct Candidate {
-    Rung rung;
-    mlir::OwningOpRef<mlir::Operation *> function;
-    Report report;
+    int64_t hostBytes = 0;
   };
 
   Charge &getCharge(Rung rung);
+  /// With the weights that are kept.
   int64_t getBudget(int depth) const;
   const std::optional<Plan> &getPlan(Rung rung);
   int findDeepest(Sliding sliding, double seconds);
-  Trial build(Rung rung);
-  Timeline getTimeline(Rung rung);
+  Planned build(Rung rung);
 
   Program program;
   Target target;
   Search search;
-  int64_t top;
+  bool keepsWeights;
+  int64_t hostLimit, keptBytes = 0, top;
   std::map<Rung, std::optional<Plan>> plans;
   /// By estimated bytes and seconds, as neighbouring rungs often share a plan.
   std::map<std::pair<int64_t, double>, Charge> charges;
   /// The last that was within its ceiling, and so the likeliest to be chosen.
-  std::optional<Candidate> latest;
+  std::optional<std::pair<Rung, Planned>> latest;
 };
 
-/// Packs a program, and gives a report with only its memory figures.
-Report measure(const MemoryEstimate &estimate);
+/// The buffers of a program that a plan has given.
+Buffers layOut(mlir::Block &body, const Target &target);
+
+/// Packs a program, overlaps its transfers within `limit`, and writes what that
+/// takes into `report`. Without transfers, its time stays as it is.
+void measure(const MemoryEstimate &estimate, int64_t limit, int64_t hostLimit,
+             Report &report);
 
 } // namespace autochunk
 

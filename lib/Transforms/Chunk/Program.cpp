@@ -23,7 +23,8 @@ Value Program::getStored(Value use) {
 static bool isAlike(const Producer &a, const Producer &b) {
   auto traits = [](const Producer &p) {
     return std::tie(p.kind, p.partialWidth, p.isConstant, p.isGradient,
-                    p.writesStrided, p.rule, p.operands, p.wholeCost);
+                    p.isOnHost, p.writesStrided, p.rule, p.operands,
+                    p.wholeCost);
   };
   return traits(a) == traits(b);
 }
@@ -56,6 +57,11 @@ void Program::add(Value value, Producer producer, ArrayRef<NodeId> operands) {
   dataflow.nodes.push_back({&added, SmallVector<NodeId, 4>(operands),
                             /*isResult=*/false,
                             added.kind != Producer::Kind::Step});
+  if (auto goal = goals.find(value); goal != goals.end()) {
+    sent[value] = dataflow.size();
+    dataflow.nodes.push_back(
+        {transport.getMove(added, goal->second), {nodes[value]}});
+  }
 }
 
 /// Tries the use on a source that has gaps between all its dimensions, as a
@@ -94,36 +100,57 @@ void Program::addStep(StepOpInterface step) {
   producer.writesStrided = step.writesStrided();
   CostModel model(step, target);
   producer.wholeCost = model.getCost();
+  for (auto [number, operand] : llvm::enumerate(operands))
+    if (const Node &weight = dataflow[operand];
+        weight->kind == Producer::Kind::Weight && weight->isOnHost &&
+        weight->getBytes() > 0)
+      producer.wholeCost.seconds +=
+          transport.link
+              .upload(weight->width * volume(producer.rule.needed(
+                                          number, producer.rule.wholeLoops())))
+              .uploadSeconds;
   producer.getCost = [model](ArrayRef<Interval> loops) {
     return model.getCost(loops);
   };
   add(step->getResult(0), std::move(producer), operands);
 }
 
-Program::Program(Block &body, const Target &target)
-    : body(body), target(target) {
-  dataflow.getCopySeconds = [target](int64_t bytes) {
-    return CostModel::getCopySeconds(bytes, target);
-  };
+Program::Program(Block &body, const Target &target, bool keepsWeights)
+    : body(body), target(target),
+      transport(
+          [target](int64_t bytes) {
+            return CostModel::getCopySeconds(bytes, target);
+          },
+          target.getLink()) {
+  dataflow.transport = &transport;
   for (auto [number, result] :
        llvm::enumerate(body.getTerminator()->getOperands())) {
     Gradient gradient = getGradient(body, number);
+    if (isReturnedOnHost(body, number)) {
+      goals[getStored(result)] = gradient == Gradient::None
+                                     ? Transport::Goal::Output
+                                     : Transport::Goal::Gradient;
+      continue;
+    }
     if (gradient != Gradient::None)
       gradients.insert(getStored(result));
     if (gradient == Gradient::OfInput)
       dataflow.heldBytes += bytesOf(result);
   }
   for (Value input : body.getArguments()) {
-    if (isGradientArgument(input))
-      dataflow.heldBytes += bytesOf(input);
     Producer producer;
     producer.kind = Producer::Kind::Input;
+    producer.isOnHost = originatesOnHost(input);
+    if (isGradientArgument(input) && !producer.isOnHost)
+      dataflow.heldBytes += bytesOf(input);
     add(input, producer, {});
   }
   for (WeightOp weight : body.getOps<WeightOp>()) {
     Producer producer;
     producer.kind = Producer::Kind::Weight;
     producer.isConstant = true;
+    producer.isOnHost = originatesOnHost(weight) &&
+                        !(keepsWeights && weight.getHome() == Home::Host);
     add(weight, producer, {});
   }
   for (RuleOpInterface op : body.getOps<RuleOpInterface>()) {
@@ -132,7 +159,8 @@ Program::Program(Block &body, const Target &target)
       addStep(step);
   }
   for (Value result : body.getTerminator()->getOperands())
-    dataflow.results.push_back(getSource(result));
+    dataflow.results.push_back(
+        sent.lookup_or(getStored(result), getSource(result)));
   for (KernelOp kernel : body.getOps<KernelOp>())
     if (kernel.isAssertion())
       dataflow.results.push_back(getSource(kernel));

@@ -18,13 +18,16 @@ public:
   /// The views between a use and the buffer behind it, the use's own first.
   using Views = llvm::SmallVector<mlir::Operation *, 2>;
 
-  Program(mlir::Block &body, const Target &target);
+  /// If it `keepsWeights`, those that could be kept count as on the device.
+  Program(mlir::Block &body, const Target &target, bool keepsWeights);
   Program(const Program &) = delete;
 
   mlir::Block &getBody() const { return body; }
   const Dataflow &getDataflow() const { return dataflow; }
-  mlir::Value getValue(const Node &node) const {
-    return values.at(node.producer);
+  /// For a move, the value that it moves.
+  mlir::Value getValue(const Dataflow &flow, NodeId id) const {
+    return flow[id]->isMove() ? getValue(flow, flow[id].operands.front())
+                              : values.at(flow[id].producer);
   }
   /// The rule of a step or a view, in terms of its own operands.
   const Rule &getRule(mlir::Operation *op) const { return rules.at(op); }
@@ -42,13 +45,17 @@ private:
 
   mlir::Block &body;
   Target target;
+  Transport transport;
   Dataflow dataflow;
   std::deque<Producer> producers;
   llvm::DenseMap<const Producer *, mlir::Value> values;
   llvm::DenseMap<mlir::Value, NodeId> nodes;
   llvm::DenseMap<mlir::Operation *, Rule> rules;
-  /// The stored values that are returned as gradients.
+  /// The stored values that are returned on the device as gradients.
   llvm::DenseSet<mlir::Value> gradients;
+  /// Those that are returned on the host, and then the nodes of their moves.
+  llvm::DenseMap<mlir::Value, Transport::Goal> goals;
+  llvm::DenseMap<mlir::Value, NodeId> sent;
   /// The nodes that depend on a gradient.
   llvm::DenseSet<NodeId> late;
   /// One producer of each class, by the type of its tensor.

@@ -42,13 +42,14 @@ static void rewrite(Block &body,
 }
 
 /// Has each filter loaded in the order in which its convolution reads it. Any
-/// other use of the weight reads that one copy too.
+/// other use of the weight reads that one copy too. A weight on the host is
+/// used where it lies, which may be a mapped file.
 static void reorderFilters(Block &body) {
   for (ConvOp conv : body.getOps<ConvOp>()) {
     auto transpose = conv.getFilter().getDefiningOp<TransposeOp>();
     auto weight =
         transpose ? transpose.getInput().getDefiningOp<WeightOp>() : WeightOp();
-    if (!weight || weight.getOrder())
+    if (!weight || weight.getOrder() || weight.getHome() != Home::Device)
       continue;
     OpBuilder builder(weight);
     GraphBuilder b(builder, weight.getLoc());
