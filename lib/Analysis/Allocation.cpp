@@ -4,6 +4,8 @@
 
 #include "mlir/Dialect/SCF/IR/SCF.h"
 
+#include <numeric>
+
 using namespace mlir;
 using namespace autochunk;
 using namespace autochunk::graph;
@@ -24,31 +26,66 @@ Allocation::Allocation(const MemoryEstimate &estimate)
     slides[slide.result] = slides[slide.input] = true;
 }
 
-/// Prolongs the life of the device's end of a crossing.
-size_t Allocation::hold(size_t number, size_t wanted, int64_t capacity) {
-  const Buffers &buffers = estimate.buffers;
-  const Crossing &crossing = traffic->itinerary.crossings[number];
-  Operation *start = traffic->starts[number];
-  Value held = crossing.isUpload ? start->getResult(0) : start->getOperand(0);
-  size_t present = crossing.isUpload ? crossing.start : crossing.wait;
-  auto found = estimate.blockOfBuffer.find(buffers.getView(held).buffer);
+/// The block of the device's end of a crossing, if it is free to live longer.
+std::optional<size_t> Allocation::findBlock(size_t crossing) const {
+  Operation *start = traffic->starts[crossing];
+  Value held = traffic->itinerary.crossings[crossing].isUpload
+                   ? start->getResult(0)
+                   : start->getOperand(0);
+  auto found =
+      estimate.blockOfBuffer.find(estimate.buffers.getView(held).buffer);
   if (found == estimate.blockOfBuffer.end() || slides[found->second])
-    return present;
-
-  auto getLeg = [&](size_t distance) {
-    return crossing.isUpload ? present - distance : present + distance;
-  };
-  auto getLife = [&, own = blocks[found->second]](size_t distance) {
-    int position = buffers.getPosition(traffic->ops[getLeg(distance)]);
-    return Lifetime{own.bytes, std::min(own.first, position),
-                    std::max(own.last, position - 1)};
-  };
-  size_t most = crossing.isUpload ? present - wanted : wanted - present;
-  return getLeg(prolong(blocks, packing, found->second, most + 1, getLife,
-                        capacity, estimate.target.getAlignment()));
+    return std::nullopt;
+  return found->second;
 }
 
+/// The life of a block, if its crossing starts or ends before `leg`.
+Lifetime Allocation::stretch(Lifetime life, size_t leg) const {
+  int position = estimate.buffers.getPosition(traffic->ops[leg]);
+  return {life.bytes, std::min(life.first, position),
+          std::max(life.last, position - 1)};
+}
+
+/// Overlaps the crossings further, in the gaps that the packing has left.
+void Allocation::fillGaps(Arrangement &arrangement, int64_t capacity) const {
+  Itinerary &itinerary = arrangement.itinerary;
+  itinerary.overlap([&](size_t number, size_t wanted) {
+    const Crossing &crossing = itinerary.crossings[number];
+    size_t present = crossing.isUpload ? crossing.start : crossing.wait;
+    auto getLeg = [&](size_t distance) {
+      return crossing.isUpload ? present - distance : present + distance;
+    };
+    size_t block = *findBlock(number);
+    auto getLife = [&, own = arrangement.blocks[block]](size_t distance) {
+      return stretch(own, getLeg(distance));
+    };
+    size_t most = crossing.isUpload ? present - wanted : wanted - present;
+    return getLeg(prolong(arrangement.blocks, arrangement.packing, block,
+                          most + 1, getLife, capacity,
+                          estimate.target.getAlignment()));
+  });
+}
+
+/// Packs the blocks afresh, with the lives that hide the most of the link while
+/// at most `liveBytes` are alive.
+Allocation::Arrangement Allocation::packOverlapped(int64_t liveBytes) const {
+  Arrangement arrangement{estimate.blocks, {}, traffic->itinerary};
+  auto &[lives, places, itinerary] = arrangement;
+  itinerary.overlapWithin(liveBytes);
+  itinerary.trim(traffic->itinerary);
+  for (auto [number, crossing] : llvm::enumerate(itinerary.crossings))
+    if (std::optional<size_t> block = findBlock(number))
+      lives[*block] = stretch(lives[*block], crossing.isUpload ? crossing.start
+                                                               : crossing.wait);
+  places = pack(lives, estimate.outputs, estimate.target.getAlignment(),
+                estimate.slides);
+  return arrangement;
+}
+
+/// Gaps that were left by chance are often of the wrong size. So the blocks are
+/// also packed with their longer lives, in as much memory as is found to work.
 void Allocation::overlap(int64_t limit) {
+  constexpr int kMostPackings = 5;
   if (!estimate.buffers.hasTransfers())
     return;
   int64_t capacity =
@@ -58,9 +95,30 @@ void Allocation::overlap(int64_t limit) {
           [&](int64_t bytes) { return estimate.charge(bytes) <= limit; }) -
       1;
   traffic.emplace(estimate.getTraffic());
-  traffic->itinerary.overlap([&](size_t crossing, size_t wanted) {
-    return hold(crossing, wanted, capacity);
-  });
+  for (auto [number, crossing] : llvm::enumerate(traffic->itinerary.crossings))
+    if (!findBlock(number))
+      crossing.bound = crossing.isUpload ? crossing.start : crossing.wait;
+
+  Arrangement best{blocks, packing, traffic->itinerary};
+  fillGaps(best, capacity);
+  int64_t fits = capacity / 2, tooMuch = capacity + estimate.getOutputBytes();
+  for (int round = 0; round < kMostPackings; ++round) {
+    int64_t liveBytes = round == 0 ? tooMuch : std::midpoint(fits, tooMuch);
+    Arrangement next = packOverlapped(liveBytes);
+    if (next.packing.arenaBytes > capacity) {
+      tooMuch = liveBytes;
+      continue;
+    }
+    fits = liveBytes;
+    fillGaps(next, capacity);
+    if (next.itinerary.play().seconds < best.itinerary.play().seconds)
+      best = std::move(next);
+    if (fits == tooMuch)
+      break;
+  }
+  blocks = std::move(best.blocks);
+  packing = std::move(best.packing);
+  traffic->itinerary = std::move(best.itinerary);
 }
 
 HostMemory Allocation::getHostMemory(int64_t hostLimit) const {

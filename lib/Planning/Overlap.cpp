@@ -32,6 +32,45 @@ void Itinerary::overlap(Hold hold) {
   }
 }
 
+void Itinerary::overlapWithin(int64_t capacity) {
+  overlap([&](size_t number, size_t wanted) {
+    const Crossing &crossing = crossings[number];
+    auto take = [&](size_t leg) {
+      int64_t &live = legs[leg].liveBytes;
+      bool fits = live + crossing.bytes <= capacity;
+      live += fits ? crossing.bytes : 0;
+      return fits;
+    };
+    size_t reached = crossing.isUpload ? crossing.start : crossing.wait;
+    if (crossing.bytes == 0)
+      return wanted;
+    while (reached > wanted && take(reached - 1))
+      --reached;
+    while (reached < wanted && take(reached))
+      ++reached;
+    return reached;
+  });
+}
+
+void Itinerary::trim(const Itinerary &latest) {
+  constexpr double kMargin = 1.05;
+  Timing timing = play();
+  double next = INFINITY;
+  size_t nextStart = legs.size();
+  for (auto [crossing, late] :
+       llvm::zip(llvm::reverse(crossings), llvm::reverse(latest.crossings))) {
+    if (!crossing.isUpload)
+      continue;
+    next = std::min(next, timing.begins[crossing.wait]) -
+           kMargin * crossing.seconds;
+    size_t inTime =
+        llvm::upper_bound(timing.offers, next) - timing.offers.begin();
+    nextStart = crossing.start = std::max(
+        crossing.start,
+        std::min({std::max<size_t>(inTime, 1) - 1, late.start, nextStart}));
+  }
+}
+
 Itinerary::Timing Itinerary::play() const {
   // What happens before one leg does so in this order.
   enum Event : uint8_t { EndDownload, Start, EndUpload };
@@ -48,6 +87,7 @@ Itinerary::Timing Itinerary::play() const {
   std::vector<double> ends(crossings.size());
   auto event = events.begin();
   for (auto [position, leg] : llvm::enumerate(legs)) {
+    timing.offers.push_back(now);
     for (; event != events.end() && std::get<0>(*event) == position; ++event) {
       auto [_, kind, number] = *event;
       double &queue = crossings[number].isUpload ? uploadsEnd : downloadsEnd;
@@ -56,6 +96,7 @@ Itinerary::Timing Itinerary::play() const {
       else
         now += timing.stalls[number] = std::max(ends[number] - now, 0.0);
     }
+    timing.begins.push_back(now);
     now = std::max(
         {now + leg.seconds,
          leg.inside.uploadBytes > 0 ? uploadsEnd + leg.inside.uploadSeconds : 0,
@@ -128,23 +169,7 @@ Itinerary::Timing Keeper::play(int64_t capacity) const {
   for (Crossing &crossing : trial.crossings)
     if (crossing.weight && isKept[*crossing.weight])
       crossing.seconds = 0, crossing.bytes = 0;
-  trial.overlap([&](size_t number, size_t wanted) {
-    const Crossing &crossing = trial.crossings[number];
-    auto take = [&](size_t leg) {
-      int64_t &live = trial.legs[leg].liveBytes;
-      bool fits = live + crossing.bytes <= capacity;
-      live += fits ? crossing.bytes : 0;
-      return fits;
-    };
-    size_t reached = crossing.isUpload ? crossing.start : crossing.wait;
-    if (crossing.bytes == 0)
-      return wanted;
-    while (reached > wanted && take(reached - 1))
-      --reached;
-    while (reached < wanted && take(reached))
-      ++reached;
-    return reached;
-  });
+  trial.overlapWithin(capacity);
   return trial.play();
 }
 
@@ -196,15 +221,15 @@ Keeping Keeper::choose(int64_t bytes, int64_t capacity) {
 
 Keeping autochunk::chooseKept(const Itinerary &itinerary,
                               ArrayRef<int64_t> weightBytes, int64_t arenaBytes,
-                              int64_t spareBytes) {
+                              int64_t spareBytes, int64_t mostBytes) {
   // Of two choices that seem about as fast, the one with more room for early
   // uploads is: it loses less to packing.
   constexpr double kUsableShare = 0.75, kLeastGain = 1.002;
   Keeper keeper(itinerary, weightBytes);
+  int64_t least = std::min({keeper.getDearBytes(), spareBytes / 8, mostBytes});
   Keeping best{{}, INFINITY};
   for (int64_t sixtyFourths : {0, 16, 32, 48, 56, 60, 62, 64}) {
-    int64_t kept = std::max(spareBytes / 64 * sixtyFourths,
-                            std::min(keeper.getDearBytes(), spareBytes / 8));
+    int64_t kept = std::clamp(spareBytes / 64 * sixtyFourths, least, mostBytes);
     Keeping keeping = keeper.choose(
         kept, arenaBytes + std::llround(kUsableShare * static_cast<double>(
                                                            spareBytes - kept)));

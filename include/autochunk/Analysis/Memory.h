@@ -93,8 +93,18 @@ public:
   void annotate(mlir::ModuleOp module, int64_t hostLimit) const;
 
 private:
+  /// Where the blocks are, and how long the crossings hold them.
+  struct Arrangement {
+    std::vector<Lifetime> blocks;
+    Packing packing;
+    Itinerary itinerary;
+  };
+
   std::vector<int64_t> getLiveBytesByPosition() const;
-  size_t hold(size_t crossing, size_t wanted, int64_t capacity);
+  std::optional<size_t> findBlock(size_t crossing) const;
+  Lifetime stretch(Lifetime life, size_t leg) const;
+  void fillGaps(Arrangement &arrangement, int64_t capacity) const;
+  Arrangement packOverlapped(int64_t liveBytes) const;
 
   const MemoryEstimate &estimate;
   std::vector<Lifetime> blocks;

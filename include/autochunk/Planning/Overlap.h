@@ -49,10 +49,17 @@ struct Itinerary {
   /// Starts each upload as early as it can be held, but in order; and waits for
   /// each download no sooner than it should be done.
   void overlap(Hold hold);
+  /// The same where memory is a fluid, of which `capacity` bytes can be alive.
+  void overlapWithin(int64_t capacity);
+  /// Starts each upload as late as costs no time, but no later than in
+  /// `latest`.
+  void trim(const Itinerary &latest);
 
-  /// How long the steps stand still for each crossing, and the time of all.
   struct Timing {
+    /// How long the steps stand still for each crossing.
     std::vector<double> stalls;
+    /// When the crossings before each leg start, and when the leg itself does.
+    std::vector<double> offers = {}, begins = {};
     double seconds = 0;
   };
   Timing play() const;
@@ -68,12 +75,12 @@ struct Keeping {
   double seconds;
 };
 
-/// The weights to keep, of those with `weightBytes`, if they and the early
-/// uploads share `spareBytes` beside an arena of `arenaBytes`. It takes memory
-/// for a fluid, less a margin for the gaps that packing leaves.
+/// At most `mostBytes` of weights to keep, of those with `weightBytes`, if they
+/// and the early uploads share `spareBytes` beside an arena of `arenaBytes`. It
+/// takes memory for a fluid, less a margin for the gaps that packing leaves.
 Keeping chooseKept(const Itinerary &itinerary,
                    llvm::ArrayRef<int64_t> weightBytes, int64_t arenaBytes,
-                   int64_t spareBytes);
+                   int64_t spareBytes, int64_t mostBytes);
 
 } // namespace autochunk
 

@@ -63,45 +63,59 @@ static void keep(const Traffic &traffic, ArrayRef<size_t> chosen) {
   }
 }
 
-std::optional<Planned> Residency::planStreaming(int64_t limit) {
-  constexpr double kShrinkage = 0.75, kLeastGain = 1.002;
-  constexpr int kMostRungs = 5;
-  // Keeps what is best for the plan of `rung`, with `margin` bytes to spare.
-  auto keepBest = [&](Ladder::Rung rung, int64_t margin) {
+/// Chooses the weights to keep beside the plan of `rung`. That takes memory for
+/// a fluid, so if the packed program falls short of the forecast, fewer are
+/// kept.
+Planned Residency::keepSome(Ladder::Rung rung, int64_t limit) {
+  constexpr double kNearEnough = 1.005;
+  std::optional<Planned> best;
+  int64_t most = limit;
+  for (int tries = 0; tries < 3 || !best; ++tries) {
     Planned planned = streaming->take(rung);
     Buffers buffers = layOut(planned.getBody(), target);
     Traffic traffic = MemoryEstimate(buffers, target).getTraffic();
-    int64_t need = planned.report.peakBytes, spare = limit - need - margin;
-    Keeping keeping = chooseKept(
-        traffic.itinerary, traffic.weightBytes, need,
-        std::max<int64_t>(2 * spare - target.getChargedBytes(spare), 0));
+    int64_t need = planned.report.peakBytes;
+    // What the allocator may add to the block of weights is not theirs.
+    int64_t spare = std::max<int64_t>(
+        2 * (limit - need) - target.getChargedBytes(limit - need), 0);
+    Keeping keeping =
+        chooseKept(traffic.itinerary, traffic.weightBytes, need, spare, most);
     keep(traffic, keeping.weights);
-    planned.report.seconds = keeping.seconds;
-    return planned;
-  };
+    planned = finish(std::move(planned), limit);
 
+    int64_t kept = planned.report.keptBytes;
+    most = std::max(kept / 8, kept - (spare - kept) / 2 - kept / 16);
+    if (planned.report.peakBytes > limit)
+      most = std::max<int64_t>(
+          std::min(most, kept - 2 * (planned.report.peakBytes - limit)), 0);
+    else if (!best || planned.report.seconds < best->report.seconds)
+      best = std::move(planned);
+    if (best &&
+        (kept == 0 || best->report.seconds <= kNearEnough * keeping.seconds))
+      break;
+  }
+  return std::move(*best);
+}
+
+std::optional<Planned> Residency::planStreaming(int64_t limit) {
+  constexpr double kShrinkage = 0.85, kLeastGain = 1.002, kHopeless = 1.05,
+                   kHidden = 0.01;
+  constexpr int kMostRungs = 5;
   std::optional<Planned> best;
-  Ladder::Rung bestRung;
   int64_t share = limit;
   for (int tried = 0; tried < kMostRungs; ++tried) {
     std::optional<Ladder::Rung> rung = streaming->findFitting(share);
     if (!rung)
       break;
-    Planned planned = keepBest(*rung, 0);
     share = std::llround(kShrinkage *
-                         static_cast<double>(planned.report.peakBytes));
-    if (best && planned.report.seconds * kLeastGain > best->report.seconds)
+                         static_cast<double>(streaming->getNeed(*rung)));
+    Planned planned = keepSome(*rung, limit);
+    double seconds = planned.report.seconds;
+    if (!best || seconds * kLeastGain < best->report.seconds)
+      best = std::move(planned);
+    if (seconds > kHopeless * best->report.seconds ||
+        best->report.stallSeconds < kHidden * best->report.seconds)
       break;
-    best = std::move(planned);
-    bestRung = *rung;
-  }
-  // Without some uploads, the rest may pack a little worse.
-  for (int64_t margin = 0; best;) {
-    *best = finish(std::move(*best), limit);
-    if (best->report.peakBytes <= limit)
-      break;
-    margin = std::min(2 * margin + best->report.peakBytes - limit, limit);
-    best = keepBest(bestRung, margin);
   }
   return best;
 }

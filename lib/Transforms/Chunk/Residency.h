@@ -40,6 +40,7 @@ public:
 private:
   Ladder &getLeanest() { return streaming ? *streaming : resident; }
   Planned finish(Planned planned, int64_t limit);
+  Planned keepSome(Ladder::Rung rung, int64_t limit);
   std::optional<Planned> planStreaming(int64_t limit);
   std::optional<int64_t> findHostBytes(int64_t limit);
   Timeline getTimeline(const Planned &planned) const;
