@@ -58,6 +58,14 @@ static autochunk_tensor_info describe(const autochunk_model *model,
   return info;
 }
 
+// A model may stream some tensors from the host, or to it.
+static autochunk_target getPlace(const autochunk_model *model,
+                                 autochunk_role role, size_t index) {
+  return autochunk_model_tensor_is_on_host(model, role, index)
+             ? AUTOCHUNK_CPU
+             : autochunk_model_target(model);
+}
+
 static void readInput(const char *path, void *memory, size_t bytes) {
   FILE *file = fopen(path, "rb");
   require(file != NULL, "cannot open an input");
@@ -88,12 +96,14 @@ int main(int argc, char **argv) {
   void **outputs = inputs + numInputs;
   for (size_t i = 0; i < numInputs; ++i) {
     size_t bytes = describe(model, AUTOCHUNK_INPUT, i).bytes;
-    inputs[i] = memset(allocate(target, bytes), 0, bytes);
+    inputs[i] =
+        memset(allocate(getPlace(model, AUTOCHUNK_INPUT, i), bytes), 0, bytes);
     if (i + 2 < (size_t)argc)
       readInput(argv[i + 2], inputs[i], bytes);
   }
   for (size_t i = 0; i < numOutputs; ++i)
-    outputs[i] = allocate(target, describe(model, AUTOCHUNK_OUTPUT, i).bytes);
+    outputs[i] = allocate(getPlace(model, AUTOCHUNK_OUTPUT, i),
+                          describe(model, AUTOCHUNK_OUTPUT, i).bytes);
 
   autochunk_call call = {
       .inputs = (const void *const *)inputs,
@@ -110,12 +120,17 @@ int main(int argc, char **argv) {
             "the GPU failed");
 #endif
   check(autochunk_model_check(model));
+  if (autochunk_model_pinning_refusal(model))
+    fprintf(stderr, "run-model: transfers are slow: %s\n",
+            autochunk_model_pinning_refusal(model));
 
   for (size_t i = 0; i < numOutputs; ++i)
     printOutput(describe(model, AUTOCHUNK_OUTPUT, i), outputs[i]);
 
-  for (size_t i = 0; i < numInputs + numOutputs; ++i)
-    release(target, inputs[i]);
+  for (size_t i = 0; i < numInputs; ++i)
+    release(getPlace(model, AUTOCHUNK_INPUT, i), inputs[i]);
+  for (size_t i = 0; i < numOutputs; ++i)
+    release(getPlace(model, AUTOCHUNK_OUTPUT, i), outputs[i]);
   release(target, call.arena);
   free(inputs);
   autochunk_model_close(model);

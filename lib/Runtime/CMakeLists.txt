@@ -11,7 +11,8 @@ find_package(Threads REQUIRED)
 add_library(
   AutoChunkRuntimeCore STATIC
   Backend/Libraries.cpp
-  Backend/Machine.cpp
+  Backend/Machines.cpp
+  Model/Buffers.cpp
   Model/Loading.cpp
   Model/Manifest.cpp
   Model/Model.cpp
@@ -25,6 +26,7 @@ add_library(
   System/Host.cpp
   System/Process.cpp
   System/SharedLibrary.cpp
+  System/Workers.cpp
   Tensors/Npy.cpp
   Tensors/Safetensors.cpp
   Tensors/Tensor.cpp)

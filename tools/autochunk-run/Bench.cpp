@@ -28,24 +28,35 @@ class Bench::Lane {
 public:
   explicit Lane(Bench &bench)
       : bench(bench), manifest(bench.model.getManifest()),
-        memory(bench.backend, getSizes(manifest)),
-        stream(bench.backend.createStream()) {}
+        results(rt::allocateTensors(manifest.outputs)),
+        outputs(bench.backend, manifest.outputs),
+        arena(bench.backend, {&manifest.arenaBytes, 1}),
+        stream(bench.backend.createStream()) {
+    outputs.collectIn(results);
+  }
   Lane(const Lane &) = delete;
   ~Lane() { bench.backend.destroyStream(stream); }
 
   /// All ones are NaN in every float type, and a bad size or index.
   void poisonIfAsked() {
-    if (bench.options.poison && memory.getBytes() > 0)
-      bench.backend.fill(memory.getPointers().front(), 0xff, memory.getBytes());
+    if (!bench.options.poison)
+      return;
+    for (const rt::DeviceBuffers *memory :
+         {&outputs.getDeviceBuffers(), &arena})
+      if (memory->getBytes() > 0)
+        bench.backend.fill(memory->getPointers().front(), 0xff,
+                           memory->getBytes());
+    for (rt::HostTensor &result : results)
+      std::ranges::fill(result.data, std::byte{0xff});
   }
 
   void enqueue(rt::Profile *profile = nullptr) {
     autochunk_call call = {};
     call.inputs = bench.inputs.getPointers().data();
     call.num_inputs = manifest.inputs.size();
-    call.outputs = memory.getPointers().data();
+    call.outputs = outputs.getPointers().data();
     call.num_outputs = manifest.outputs.size();
-    call.arena = memory.getPointers().back();
+    call.arena = arena.getPointers().front();
     call.arena_bytes = manifest.arenaBytes;
     call.stream = stream;
     bench.model.run(call, profile);
@@ -63,41 +74,35 @@ public:
     wait();
   }
 
-  std::vector<rt::HostTensor> download() {
-    std::vector<rt::HostTensor> outputs;
-    for (const rt::TensorSlot &slot : manifest.outputs) {
-      void *from = memory.getPointers()[outputs.size()];
-      rt::HostTensor &output = outputs.emplace_back(slot.type);
-      if (!output.data.empty())
-        bench.backend.download(output.data.data(), from, slot.type.getBytes());
-    }
-    return outputs;
+  /// The lane is then of no more use.
+  std::vector<rt::HostTensor> takeOutputs() {
+    outputs.fetch();
+    return std::move(results);
   }
 
   rt::Stream getStream() const { return stream; }
 
-private:
-  /// The outputs, and then the arena.
-  static std::vector<int64_t> getSizes(const rt::Manifest &manifest) {
-    std::vector<int64_t> sizes = rt::getSizes(manifest.outputs);
-    sizes.push_back(manifest.arenaBytes);
-    return sizes;
+  std::string getPinningRefusal() const {
+    return std::max({bench.model.getPinningRefusal(),
+                     bench.inputs.getPinningRefusal(),
+                     outputs.getPinningRefusal()});
   }
 
+private:
   Bench &bench;
   const rt::Manifest &manifest;
-  rt::DeviceBuffers memory;
+  std::vector<rt::HostTensor> results;
+  rt::SlotBuffers outputs;
+  const rt::DeviceBuffers arena;
   rt::Stream stream;
 };
 
 Bench::Bench(rt::Model &model, const std::vector<rt::HostTensor> &tensors,
              const Options &options)
     : model(model), backend(model.getBackend()), options(options),
-      inputs(backend, rt::getSizes(model.getManifest().inputs)) {
+      inputs(backend, model.getManifest().inputs) {
   for (size_t i = 0; i < tensors.size(); ++i)
-    if (!tensors[i].data.empty())
-      backend.upload(inputs.getPointers()[i], tensors[i].data.data(),
-                     tensors[i].type.getBytes());
+    inputs.put(i, tensors[i].data.data());
 }
 
 /// Only differences between two of these mean anything.
@@ -122,6 +127,11 @@ std::vector<rt::HostTensor> Bench::measure(Results &results) {
   const int64_t warm = getUsedBytes();
 
   Lane lane(*this);
+  int64_t unused = warm;
+  // The CPU's resident memory holds the lane's results on the host, too.
+  if (model.getManifest().target.device == rt::Device::Cpu)
+    for (const rt::TensorSlot &slot : model.getManifest().outputs)
+      unused += slot.type.getBytes();
   lane.run(options.warmup - 1);
   std::vector<double> device, dispatch, wall;
   for (int i = 0; i < options.iterations; ++i) {
@@ -137,7 +147,7 @@ std::vector<rt::HostTensor> Bench::measure(Results &results) {
   }
 
   results["memory"]["measured_bytes"] =
-      std::max<int64_t>(getUsedBytes() - warm, 0);
+      std::max<int64_t>(getUsedBytes() - unused, 0);
   results["memory"]["library_bytes"] =
       options.warmup > 0 ? Results(std::max<int64_t>(warm - cold, 0)) : nullptr;
   results["time"] = {
@@ -148,7 +158,9 @@ std::vector<rt::HostTensor> Bench::measure(Results &results) {
       {"dispatch_ms", getMedian(dispatch)},
       {"wall_ms", getMedian(wall)},
       {"first_call_ms", options.warmup > 0 ? firstCall : wall[0]}};
-  return lane.download();
+  if (std::string refusal = lane.getPinningRefusal(); !refusal.empty())
+    results["pinning_refusal"] = refusal;
+  return lane.takeOutputs();
 }
 
 Results Bench::measureStreams() {

@@ -8,9 +8,10 @@
 
 namespace autochunk::run {
 
-/// A model with its weights and inputs on the device.
+/// A model with its weights and inputs in place.
 class Bench {
 public:
+  /// The `inputs` must outlive it.
   Bench(rt::Model &model, const std::vector<rt::HostTensor> &inputs,
         const Options &options);
 
@@ -31,7 +32,7 @@ private:
   rt::Model &model;
   rt::Backend &backend;
   const Options &options;
-  rt::DeviceBuffers inputs;
+  rt::SlotBuffers inputs;
 };
 
 } // namespace autochunk::run

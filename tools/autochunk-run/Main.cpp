@@ -2,6 +2,8 @@
 
 #include "Runner.h"
 
+#include "Runtime/Backend/Machines.h"
+
 #include <CLI/CLI.hpp>
 #include <iostream>
 
@@ -27,6 +29,12 @@ static void addCompileOptions(CLI::App &app, run::Options &options) {
           "Such as 512MiB, 40%, min or auto");
   forward("--max-slowdown", options.limitFlags,
           "How much slower a `min` plan may be");
+  forward("--on-host", options.limitFlags,
+          "Any of weights, inputs and outputs, with commas");
+  forward("--max-host-memory", options.limitFlags,
+          "For spills and staging, such as 32GiB, 0 or auto");
+  forward("--machine", options.compileFlags,
+          "Plan for the machine that this JSON file describes");
   forward("--dim", options.compileFlags,
           "Bind a symbolic dimension, as NAME=SIZE")
       ->take_all();
@@ -46,9 +54,11 @@ static void addOptions(CLI::App &app, run::Options &options) {
   auto atLeast = [](int least) {
     return CLI::Range(least, INT32_MAX).description("");
   };
-  app.add_option("model", options.model,
-                 "A compiled model, or a .mlir or .onnx file")
-      ->required();
+  auto *model = app.add_option("model", options.model,
+                               "A compiled model, or a .mlir or .onnx file");
+  app.add_flag("--describe-machine", options.describesMachine,
+               "Print the JSON that --machine reads, and run no model")
+      ->excludes(model);
   app.add_option("--device,--target", options.device,
                  "The default is cuda where a GPU is usable")
       ->check(CLI::IsMember({"cpu", "cuda"}));
@@ -95,6 +105,32 @@ static void addOptions(CLI::App &app, run::Options &options) {
       ->capture_default_str();
 }
 
+static rt::Machine describeMachine(const run::Options &options) {
+  try {
+    if (options.device != "cpu")
+      return rt::describeMachine(rt::Device::Cuda, options.deviceIndex);
+  } catch (const rt::Error &error) {
+    if (!options.device.empty() || options.deviceIndex != 0 ||
+        error.getStatus() != AUTOCHUNK_UNAVAILABLE)
+      throw;
+  }
+  return rt::describeMachine(rt::Device::Cpu, options.deviceIndex);
+}
+
+/// Prints what is asked for, and returns whether every check passed.
+static bool print(const run::Options &options, bool json) {
+  if (options.describesMachine) {
+    std::cout << describeMachine(options).print();
+    return true;
+  }
+  run::Results results = run::runModel(options);
+  if (json)
+    std::cout << rt::toText(results, /*indent=*/2) << '\n';
+  else
+    run::printResults(std::cout, results);
+  return results["passed"].get<bool>();
+}
+
 static int reportFailure(const std::exception &exception, bool json) {
   const auto *error = dynamic_cast<const rt::Error *>(&exception);
   bool isUnavailable = error && error->getStatus() == AUTOCHUNK_UNAVAILABLE;
@@ -119,18 +155,16 @@ int main(int argc, char **argv) {
     addCompileOptions(app, options);
     try {
       app.parse(argc, argv);
+      if (!options.describesMachine && app.count("model") == 0)
+        throw CLI::RequiredError("model");
     } catch (const CLI::ParseError &error) {
       return app.exit(error) == 0 ? Success : Failure;
     }
 
-    run::Results results = run::runModel(options);
-    if (json)
-      std::cout << rt::toText(results, /*indent=*/2) << '\n';
-    else
-      run::printResults(std::cout, results);
+    bool passed = print(options, json);
     if (!std::cout.flush())
       throw rt::Error(AUTOCHUNK_IO_ERROR, "cannot write the results");
-    return results["passed"].get<bool>() ? Success : Mismatch;
+    return passed ? Success : Mismatch;
   } catch (const run::CompileFailure &failure) {
     if (json)
       std::cout << failure.json;

@@ -41,12 +41,17 @@ static void printMeasurements(std::ostream &os, const Results &results) {
       {"wall time, median", "/time/wall_ms", asTime},
       {"first call", "/time/first_call_ms", asTime},
       {"estimated time", "/time/estimated_ms", asTime},
+      {"waiting for transfers", "/link/waiting_ms", asTime},
       {"work", "/flops", asWork},
       {"rate", "/tflops_per_second", asRate},
       {"memory, limit", "/memory/limit_bytes", asBytes},
       {"memory, planned", "/memory/planned_bytes", asBytes},
       {"memory, measured", "/memory/measured_bytes", asBytes},
       {"weights", "/memory/weight_bytes", asBytes},
+      {"tensors on the host", "/memory/host_tensor_bytes", asBytes},
+      {"host arena and staging", "/memory/host_bytes", asBytes},
+      {"uploaded", "/link/upload_bytes", asBytes},
+      {"downloaded", "/link/download_bytes", asBytes},
       {"libraries", "/memory/library_bytes", asBytes}};
 
   auto printCells = [&](const char *label, const auto &...cells) {
@@ -69,6 +74,9 @@ static void printMeasurements(std::ostream &os, const Results &results) {
       printCells(label, format(*ours), other ? format(*other) : "",
                  other && *other > 0 ? asRatio(*ours / *other) : "");
   }
+  if (results.contains("pinning_refusal"))
+    os << "Transfers were staged, which is slower: "
+       << results["pinning_refusal"].get<std::string>() << '\n';
   if (results["memory"]["library_bytes"].is_null())
     os << "With no warm-up, the measured memory includes the libraries' share, "
           "which is outside the limit.\n";

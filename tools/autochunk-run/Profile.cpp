@@ -36,6 +36,13 @@ Results summarize(const rt::Profile &profile) {
   return rows;
 }
 
+double getWaitingSeconds(const rt::Profile &profile) {
+  double seconds = 0;
+  for (const rt::StepProfile &step : profile)
+    seconds += step.isWait ? step.seconds : 0;
+  return seconds;
+}
+
 Results toTrace(const rt::Profile &profile, const std::string &device) {
   // Regions have their own track, as rounding could break their nesting.
   enum Track : uint8_t { Regions = 1, Steps = 2 };

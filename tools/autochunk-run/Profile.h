@@ -14,6 +14,9 @@ Results summarize(const rt::Profile &profile);
 /// Chrome's trace event format, which Perfetto opens.
 Results toTrace(const rt::Profile &profile, const std::string &device);
 
+/// How long the steps stood still for transfers.
+double getWaitingSeconds(const rt::Profile &profile);
+
 } // namespace autochunk::run
 
 #endif // AUTOCHUNK_TOOLS_AUTOCHUNK_RUN_PROFILE_H

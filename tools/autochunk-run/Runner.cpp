@@ -47,9 +47,8 @@ static rt::Json readReport(const rt::Path &folder) {
 
 static void loadWeights(rt::Model &model, const Options &options) {
   if (options.randomWeights) {
-    std::optional<rt::HostTensor> weight;
     model.loadWeights([&](const rt::TensorSlot &slot) {
-      return weight.emplace(makeWeight(slot, options.seed)).view();
+      return makeWeight(slot, options.seed);
     });
   } else if (options.weights.empty()) {
     model.loadWeights(std::nullopt);
@@ -104,10 +103,11 @@ getExpected(const rt::Manifest &manifest, const Options &options) {
   return expected;
 }
 
-static int64_t getTotalBytes(const std::vector<rt::TensorSlot> &slots) {
+static int64_t getTotalBytes(const std::vector<rt::TensorSlot> &slots,
+                             bool onHost = false) {
   int64_t bytes = 0;
   for (const rt::TensorSlot &slot : slots)
-    bytes += slot.type.getBytes();
+    bytes += slot.isOnHost == onHost ? slot.type.getBytes() : 0;
   return bytes;
 }
 
@@ -130,6 +130,20 @@ static Tensors measure(Bench &bench, const rt::Manifest &manifest,
   memory["output_bytes"] = outputBytes;
   memory["input_bytes"] = getTotalBytes(manifest.inputs);
   memory["weight_bytes"] = getTotalBytes(manifest.weights);
+  if (int64_t bytes = getTotalBytes(manifest.inputs, /*onHost=*/true) +
+                      getTotalBytes(manifest.weights, /*onHost=*/true) +
+                      getTotalBytes(manifest.outputs, /*onHost=*/true);
+      bytes > 0 || manifest.getHostBytes() > 0) {
+    memory["host_tensor_bytes"] = bytes;
+    memory["host_bytes"] = manifest.getHostBytes();
+    memory["kept_bytes"] = get("kept_bytes");
+    results["link"] = {{"upload_bytes", get("upload_bytes")},
+                       {"download_bytes", get("download_bytes")}};
+    // The limit covers the weights that are kept, which were loaded earlier.
+    if (rt::Json kept = get("kept_bytes"); !kept.is_null())
+      memory["measured_bytes"] =
+          memory["measured_bytes"].get<int64_t>() + kept.get<int64_t>();
+  }
 
   Results &time = results["time"];
   if (rt::Json seconds = get("seconds"); !seconds.is_null())
@@ -238,6 +252,8 @@ Results runModel(const Options &options) {
     if (options.profile) {
       rt::Profile profile = bench.profile();
       results["profile"] = summarize(profile);
+      if (results.contains("link"))
+        results["link"]["waiting_ms"] = 1e3 * getWaitingSeconds(profile);
       results["trace"] = options.trace;
       rt::writeFile(options.trace, rt::toText(toTrace(profile, device.name)));
     }

@@ -16,7 +16,8 @@ struct Options {
   std::string model, baseline;
   std::string device;
   int deviceIndex = 0;
-  /// Flags for autochunk-compile. The baseline is compiled without the limit's.
+  /// Flags for autochunk-compile. The baseline is compiled without those that
+  /// limit memory or move tensors to the host.
   std::vector<std::string> compileFlags, limitFlags;
   /// Each is FILE or NAME=FILE.
   std::vector<std::string> inputs, outputs, expected;
@@ -25,7 +26,8 @@ struct Options {
   uint64_t seed = 0;
   int64_t integerRange = 2;
   int warmup = 2, iterations = 10, streams = 1;
-  bool poison = false, compare = false, profile = false;
+  bool poison = false, compare = false, profile = false,
+       describesMachine = false;
   std::optional<double> tolerance;
   std::string trace = "autochunk-trace.json";
 };

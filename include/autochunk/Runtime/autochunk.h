@@ -62,9 +62,9 @@ typedef enum autochunk_role {
 } autochunk_role;
 
 enum {
-  /** The alignment, in bytes, of each input and weight. */
+  /** The alignment, in bytes, of each input and weight on the device. */
   AUTOCHUNK_INPUT_ALIGNMENT = 16,
-  /** The alignment, in bytes, of the arena and of each output. */
+  /** The alignment, in bytes, of the arena and of each output there. */
   AUTOCHUNK_OUTPUT_ALIGNMENT = 256
 };
 
@@ -82,6 +82,7 @@ enum {
 };
 
 typedef struct autochunk_model autochunk_model;
+typedef struct autochunk_pin autochunk_pin;
 
 /** Describes one packed tensor. The model owns what it points to. */
 typedef struct autochunk_tensor_info {
@@ -95,9 +96,15 @@ typedef struct autochunk_tensor_info {
   size_t bytes;
 } autochunk_tensor_info;
 
-/** The memory of one call, all on the model's device and all the caller's. It
- *  must stay valid until the call's work is done; the arrays of pointers only
- *  until autochunk_model_run returns. A pointer to no bytes may be null. */
+/** The memory of one call, all the caller's. It must stay valid until the
+ *  call's work is done; the arrays of pointers only until autochunk_model_run
+ *  returns. A pointer to no bytes may be null.
+ *
+ *  It lies on the model's device, but for the tensors that are on the host.
+ *  Those may be pinned, pageable or mapped from a file, at any alignment. Even
+ *  pageable ones are read and written in the order of `stream`, and not when
+ *  the call returns: do not change or free any, or read an output, until the
+ *  stream has finished the call. */
 typedef struct autochunk_call {
   const void *const *inputs;
   size_t num_inputs;
@@ -132,9 +139,13 @@ AUTOCHUNK_API autochunk_status autochunk_model_open(const char *path,
  *  open or close after that graph's end. */
 AUTOCHUNK_API void autochunk_model_close(autochunk_model *model);
 
-/** Copies the weights to device memory that the model owns, in place of any
- *  loaded before. `path` is a safetensors file, the JSON index of a sharded
- *  one, or null for the model's own. No call may be in progress. */
+/** Gives the model its weights, in place of any loaded before. `path` is a
+ *  safetensors file, the JSON index of a sharded one, or null for the model's
+ *  own. No call may be in progress.
+ *
+ *  Weights on the device are copied there. Those on the host stay mapped from
+ *  their file, and are pinned in place if they can be. That file may be removed
+ *  or replaced, but not written to, while the model has them. */
 AUTOCHUNK_API autochunk_status
 autochunk_model_load_weights(autochunk_model *model, const char *path);
 
@@ -149,6 +160,49 @@ AUTOCHUNK_API size_t autochunk_model_num_tensors(const autochunk_model *model,
 AUTOCHUNK_API autochunk_status
 autochunk_model_tensor_info(const autochunk_model *model, autochunk_role role,
                             size_t index, autochunk_tensor_info *info);
+
+/** 1 if a call takes the tensor in host memory, and otherwise 0. */
+AUTOCHUNK_API int
+autochunk_model_tensor_is_on_host(const autochunk_model *model,
+                                  autochunk_role role, size_t index);
+
+/** The most host memory that the model takes for itself: an arena for what it
+ *  spills, and a pinned ring through which it copies pageable memory. The first
+ *  call that needs each allocates it, and calls that need them take turns. */
+AUTOCHUNK_API size_t autochunk_model_host_bytes(const autochunk_model *model);
+
+/** Waits for the model's calls, and frees that memory until the next one. It
+ *  stays while a graph of the caller's has captured a call. */
+AUTOCHUNK_API autochunk_status
+autochunk_model_release_host_memory(autochunk_model *model);
+
+/** Null, or why the weights that the model loaded, or its host arena, are not
+ *  pinned, so that calls are slower. Valid until this thread asks again. */
+AUTOCHUNK_API const char *
+autochunk_model_pinning_refusal(const autochunk_model *model);
+
+/** Pins host memory in place, so that transfers run at the full rate of the
+ *  link. It may be read-only, be mapped from a file, overlap other pins, or be
+ *  pinned already. CUDA refuses a copy of the caller's own that lies only
+ *  partly in a pinned range, so pin whole allocations.
+ *
+ *  AUTOCHUNK_UNAVAILABLE means that pinning was refused. Calls still work, more
+ *  slowly. The caller owns `*pin`, which is null after a failure. */
+AUTOCHUNK_API autochunk_status autochunk_pin_memory(autochunk_target target,
+                                                    int device_index,
+                                                    const void *memory,
+                                                    size_t bytes,
+                                                    autochunk_pin **pin);
+
+/** Frees `pin`, which may be null. Do so after the work of the calls that use
+ *  the memory, and before the memory is freed. */
+AUTOCHUNK_API void autochunk_unpin_memory(autochunk_pin *pin);
+
+/** Gives the rates of a device and of its link, as the JSON that the tools'
+ *  --machine reads. A GPU is measured once, and then found in the disk cache.
+ *  `*json` is valid until this thread asks again. */
+AUTOCHUNK_API autochunk_status autochunk_describe_machine(
+    autochunk_target target, int device_index, const char **json);
 
 /** Runs the model on the CPU, or enqueues it on `call->stream`. It writes only
  *  the arena and the outputs.

@@ -2,6 +2,7 @@
 
 #include "CApi.h"
 
+#include "Runtime/Backend/Machines.h"
 #include "Runtime/Model/Model.h"
 
 #include <list>
@@ -11,6 +12,11 @@ using namespace autochunk::rt;
 // NOLINTNEXTLINE(readability-identifier-naming)
 struct autochunk_model : Model {
   using Model::Model;
+};
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+struct autochunk_pin {
+  Pin pin;
 };
 
 static_assert(AUTOCHUNK_CUDA == static_cast<int>(Device::Cuda));
@@ -46,6 +52,12 @@ static std::span<const TensorSlot> getSlots(const Model &model,
     return model.getManifest().weights;
   }
   return {};
+}
+
+static Device toDevice(autochunk_target target) {
+  if (target != AUTOCHUNK_CPU && target != AUTOCHUNK_CUDA)
+    throw Error(AUTOCHUNK_INVALID_ARGUMENT, "there is no target ", target);
+  return static_cast<Device>(target);
 }
 
 /// Destroys `model`, if any, and the models that were closed earlier, but for
@@ -114,6 +126,53 @@ autochunk_status autochunk_model_tensor_info(const autochunk_model *model,
         name.c_str(), static_cast<autochunk_dtype>(type.getElement()),
         order.size(), type.getShape().data(),
         order.data(), static_cast<size_t>(type.getBytes())};
+  });
+}
+
+int autochunk_model_tensor_is_on_host(const autochunk_model *model,
+                                      autochunk_role role, size_t index) {
+  return index < autochunk_model_num_tensors(model, role) &&
+         getSlots(*model, role)[index].isOnHost;
+}
+
+size_t autochunk_model_host_bytes(const autochunk_model *model) {
+  return model ? model->getManifest().getHostBytes() : 0;
+}
+
+autochunk_status autochunk_model_release_host_memory(autochunk_model *model) {
+  return guard([&] { require(model, "model")->releaseHostMemory(); });
+}
+
+const char *autochunk_model_pinning_refusal(const autochunk_model *model) {
+  static thread_local std::string lent;
+  lent = model ? model->getPinningRefusal() : "";
+  return lent.empty() ? nullptr : lent.c_str();
+}
+
+autochunk_status autochunk_pin_memory(autochunk_target target, int deviceIndex,
+                                      const void *memory, size_t bytes,
+                                      autochunk_pin **pin) {
+  return guard([&] {
+    *require(pin, "pin") = nullptr;
+    if (bytes > 0)
+      require(memory, "memory");
+    if (!std::in_range<int64_t>(bytes))
+      throw Error(AUTOCHUNK_INVALID_ARGUMENT, "`bytes` is too large");
+    *pin = new autochunk_pin{getBackend(toDevice(target), deviceIndex)
+                                 .pin(memory, static_cast<int64_t>(bytes))};
+  });
+}
+
+void autochunk_unpin_memory(autochunk_pin *pin) { delete pin; }
+
+autochunk_status autochunk_describe_machine(autochunk_target target,
+                                            int deviceIndex,
+                                            const char **json) {
+  return guard([&] {
+    static thread_local std::string lent;
+    require(json, "json");
+    lent = describeMachine(toDevice(target), deviceIndex).print();
+    *json = lent.c_str();
   });
 }
 

@@ -5,7 +5,6 @@
 #include "Runtime/Model/Model.h"
 #include "Runtime/Tensors/Safetensors.h"
 
-#include <deque>
 #include <iostream>
 
 using namespace autochunk::rt;
@@ -14,14 +13,14 @@ static void runOnFiles(Model &model, const Path &inputFile,
                        const Path &outputFile) {
   const Manifest &manifest = model.getManifest();
   Backend &backend = model.getBackend();
-  DeviceBuffers inputs(backend, getSizes(manifest.inputs));
-  DeviceBuffers outputs(backend, getSizes(manifest.outputs));
-  DeviceBuffers arena(backend, {&manifest.arenaBytes, 1});
   WeightFiles given(inputFile);
+  std::vector<HostTensor> results = allocateTensors(manifest.outputs);
+  SlotBuffers inputs(backend, manifest.inputs),
+      outputs(backend, manifest.outputs);
+  DeviceBuffers arena(backend, {&manifest.arenaBytes, 1});
   for (size_t i = 0; const TensorSlot &slot : manifest.inputs)
-    if (void *to = inputs.getPointers()[i++]; slot.type.getBytes() > 0)
-      backend.upload(to, given.get(slot.name, slot.type).data,
-                     slot.type.getBytes());
+    inputs.put(i++, given.get(slot.name, slot.type).data);
+  outputs.collectIn(results);
 
   model.run({inputs.getPointers().data(), manifest.inputs.size(),
              outputs.getPointers().data(), manifest.outputs.size(),
@@ -30,14 +29,10 @@ static void runOnFiles(Model &model, const Path &inputFile,
   backend.synchronize(nullptr);
   model.check();
 
-  std::deque<HostTensor> results;
+  outputs.fetch();
   NamedTensors named;
-  for (size_t i = 0; const TensorSlot &slot : manifest.outputs) {
-    HostTensor &result = results.emplace_back(slot.type);
-    if (void *from = outputs.getPointers()[i++]; !result.data.empty())
-      backend.download(result.data.data(), from, slot.type.getBytes());
-    named.emplace(slot.name, result.view());
-  }
+  for (size_t i = 0; const TensorSlot &slot : manifest.outputs)
+    named.emplace(slot.name, results[i++].view());
   writeSafetensors(outputFile, named);
 }
 

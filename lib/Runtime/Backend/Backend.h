@@ -15,6 +15,8 @@
 
 #include "CaptureGate.h"
 #include "Runtime/System/Error.h"
+#include "Runtime/System/Host.h"
+#include "autochunk/Runtime/Machine.h"
 #include "autochunk/Runtime/Program.h"
 
 #include <functional>
@@ -34,6 +36,8 @@ struct StepProfile {
   std::string region;
   /// By the device's clock, from the start of the call.
   double startSeconds, seconds;
+  /// Whether all that it does is wait for a transfer.
+  bool isWait = false;
 };
 using Profile = std::vector<StepProfile>;
 
@@ -53,10 +57,28 @@ struct CallOptions {
   bool waitsForFaults = false;
 };
 
-/// The host memory that an executor supplies. See Manifest.
+/// The host memory that a program transfers.
 struct HostNeeds {
+  /// What the executor supplies. See Manifest.
   int64_t arenaBytes = 0, stagingBytes = 0;
+
+  /// One of a call's tensors that lies on the host.
+  struct Tensor {
+    size_t number;
+    int64_t bytes;
+  };
+  std::vector<Tensor> inputs, weights, outputs;
 };
+
+/// Keeps host memory pinned for as long as a copy of it lives.
+using Pin = std::shared_ptr<void>;
+
+/// AUTOCHUNK_PINNING=0 refuses as a system may, on either target.
+inline void checkPinningIsAllowed() {
+  if (getSetting("AUTOCHUNK_PINNING") == "0")
+    throw Error(AUTOCHUNK_UNAVAILABLE,
+                "cannot pin host memory: AUTOCHUNK_PINNING is 0");
+}
 
 /// Runs one program, and keeps its library plans.
 class Executor {
@@ -73,6 +95,10 @@ public:
   /// Whether a graph that a caller has captured can still run the program.
   virtual bool isCaptured() { return false; }
 
+  /// The C API explains these two.
+  virtual void releaseHostMemory() = 0;
+  virtual std::string getPinningRefusal() { return {}; }
+
   /// The fault word of the enqueued calls since the last time that this was
   /// asked. It does not wait for the device.
   virtual int32_t takeFault() = 0;
@@ -87,6 +113,12 @@ struct DeviceInfo {
   int computeCapability = 0;
 };
 
+struct Measurement {
+  Machine machine;
+  /// False if other work seems to have got in its way.
+  bool isClean = true;
+};
+
 /// One device. It outlives its executors, streams and memory.
 class Backend {
 public:
@@ -94,6 +126,9 @@ public:
 
   virtual DeviceInfo getInfo() = 0;
   virtual int64_t getFreeBytes() = 0;
+
+  /// Takes a fraction of a second. See describeMachine.
+  virtual Measurement measure() = 0;
 
   virtual std::unique_ptr<Executor> createExecutor(Program program,
                                                    HostNeeds needs) = 0;
@@ -111,6 +146,9 @@ public:
   /// Allocates a positive number of bytes, aligned to 256.
   virtual void *allocate(int64_t bytes) = 0;
   virtual void deallocate(void *memory) noexcept = 0;
+
+  /// Throws AUTOCHUNK_UNAVAILABLE if that is refused.
+  virtual Pin pin(const void *host, int64_t bytes) = 0;
 
   /// These three have finished on the device when they return.
   virtual void upload(void *to, const void *host, int64_t bytes) = 0;

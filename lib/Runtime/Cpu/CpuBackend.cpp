@@ -66,10 +66,10 @@ public:
     if (indexFault != 0)
       throw Fault(indexFault, current.module);
     if (profile && !current.operation.empty())
-      profile->push_back({std::string(current.module),
-                          std::string(current.operation),
-                          std::string(current.region), current.startSeconds,
-                          stopwatch.getSeconds() - current.startSeconds});
+      profile->push_back(
+          {std::string(current.module), std::string(current.operation),
+           std::string(current.region), current.startSeconds,
+           stopwatch.getSeconds() - current.startSeconds, current.isWait});
   }
 
   void enterRegion(const char *name) override { regions.push_back(name); }
@@ -103,7 +103,10 @@ public:
                 const Slice &slice) override {
     link.download(channel, host, from, slice);
   }
-  void wait(int64_t channel) override { link.wait(channel); }
+  void wait(int64_t channel) override {
+    current.isWait = true;
+    link.wait(channel);
+  }
   void release(int64_t, void *memory, int64_t bytes) override {
     Link::poison(memory, bytes);
   }
@@ -154,6 +157,7 @@ private:
   struct Step {
     std::string_view module, operation, region;
     double startSeconds = 0;
+    bool isWait = false;
   };
 
   ConvPlans &plans;
@@ -167,31 +171,36 @@ private:
 
 class CpuExecutor final : public Executor {
 public:
-  CpuExecutor(Program program, HostNeeds needs)
-      : program(std::move(program)), needs(needs) {}
+  CpuExecutor(Program program, const HostNeeds &needs)
+      : program(std::move(program)), hostArenaBytes(needs.arenaBytes) {}
 
   void run(Arguments arguments, Stream, Profile *profile,
            CallOptions) override {
     int32_t indexFault = 0;
     arguments.fault = &indexFault;
     std::unique_lock turn(mutex, std::defer_lock);
-    if (needs.arenaBytes > 0) {
+    if (hostArenaBytes > 0) {
       turn.lock();
       if (!hostArena)
-        hostArena.emplace(needs.arenaBytes, "the host arena");
+        hostArena.emplace(hostArenaBytes, "the host arena");
       arguments.hostArena = hostArena->get();
-      Link::poison(arguments.hostArena, needs.arenaBytes);
+      Link::poison(arguments.hostArena, hostArenaBytes);
     }
     CpuContext context(plans, profile, indexFault);
     program(context, arguments);
     context.finishStep();
   }
 
+  void releaseHostMemory() override {
+    std::scoped_lock turn(mutex);
+    hostArena.reset();
+  }
+
   int32_t takeFault() override { return 0; }
 
 private:
   Program program;
-  HostNeeds needs;
+  int64_t hostArenaBytes;
   ConvPlans plans;
   /// Held by the call that has the host arena.
   std::mutex mutex;
@@ -209,6 +218,8 @@ public:
   }
 
   int64_t getFreeBytes() override { return getHostFreeBytes(); }
+
+  Measurement measure() override { return {Machine::getDefault(Device::Cpu)}; }
 
   std::unique_ptr<Executor> createExecutor(Program program,
                                            HostNeeds needs) override {
@@ -232,6 +243,11 @@ public:
     return memory;
   }
   void deallocate(void *memory) noexcept override { std::free(memory); }
+
+  Pin pin(const void *, int64_t) override {
+    checkPinningIsAllowed();
+    return nullptr;
+  }
 
   void upload(void *to, const void *host, int64_t bytes) override {
     std::memcpy(to, host, bytes);

@@ -32,6 +32,7 @@ autochunk_add_backend(
   Attention.cpp
   Choices.cpp
   Conv.cpp
+  Copies.cpp
   CudaBackend.cpp
   CudnnGraph.cpp
   Executor.cpp
@@ -39,8 +40,12 @@ autochunk_add_backend(
   Gemm.cpp
   Generated.cpp
   Graphs.cpp
+  HostMemory.cpp
   Lines.cpp
+  Link.cpp
   Matmul.cpp
+  Measure.cpp
+  Pins.cpp
   Solver.cpp
   Windows.cpp
   Kernels/Delay.cu

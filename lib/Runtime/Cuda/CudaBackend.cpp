@@ -3,6 +3,8 @@
 #include "Driver.h"
 #include "Executor.h"
 #include "Generated.h"
+#include "Measure.h"
+#include "Pins.h"
 #include "Solver.h"
 
 namespace autochunk::rt::cuda {
@@ -45,9 +47,17 @@ public:
     return static_cast<int64_t>(free);
   }
 
+  Measurement measure() override {
+    Measurement result;
+    // Freeing memory waits for the device.
+    tearDown(
+        [&] { result = measureMachine(info.name + ' ' + info.libraries); });
+    return result;
+  }
+
   std::unique_ptr<Executor> createExecutor(Program program,
-                                           HostNeeds) override {
-    return cuda::createExecutor(std::move(program), device,
+                                           HostNeeds needs) override {
+    return cuda::createExecutor(std::move(program), std::move(needs), device,
                                 info.name + ' ' + info.libraries, gate);
   }
 
@@ -56,8 +66,8 @@ public:
     RelaxedCapture relaxed;
     // Unloading kernels waits for the device.
     gate.close();
+    std::shared_ptr<CaptureGate> reopen(&gate, std::mem_fn(&CaptureGate::open));
     destroy();
-    gate.open();
   }
 
   std::shared_ptr<const Kernel> loadKernel(std::string_view image,
@@ -77,6 +87,19 @@ public:
   void deallocate(void *memory) noexcept override {
     DeviceScope scope(device);
     cudaFree(memory);
+  }
+
+  Pin pin(const void *host, int64_t bytes) override {
+    // Pages that come from a file must all be read in, and can never leave.
+    constexpr int64_t kReserve = 1024 * kMiB;
+    if (int64_t free = getHostFreeBytes(); bytes > free - kReserve)
+      throw Error(AUTOCHUNK_UNAVAILABLE, "cannot pin ", bytes,
+                  " bytes of host memory: only ", free, " are free");
+    DeviceScope scope(device);
+    RelaxedCapture relaxed;
+    Pin held = cuda::pin(static_cast<const char *>(host), bytes);
+    return {nullptr,
+            [this, held](void *) mutable { tearDown([&] { held.reset(); }); }};
   }
 
   void upload(void *to, const void *host, int64_t bytes) override {

@@ -67,6 +67,14 @@ inline bool isCapturing(cudaStream_t stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
+/// An event that only orders work, and is cheaper than one that keeps time.
+inline Event createMarker() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming),
+        "create an event");
+  return Event(event);
+}
+
 /// Marks the present end of `stream`, or of the graph that it is capturing.
 inline Event recordEvent(cudaStream_t stream) {
   cudaEvent_t event = nullptr;

@@ -4,7 +4,7 @@
 #include "FaultWords.h"
 #include "Generated.h"
 #include "Graphs.h"
-#include "Runtime/Backend/Slices.h"
+#include "Link.h"
 #include "Solver.h"
 
 #include <nvtx3/nvToolsExt.h>
@@ -27,8 +27,8 @@ struct Timeline {
 /// Puts the steps of one call on the solver's stream.
 class CudaContext final : public Context {
 public:
-  CudaContext(Solver &solver, Timeline *timeline)
-      : solver(solver), timeline(timeline) {}
+  CudaContext(Solver &solver, Link &link, Timeline *timeline)
+      : solver(solver), link(link), timeline(timeline) {}
   ~CudaContext() {
     while (!regions.empty())
       leaveRegion();
@@ -62,41 +62,52 @@ public:
 
   void launch(Kernel kernel, const Geometry &geometry,
               const void *arguments) override {
+    link.noteStep();
     launchKernel(kernel, geometry, arguments, solver.getStream());
   }
 
   void copy(void *to, const void *from, int64_t bytes) override {
+    link.noteStep();
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice,
                           solver.getStream()),
           "copy a tensor");
   }
 
-  // Transfers run in turn, on the steps' own stream.
-  void upload(int64_t, void *to, const void *host, const Slice &slice,
-              Start) override {
-    Rows rows(slice);
-    rows.forEachRun(0, rows.getBytes(), [&](auto at, auto packed, auto bytes) {
-      check(cudaMemcpyAsync(static_cast<char *>(to) + packed,
-                            static_cast<const char *>(host) + at, bytes,
-                            cudaMemcpyHostToDevice, solver.getStream()),
-            "copy to the GPU");
-    });
+  void upload(int64_t channel, void *to, const void *host, const Slice &slice,
+              Start start) override {
+    link.upload(channel,
+                {Direction::Up, toBytes(host), toBytes(to), Rows(slice)},
+                start);
   }
-  void download(int64_t, void *, const void *, const Slice &) override {
-    throw Error(AUTOCHUNK_UNAVAILABLE, "downloads do not run on CUDA yet");
+  void download(int64_t channel, void *host, const void *from,
+                const Slice &slice) override {
+    link.download(channel,
+                  {Direction::Down, toBytes(host), toBytes(from), Rows(slice)});
   }
-  void wait(int64_t) override {}
-  void release(int64_t, void *, int64_t) override {}
+  void wait(int64_t channel) override {
+    if (timeline)
+      timeline->steps.back().isWait = true;
+    link.wait(channel);
+  }
+  void release(int64_t channel, void *, int64_t) override {
+    link.release(channel);
+  }
 
   void solve(const Problem &problem, const void *const *pointers,
              Workspace workspace) override {
+    link.noteStep();
     visitCall(problem, pointers, [&](const auto &typed, const auto &operands) {
       run(solver, typed, operands, workspace);
     });
   }
 
 private:
+  static char *toBytes(const void *memory) {
+    return static_cast<char *>(const_cast<void *>(memory));
+  }
+
   Solver &solver;
+  Link &link;
   Timeline *timeline;
   const char *module = "", *operation = "the first step";
   std::vector<const char *> regions;
@@ -106,7 +117,9 @@ private:
 /// for the device, is allowed while a stream is capturing.
 class WorkInFlight {
 public:
-  ~WorkInFlight() {
+  ~WorkInFlight() { finish(); }
+
+  void finish() {
     for (const auto &[stream, end] : ends)
       cudaEventSynchronize(end.get());
   }
@@ -117,10 +130,7 @@ public:
       std::erase_if(ends, [](const auto &entry) {
         return cudaEventQuery(entry.second.get()) == cudaSuccess;
       });
-      cudaEvent_t event = nullptr;
-      check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming),
-            "create an event");
-      ends[stream].reset(event);
+      ends.emplace(stream, createMarker());
     }
     auto mark = [stream](cudaEvent_t end) { cudaEventRecord(end, stream); };
     return std::unique_ptr<CUevent_st, decltype(mark)>(ends[stream].get(),
@@ -133,10 +143,10 @@ private:
 
 class CudaExecutor final : public Executor {
 public:
-  CudaExecutor(Program program, int device, std::string platform,
-               CaptureGate &gate)
+  CudaExecutor(Program program, HostNeeds needs, int device,
+               std::string platform, CaptureGate &gate)
       : program(std::move(program)), device(device), gate(gate),
-        solver(std::move(platform)) {}
+        solver(std::move(platform)), host(std::move(needs)) {}
 
   void run(Arguments arguments, Stream rawStream, Profile *profile,
            CallOptions options) override {
@@ -146,12 +156,14 @@ public:
     std::unique_lock lock(mutex);
     solver.setDeterministic(options.isDeterministic);
     arguments.fault = lateFault.get();
+    survey = host.prepare(arguments);
 
     if (isCapturing(stream)) {
       if (profile)
         throw Error(AUTOCHUNK_INVALID_ARGUMENT,
                     "cannot profile a call on a stream that is capturing");
       retainInCapture(stream, token);
+      auto turn = host.takeTurn(survey, stream);
       return enqueue(arguments, stream, Tuning::Never);
     }
     if (!options.waitsForFaults)
@@ -181,6 +193,20 @@ public:
 
   bool isCaptured() override { return token.use_count() > 1; }
 
+  void releaseHostMemory() override {
+    std::scoped_lock lock(mutex);
+    if (!host.isUsed())
+      return;
+    inFlight.finish();
+    graphs.clear();
+    host.release();
+  }
+
+  std::string getPinningRefusal() override {
+    std::scoped_lock lock(mutex);
+    return host.getPinningRefusal();
+  }
+
   int32_t takeFault() override {
     std::atomic_ref word(*lateFault);
     return word.load() != 0 ? word.exchange(0) : 0;
@@ -191,20 +217,25 @@ private:
   void start(const Arguments &arguments, cudaStream_t stream,
              Profile *profile) {
     auto tracked = inFlight.track(stream);
+    auto turn = host.takeTurn(survey, stream);
     // Tuning spoils the arena, which one pass alone could not fill again.
     if (bool &isTuned = tuned[solver.isDeterministic()];
         !isTuned && arguments.phase == Phase::Whole) {
       try {
-        isTuned = !profile && replay(arguments, stream, Tuning::Ask);
-        if (isTuned)
+        if (!profile && replay(arguments, stream, Tuning::Ask)) {
+          isTuned = true;
           return;
+        }
       } catch (const Untuned &) {
         log("some problems are new, so their plans are timed");
       }
-      Arguments rehearsal = arguments;
-      rehearsal.fault = ignoredFault.get();
-      rehearsal.isRehearsal = true;
-      enqueue(rehearsal, stream, Tuning::Now);
+      // Finding a call too large to replay took a walk that met nothing new.
+      if (!getGraphs(Phase::Whole).isTooLarge()) {
+        Arguments rehearsal = arguments;
+        rehearsal.fault = ignoredFault.get();
+        rehearsal.isRehearsal = true;
+        enqueue(rehearsal, stream, Tuning::Now);
+      }
       isTuned = true;
     }
     if (profile)
@@ -217,16 +248,23 @@ private:
   bool replay(const Arguments &arguments, cudaStream_t stream, Tuning tuning) {
     auto record = [&](cudaStream_t to) { enqueue(arguments, to, tuning); };
     cudaGraphExec_t graph =
-        usesGraphs ? getGraphs(arguments.phase)
-                         .get(getAddresses(arguments), stream, record)
-                   : nullptr;
+        canRecord() ? getGraphs(arguments.phase)
+                          .get(getAddresses(arguments), stream, record)
+                    : nullptr;
     if (graph)
       launch(graph, stream);
     return graph != nullptr;
   }
 
+  /// The driver stages pageable memory in the thread that asks for the copy.
+  bool canRecord() const {
+    return usesGraphs && (survey.isPinned || !host.getStaging().up.empty());
+  }
+
   GraphCache &getGraphs(Phase phase) {
-    return graphs.try_emplace({phase, solver.isDeterministic()}, gate)
+    return graphs
+        .try_emplace({phase, solver.isDeterministic()}, gate,
+                     /*isFrugal=*/host.isUsed())
         .first->second;
   }
 
@@ -234,7 +272,8 @@ private:
                Timeline *timeline = nullptr) {
     Stopwatch stopwatch("walking the program");
     solver.begin(stream, tuning);
-    CudaContext context(solver, timeline);
+    Link link(linkResources, stream, host.getStaging());
+    CudaContext context(solver, link, timeline);
     try {
       program(context, arguments);
     } catch (const Error &error) {
@@ -258,7 +297,7 @@ private:
       enqueue(arguments, to, Tuning::Never, &timeline);
     };
     if (Graph graph =
-            usesGraphs ? getGraphs(arguments.phase).capture(record) : nullptr)
+            canRecord() ? getGraphs(arguments.phase).capture(record) : nullptr)
       launch(instantiate(graph).get(), stream);
     else
       record(stream);
@@ -273,13 +312,15 @@ private:
   }
 
   /// All that a graph has built in.
-  static GraphCache::Addresses getAddresses(const Arguments &arguments) {
+  GraphCache::Addresses getAddresses(const Arguments &arguments) const {
     GraphCache::Addresses addresses{arguments.arena, arguments.fault};
     std::ranges::copy(arguments.outputs, back_inserter(addresses));
     std::ranges::copy(arguments.inputs, back_inserter(addresses));
     std::ranges::copy(arguments.weights, back_inserter(addresses));
     for (int64_t value : arguments.values)
       addresses.push_back(std::bit_cast<const void *>(value));
+    for (uint64_t id : survey.ids)
+      addresses.push_back(std::bit_cast<const void *>(id));
     return addresses;
   }
 
@@ -298,6 +339,10 @@ private:
   std::mutex mutex;
   std::vector<FaultWords::Word> idleWords;
   Solver solver;
+  HostMemory host;
+  /// Of the call at hand.
+  HostMemory::Survey survey;
+  LinkResources linkResources;
   /// Deterministic calls have plans and graphs of their own.
   std::array<bool, 2> tuned = {};
   std::map<std::pair<Phase, bool>, GraphCache> graphs;
@@ -307,13 +352,13 @@ private:
 
 } // namespace
 
-std::unique_ptr<Executor> createExecutor(Program program, int device,
-                                         std::string platform,
+std::unique_ptr<Executor> createExecutor(Program program, HostNeeds needs,
+                                         int device, std::string platform,
                                          CaptureGate &gate) {
   DeviceScope onDevice(device);
   RelaxedCapture relaxed;
-  return std::make_unique<CudaExecutor>(std::move(program), device,
-                                        std::move(platform), gate);
+  return std::make_unique<CudaExecutor>(std::move(program), std::move(needs),
+                                        device, std::move(platform), gate);
 }
 
 } // namespace autochunk::rt::cuda

@@ -8,8 +8,8 @@
 namespace autochunk::rt::cuda {
 
 /// `platform` names the device and the libraries.
-std::unique_ptr<Executor> createExecutor(Program program, int device,
-                                         std::string platform,
+std::unique_ptr<Executor> createExecutor(Program program, HostNeeds needs,
+                                         int device, std::string platform,
                                          CaptureGate &gate);
 
 } // namespace autochunk::rt::cuda

@@ -35,7 +35,7 @@ struct TensorSlot {
   bool isGradient = false;
   /// For an output: the input that it updates, and whose memory it must be.
   std::optional<int64_t> tiedTo = std::nullopt;
-  /// If so, a call gives a host pointer, which is aligned only to an element.
+  /// If so, a call gives a host pointer, of any alignment.
   bool isOnHost = false;
 };
 
@@ -66,6 +66,10 @@ struct Manifest {
 
   static Manifest parse(std::string_view text);
   std::string print() const;
+
+  uint64_t getHostBytes() const {
+    return static_cast<uint64_t>(hostArenaBytes) + stagingBytes;
+  }
 
   int64_t version = kVersion;
   Target target;

@@ -14,34 +14,6 @@ namespace autochunk::rt {
 // Opening
 //===----------------------------------------------------------------------===//
 
-static int64_t alignForOutput(int64_t bytes) {
-  return (bytes + AUTOCHUNK_OUTPUT_ALIGNMENT - 1) &
-         -int64_t{AUTOCHUNK_OUTPUT_ALIGNMENT};
-}
-
-DeviceBuffers::DeviceBuffers(Backend &backend, std::span<const int64_t> sizes)
-    : block(nullptr, Deallocate{&backend}) {
-  for (int64_t size : sizes) {
-    if (size > INT64_MAX - AUTOCHUNK_OUTPUT_ALIGNMENT - bytes)
-      throw Error(AUTOCHUNK_OUT_OF_MEMORY, "the tensors' total size overflows");
-    bytes += alignForOutput(size);
-  }
-  if (bytes > 0)
-    block.reset(backend.allocate(bytes));
-  auto *next = static_cast<std::byte *>(block.get());
-  for (int64_t size : sizes) {
-    pointers.push_back(next);
-    next += alignForOutput(size);
-  }
-}
-
-std::vector<int64_t> getSizes(std::span<const TensorSlot> slots) {
-  std::vector<int64_t> sizes;
-  for (const TensorSlot &slot : slots)
-    sizes.push_back(slot.type.getBytes());
-  return sizes;
-}
-
 static Manifest readManifest(const Path &folder) {
   Path path = folder / files::kManifest;
   if (std::filesystem::exists(folder) && !std::filesystem::exists(path))
@@ -70,7 +42,15 @@ static Backend &getCompatibleBackend(const Target &target, int deviceIndex) {
 }
 
 static HostNeeds getHostNeeds(const Manifest &manifest) {
-  return {manifest.hostArenaBytes, manifest.stagingBytes};
+  auto list = [](const std::vector<TensorSlot> &slots) {
+    std::vector<HostNeeds::Tensor> tensors;
+    for (size_t i = 0; i < slots.size(); ++i)
+      if (slots[i].isOnHost)
+        tensors.push_back({i, slots[i].type.getBytes()});
+    return tensors;
+  };
+  return {manifest.hostArenaBytes, manifest.stagingBytes, list(manifest.inputs),
+          list(manifest.weights), list(manifest.outputs)};
 }
 
 Model::Model(const Path &path, int deviceIndex)
@@ -98,32 +78,48 @@ void Model::loadWeights(const std::optional<Path> &path) {
   if (!path && !std::filesystem::exists(folder / files::kWeights))
     throw Error(AUTOCHUNK_IO_ERROR, folder.string(), " has no ",
                 files::kWeights, ", so the weights must be given");
-  WeightFiles stored(path.value_or(folder / files::kWeights));
-  auto find = [&](const TensorSlot &slot) {
-    return stored.get(slot.name, slot.type);
-  };
+  auto stored =
+      std::make_shared<WeightFiles>(path.value_or(folder / files::kWeights));
   // A mismatched file must not cost the model the weights that it has.
-  std::ranges::for_each(manifest.weights, find);
-  loadWeights(find);
+  for (const TensorSlot &slot : manifest.weights)
+    stored->get(slot.name, slot.type);
+  replaceWeights([&](const TensorSlot &slot) {
+    return Held{stored->get(slot.name, slot.type), stored};
+  });
 }
 
 void Model::loadWeights(
-    const std::function<TensorView(const TensorSlot &)> &source) {
-  weights.reset(); // Weights never exist twice on the device.
-  DeviceBuffers buffers(backend, getSizes(manifest.weights));
-  for (size_t i = 0; i < manifest.weights.size(); ++i) {
-    const TensorSlot &slot = manifest.weights[i];
-    int64_t bytes = slot.type.getBytes();
-    if (bytes == 0)
-      continue;
-    void *to = buffers.getPointers()[i];
+    const std::function<HostTensor(const TensorSlot &)> &make) {
+  replaceWeights([&](const TensorSlot &slot) {
+    auto tensor = std::make_shared<HostTensor>(make(slot));
+    return Held{tensor->view(), tensor};
+  });
+}
+
+void Model::replaceWeights(
+    const std::function<Held(const TensorSlot &)> &source) {
+  weights.reset(); // Weights never exist twice.
+  Weights loaded{{}, {backend, manifest.weights}};
+  for (size_t i = 0; const TensorSlot &slot : manifest.weights) {
+    auto [tensor, owner] = source(slot);
+    if (slot.isOnHost)
+      loaded.owners.push_back(owner);
     if (std::ranges::is_sorted(slot.order))
-      backend.upload(to, source(slot).data, bytes);
+      loaded.buffers.put(i++, tensor.data);
     else
-      backend.upload(to, transpose(source(slot), slot.order).data.data(),
-                     bytes);
+      loaded.buffers.put(i++, transpose(tensor, slot.order).data.data());
   }
-  weights = std::move(buffers);
+  weights.emplace(std::move(loaded));
+}
+
+void Model::releaseHostMemory() {
+  if (!isCaptured())
+    backend.tearDown([&] { executor->releaseHostMemory(); });
+}
+
+std::string Model::getPinningRefusal() const {
+  std::string refusal = weights ? weights->buffers.getPinningRefusal() : "";
+  return refusal.empty() ? executor->getPinningRefusal() : refusal;
 }
 
 //===----------------------------------------------------------------------===//
@@ -196,9 +192,8 @@ private:
       return false;
     if (extent.begin == 0)
       throw Error(AUTOCHUNK_INVALID_ARGUMENT, extent, " is null");
-    if (extent.slot && extent.slot->isOnHost)
-      alignment = byteWidth(extent.slot->type.getElement());
-    if (extent.begin % alignment != 0)
+    bool isOnHost = extent.slot && extent.slot->isOnHost;
+    if (!isOnHost && extent.begin % alignment != 0)
       throw Error(AUTOCHUNK_INVALID_ARGUMENT, extent, " is not aligned to ",
                   alignment, " bytes");
     return true;
@@ -280,7 +275,7 @@ void Model::run(const autochunk_call &call, Profile *profile, Phase phase,
     checker.addTensors("weight", manifest.weights, call.weights,
                        call.num_weights);
   else if (weights)
-    arguments.weights = weights->getPointers();
+    arguments.weights = weights->buffers.getPointers();
   else if (!manifest.weights.empty())
     throw Error(AUTOCHUNK_INVALID_ARGUMENT,
                 "the model has no weights: call autochunk_model_load_weights, "

@@ -3,34 +3,13 @@
 #ifndef AUTOCHUNK_LIB_RUNTIME_MODEL_MODEL_H
 #define AUTOCHUNK_LIB_RUNTIME_MODEL_MODEL_H
 
-#include "Manifest.h"
+#include "Buffers.h"
 #include "Runtime/Backend/Libraries.h"
 #include "Runtime/System/Files.h"
 
 #include <optional>
 
 namespace autochunk::rt {
-
-/// The bytes of each slot.
-std::vector<int64_t> getSizes(std::span<const TensorSlot> slots);
-
-/// One block of device memory, cut into aligned buffers.
-class DeviceBuffers {
-public:
-  DeviceBuffers(Backend &backend, std::span<const int64_t> sizes);
-
-  const std::vector<void *> &getPointers() const { return pointers; }
-  int64_t getBytes() const { return bytes; }
-
-private:
-  struct Deallocate {
-    void operator()(void *memory) const { backend->deallocate(memory); }
-    Backend *backend;
-  };
-  std::unique_ptr<void, Deallocate> block;
-  int64_t bytes = 0;
-  std::vector<void *> pointers;
-};
 
 /// What stands behind the C API, which documents these methods.
 class Model {
@@ -47,22 +26,36 @@ public:
   Backend &getBackend() const { return backend; }
 
   void loadWeights(const std::optional<Path> &path);
-  /// Copies the row-major tensor that `source` gives for each weight. That must
-  /// stay valid until `source` is called again.
-  void loadWeights(const std::function<TensorView(const TensorSlot &)> &source);
+  /// Takes what `make` gives for each weight, one at a time.
+  void loadWeights(const std::function<HostTensor(const TensorSlot &)> &make);
+
+  void releaseHostMemory();
+  std::string getPinningRefusal() const;
 
   void run(const autochunk_call &call, Profile *profile = nullptr,
            Phase phase = Phase::Whole, CallOptions options = {});
   void check();
 
 private:
+  /// A row-major tensor, and what keeps its memory alive.
+  struct Held {
+    TensorView tensor;
+    std::shared_ptr<void> owner;
+  };
+  struct Weights {
+    /// Of those on the host.
+    std::vector<std::shared_ptr<void>> owners;
+    SlotBuffers buffers;
+  };
+
+  void replaceWeights(const std::function<Held(const TensorSlot &)> &source);
   Error explain(const Fault &fault) const;
 
   Path folder;
   Manifest manifest;
   Backend &backend;
   std::unique_ptr<Executor> executor;
-  std::optional<DeviceBuffers> weights;
+  std::optional<Weights> weights;
 };
 
 } // namespace autochunk::rt

@@ -5,10 +5,12 @@
 // | <hash>/plan*/      | a compiled model without weights                   |
 // | kernels/<hash>*    | one compiled kernel                                |
 // | engines/<name>.tsv | the fastest library plans on one platform          |
+// | machines/<name>    | the description of one kind of GPU and host        |
 //
-// A hash has 16 or more hexadecimal digits. Nothing else in the folder is ever
-// removed. As in ccache, the file `usage` keeps a running total, so that the
-// entries are listed only when that passes the bound.
+// A hash has 16 or more hexadecimal digits. Descriptions, and whatever else is
+// in the folder, are never removed. As in ccache, the file `usage` keeps a
+// running total, so that the entries are listed only when that passes the
+// bound.
 //
 // Any entry, or the whole folder, may vanish at any moment, so a user
 // reads an entry into memory and takes any failure for a miss.
