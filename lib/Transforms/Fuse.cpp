@@ -92,6 +92,7 @@ public:
   void run() {
     unshare();
     findForks();
+    storeRemnants();
     for (Operation &op : body)
       if (!goesInKernel(&op))
         for (OpOperand &use : op.getOpOperands())
@@ -110,6 +111,7 @@ public:
 private:
   void unshare();
   void findForks();
+  void storeRemnants();
   bool accepts(OpOperand &use, Value buffer, ArrayRef<Operation *> views);
   void storeFor(OpOperand &use);
   void storeIfReread(Operation *op, Value operand);
@@ -177,6 +179,45 @@ void Fuser::findForks() {
       owners[&op] = owner;
     else
       forks.insert(&op);
+  }
+}
+
+/// If all that is needed of a tensor much later is some slices, such as the
+/// last frames that a causal layer carries on, those are stored and the rest
+/// can go.
+void Fuser::storeRemnants() {
+  constexpr int64_t kLeastCalls = 8, kLeastBytes = 1 << 14;
+  // Time counts library calls. It has no entry for what depends on none.
+  DenseMap<Operation *, int64_t> times;
+  int64_t now = 0;
+  for (Operation &op : body)
+    if (isa<LibraryOpInterface>(op) ||
+        llvm::any_of(op.getOperands(), [&](Value operand) {
+          return times.contains(operand.getDefiningOp());
+        }))
+      times[&op] = now += isa<LibraryOpInterface>(op);
+
+  for (Operation *op : llvm::to_vector(llvm::make_pointer_range(body))) {
+    if (!times.contains(op) || op->getNumResults() != 1 ||
+        bytesOf(op->getResult(0)) < kLeastBytes)
+      continue;
+    auto isLate = [&](Operation *user) {
+      return times.at(user) > times.at(op) + kLeastCalls;
+    };
+    SmallVector<Operation *> remnants;
+    int64_t needed = 0;
+    for (Operation *user : op->getUsers())
+      if (isLate(user) ||
+          (isa<SliceOp>(user) && llvm::any_of(user->getUsers(), isLate))) {
+        remnants.push_back(user);
+        needed += sizeOf((isa<SliceOp>(user) ? user : op)->getResult(0));
+      }
+    if (4 * needed > 3 * sizeOf(op->getResult(0)))
+      continue;
+    for (Operation *remnant : remnants) {
+      remnant->moveAfter(op);
+      stored.insert(remnant);
+    }
   }
 }
 
