@@ -235,28 +235,39 @@ std::optional<Plan> Search::solve(Budget budget) {
   return better ? better : plan;
 }
 
+/// Sends more and more to the host, for as long as that helps.
 std::optional<Plan> Search::solveWithHost(Budget budget) {
   constexpr int64_t kMostRecomputed = 32, kRecomputedShare = 8;
   const Variant &original = *variants.front();
   if (original.getLeastSeconds() >= budget.seconds ||
       original.getUnchunkedBytes() <= budget.bytes)
     return std::nullopt;
-  bool maySpill = budget.hostBytes > 0;
+  // Budgets that are close share their variants.
   auto top = static_cast<int64_t>(std::bit_floor<uint64_t>(budget.bytes));
+  int64_t near = budget.bytes - budget.bytes % std::max<int64_t>(top / 4, 1);
   std::optional<Plan> best;
-  for (int64_t level : {top, top / 2, top / 4}) {
-    auto [entry, isNew] = hostVariants.try_emplace({level, maySpill});
+  NodeId lastSize = 0;
+  for (auto [tensorBytes, idleBytes] : {std::pair(top, near / 4 * 3),
+                                        {top, near / 2},
+                                        {top / 2, top / 4},
+                                        {top / 4, top / 16}}) {
+    SpillLevels levels{tensorBytes, idleBytes, budget.hostBytes > 0};
+    auto [entry, isNew] = hostVariants.try_emplace(levels);
     std::unique_ptr<Variant> &variant = entry->second;
     if (isNew) {
       const Dataflow &steps = original.getDataflow();
       std::optional<Dataflow> shorter =
-          recomputeMore(steps, kMostRecomputed, level / kRecomputedShare);
-      if (auto spilled = spillAbove(shorter.value_or(steps), level, maySpill))
+          recomputeMore(steps, kMostRecomputed, tensorBytes / kRecomputedShare);
+      if (auto spilled = spillAbove(shorter.value_or(steps), levels))
         variant = std::make_unique<Variant>(std::move(*spilled), *cache);
     }
-    if (!variant || variant->getLeastSeconds() >= budget.seconds)
+    if (!variant || std::exchange(lastSize, variant->getDataflow().size()) ==
+                        variant->getDataflow().size())
       continue;
-    if (std::optional<Plan> plan = variant->solve(budget)) {
+    std::optional<Plan> plan = variant->solve(budget);
+    if (!plan && best)
+      break;
+    if (plan) {
       budget.seconds = plan->cost.seconds;
       best = std::move(plan);
     }

@@ -19,7 +19,6 @@
 
 using namespace autochunk;
 using llvm::ArrayRef;
-using llvm::MutableArrayRef;
 using llvm::SmallVector;
 using Goal = Transport::Goal;
 
@@ -85,32 +84,34 @@ Dataflow autochunk::holdInputs(const Dataflow &dataflow) {
   return rewriter.finish();
 }
 
-/// Takes the longest gaps first, as Belady would, until at most `mostIdle`
-/// bytes lie idle anywhere.
+/// Belady's rule: wherever more than `mostIdle` bytes lie idle, the tensor that
+/// is needed last goes. The small ones stay while that can be helped. In a loop
+/// that was unrolled, this picks the same tensors in each trip.
 static std::vector<Gap> chooseGaps(const Dataflow &dataflow,
                                    std::vector<Gap> gaps, int64_t mostIdle) {
-  std::vector<int64_t> idle(dataflow.size());
-  auto during = [&](Gap gap) {
-    return MutableArrayRef(idle).slice(gap.begin, gap.reader - gap.begin);
+  constexpr int64_t kSmallShare = 32;
+  auto getBytes = [&](Gap gap) { return dataflow[gap.tensor]->getBytes(); };
+  auto getRank = [&](Gap gap) {
+    return std::pair(getBytes(gap) * kSmallShare > mostIdle, gap.reader);
   };
-  auto count = [&](Gap gap, int64_t sign) {
-    int64_t bytes = dataflow[gap.tensor]->getBytes();
-    for (int64_t &total : during(gap))
-      total += sign * bytes;
-  };
-  for (Gap gap : gaps)
-    count(gap, 1);
-  std::ranges::stable_sort(gaps, std::greater(),
-                           [](Gap gap) { return gap.reader - gap.begin; });
-  std::vector<Gap> chosen;
-  for (Gap gap : gaps)
-    if (*llvm::max_element(during(gap)) > mostIdle)
-      count(chosen.emplace_back(gap), -1);
+  std::ranges::stable_sort(gaps, {}, &Gap::begin);
+  std::vector<Gap> open, chosen;
+  for (Gap next : gaps) {
+    llvm::erase_if(open, [&](Gap gap) { return gap.reader <= next.begin; });
+    open.push_back(next);
+    for (int64_t idle = llvm::sum_of(llvm::map_range(open, getBytes));
+         idle > mostIdle; idle -= getBytes(chosen.back())) {
+      auto last = std::ranges::max_element(open, {}, getRank);
+      chosen.push_back(*last);
+      open.erase(last);
+    }
+  }
   return chosen;
 }
 
 std::optional<Dataflow> autochunk::spillAbove(const Dataflow &dataflow,
-                                              int64_t level, bool maySpill) {
+                                              SpillLevels levels) {
+  auto [level, mostIdle, maySpill] = levels;
   constexpr NodeId kLeastGap = 6;
   constexpr int64_t kTinyShare = 1024;
   std::vector<SmallVector<NodeId, 2>> readers = findReaders(dataflow);
@@ -138,7 +139,7 @@ std::optional<Dataflow> autochunk::spillAbove(const Dataflow &dataflow,
     }
   }
   llvm::DenseSet<std::pair<NodeId, NodeId>> returns;
-  for (Gap gap : chooseGaps(dataflow, std::move(gaps), level / 2)) {
+  for (Gap gap : chooseGaps(dataflow, std::move(gaps), mostIdle)) {
     leaves[gap.tensor] = true;
     returns.insert({gap.tensor, gap.reader});
   }

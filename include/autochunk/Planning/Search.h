@@ -8,7 +8,7 @@
 //
 // The plans considered are the same for every budget, and the search finds the
 // best of them. So a larger budget never gives a slower plan. If that plan is
-// slow, or there is none, three more variants are tried, which send tensors to
+// slow, or there is none, a few more variants are tried, which send tensors to
 // the host. These do depend on the budget.
 //
 //===----------------------------------------------------------------------===//
@@ -29,6 +29,15 @@ struct Plan {
   std::vector<Sweep> sweeps;
   /// The most bytes alive at once, and the time, as estimated.
   SweepCost cost;
+};
+
+struct SpillLevels {
+  /// The most bytes on the device: of one tensor, and of all that lie idle.
+  int64_t tensorBytes, idleBytes;
+  /// If not, only tensors that lie on the host in any case can leave.
+  bool maySpill;
+
+  auto operator<=>(const SpillLevels &) const = default;
 };
 
 class Checkpoints;
@@ -57,8 +66,8 @@ private:
   /// The first computes nothing twice. A later one is null until it is needed.
   std::vector<std::unique_ptr<Variant>> variants;
   bool hasAllVariants = false;
-  /// By the arguments of `spillAbove`; null where that changes nothing.
-  std::map<std::pair<int64_t, bool>, std::unique_ptr<Variant>> hostVariants;
+  /// Null where nothing passes the levels.
+  std::map<SpillLevels, std::unique_ptr<Variant>> hostVariants;
 };
 
 /// Reorders the steps so that less is alive at the peak.
@@ -73,12 +82,10 @@ std::optional<Dataflow> recomputeMore(const Dataflow &dataflow, int64_t tensors,
 /// Uploads each input that several steps read once, and holds it on the device.
 Dataflow holdInputs(const Dataflow &dataflow);
 
-/// Offers the host as the place of each tensor larger than `level`, and of so
-/// many idle ones that those left take half of it. Unless it `maySpill`, that
-/// is only for those that lie there in any case. Returns nothing if there are
-/// none.
-std::optional<Dataflow> spillAbove(const Dataflow &dataflow, int64_t level,
-                                   bool maySpill);
+/// Offers the host as the place of the tensors that pass the `levels`. Returns
+/// nothing if there are none.
+std::optional<Dataflow> spillAbove(const Dataflow &dataflow,
+                                   SpillLevels levels);
 
 } // namespace autochunk
 

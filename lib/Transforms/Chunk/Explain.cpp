@@ -74,7 +74,8 @@ static void describeCost(const Dataflow &dataflow, const Sweep &sweep,
       priceSweep(dataflow, whole, Tiles(dataflow, whole, {})).bytes;
   SweepCost cost =
       priceSweep(dataflow, sweep, Tiles(dataflow, sweep, sweep.getMiddle()));
-  region.bytesSaved -= cost.bytes - sweep.slidingBytes;
+  region.bytesSaved =
+      std::max<int64_t>(region.bytesSaved - cost.bytes + sweep.slidingBytes, 0);
   region.seconds = cost.seconds;
   LinkUse use = getLinkUse(dataflow, sweep);
   region.uploadBytes = use.uploadBytes;

@@ -122,11 +122,14 @@ std::optional<Planned> Residency::planStreaming(int64_t limit) {
 
 std::optional<Planned> Residency::plan(int64_t limit) {
   constexpr double kNearlyUnchunked = 1.02;
+  constexpr int64_t kSmallShare = 8;
   std::optional<Planned> best;
   if (std::optional<Ladder::Rung> rung = resident.findFitting(limit)) {
     best = finish(resident.take(*rung), limit);
-    if (resident.getSeconds(*rung) <=
-        kNearlyUnchunked * resident.getSeconds({}))
+    // Then streaming has little to gain.
+    if (best->report.keptBytes * kSmallShare <= limit ||
+        resident.getSeconds(*rung) <=
+            kNearlyUnchunked * resident.getSeconds({}))
       return best;
   }
   if (std::optional<Planned> other =
