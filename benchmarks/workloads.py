@@ -1,7 +1,8 @@
 """The models that every benchmark draws on: public architectures with seeded random weights."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -83,6 +84,49 @@ def bert(size: int) -> Example:
     return model, (torch.randint(30522, (64, size)),)
 
 
+def flux(size: int, **config: int) -> Example:
+    """Flux at full width with 6 + 12 of its 19 + 38 blocks, on `size` image tokens."""
+    from diffusers import FluxTransformer2DModel
+
+    model = FluxTransformer2DModel(**{"num_layers": 6, "num_single_layers": 12} | config)
+    text = torch.randn(1, 512, 4096), torch.randn(1, 768)
+    positions = torch.randint(128, (size, 3)).float(), torch.zeros(512, 3)
+    inputs = torch.randn(1, size, 64), *text, torch.rand(1), *positions
+    return Adapter(model, lambda m, *x: m(*x).sample), inputs
+
+
+class VolumeNet(nn.Module):
+    """A 3-D UNet with instance norm, which labels each voxel with one of 100 classes."""
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__()
+
+        def stage(inputs: int, outputs: int, stride: int) -> nn.Module:
+            convs = nn.Conv3d(inputs, outputs, 3, stride, 1), nn.Conv3d(outputs, outputs, 3, 1, 1)
+            parts = ((x, nn.InstanceNorm3d(outputs, affine=True), nn.LeakyReLU()) for x in convs)
+            return nn.Sequential(*itertools.chain(*parts))
+
+        steps = list(itertools.pairwise((1, *widths)))
+        self.down = nn.ModuleList(stage(a, b, 1 + (a > 1)) for a, b in steps)
+        self.rise = nn.ModuleList(nn.ConvTranspose3d(b, a, 2, 2) for a, b in steps[:0:-1])
+        self.up = nn.ModuleList(stage(2 * a, a, 1) for a, _ in steps[:0:-1])
+        self.head = nn.Conv3d(widths[0], 100, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skips = []
+        for down in self.down:
+            skips.append(x := down(x))
+        for rise, up, skip in zip(self.rise, self.up, skips[-2::-1], strict=True):
+            x = up(torch.cat([rise(x), skip], 1))
+        scores: Tensor = self.head(x)
+        return scores.argmax(1).to(torch.uint8)
+
+
+def volume(size: int, width: int = 32, depth: int = 4) -> Example:
+    """VolumeNet on a cube of `size` voxels a side."""
+    return VolumeNet([width << i for i in range(depth)]), (torch.randn(1, 1, size, size, size),)
+
+
 def wan14b(size: int) -> Example:
     """The transformer of Wan 14B, with its 40 blocks, on `size` frames of 480 x 832."""
     from diffusers import WanTransformer3DModel
@@ -151,7 +195,8 @@ ZOO = (
     *(f"shufflenet_v2_x{width}" for width in ("0_5", "1_0", "1_5", "2_0")),
 )
 BUILDERS: dict[str, Callable[..., Example]] = {
-    **{f.__name__: f for f in (unet, unet_plain, vae, gpt2, bert, wan14b, vit, esmfold)},
+    **{f.__name__: f for f in (unet, unet_plain, vae, gpt2, bert, vit, esmfold)},
+    **{f.__name__: f for f in (flux, wan14b, volume)},
     **{name: functools.partial(classifier, name) for name in ZOO},
 }
 #: The models whose library has a memory switch of its own, for inference.
@@ -167,7 +212,9 @@ USUAL_SIZES = {
     "vae": 2048,
     "gpt2": 32768,
     "bert": 512,
+    "flux": 4096,
     "wan14b": 81,
+    "volume": 512,
     "vit": 2048,
     "esmfold": 768,
 }
@@ -196,7 +243,7 @@ class Workload(NamedTuple):
     def __str__(self) -> str:
         return f"{self.name} {self.size} {self.dtype}{' training' * self.training}"
 
-    def build(self, device: str, **options: bool) -> Example:
+    def build(self, device: str, **options: int) -> Example:
         """The same weights and inputs each time, made right on the device."""
         torch.manual_seed(0)
         with torch.device(device):

@@ -7,7 +7,7 @@ from autochunk.errors import AutoChunkError, MemoryLimitError, UnsupportedOpErro
 from autochunk.report import Report
 
 if TYPE_CHECKING:
-    from autochunk._api.compile import compile
+    from autochunk._api.compile import compile, release
     from autochunk._api.export import export
     from autochunk._api.load import load
     from autochunk._api.module import CompiledModule
@@ -21,11 +21,18 @@ __all__ = [
     "compile",
     "export",
     "load",
+    "release",
 ]
 
 # These load on first use: the command-line tools start through this package, and should not
 # wait for PyTorch; and onnx is optional.
-_HOMES = {"compile": "compile", "export": "export", "load": "load", "CompiledModule": "module"}
+_HOMES = {
+    "compile": "compile",
+    "export": "export",
+    "load": "load",
+    "release": "compile",
+    "CompiledModule": "module",
+}
 
 if not TYPE_CHECKING:
 

@@ -40,11 +40,15 @@ class FailedCheckError(AutoChunkError, AssertionError):
 
 
 class MemoryLimitError(AutoChunkError):
-    """No plan fits the limit. `minimum_bytes` is a limit that does compile."""
+    """No plan fits the limit. `minimum_bytes` is a limit that does compile.
 
-    def __init__(self, message: str, minimum_bytes: int) -> None:
-        super().__init__(message, minimum_bytes)
+    Where the host's memory stands in the way, `host_bytes` is a `max_host_memory` that would do.
+    """
+
+    def __init__(self, message: str, minimum_bytes: int, host_bytes: int | None = None) -> None:
+        super().__init__(message, minimum_bytes, host_bytes)
         self.minimum_bytes = minimum_bytes
+        self.host_bytes = host_bytes
 
     def __str__(self) -> str:
         return str(self.args[0])

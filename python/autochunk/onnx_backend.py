@@ -30,7 +30,7 @@ from onnx.backend import base
 from autochunk import _native
 from autochunk._api.load import load_mlir
 from autochunk._api.module import CompiledModule
-from autochunk._native.options import MemoryLimit
+from autochunk._native.options import Budget, MemoryLimit
 from autochunk.errors import AutoChunkError, UnsupportedOp, UnsupportedOpError
 from autochunk.report import Report
 
@@ -231,10 +231,13 @@ def _specialize(
 class PreparedModel(base.BackendRep):
     """A model that runs on NumPy arrays. `prepare` makes one."""
 
-    def __init__(self, model: onnx.ModelProto, device: torch.device, limit: MemoryLimit) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, device: torch.device, budget: Budget, on_host: bool
+    ) -> None:
         self._model = model
         self._device = device
-        self._limit = limit
+        self._budget = budget
+        self._on_host = on_host
         self._constants: set[str] = set()
         self._programs: dict[Hashable, CompiledModule] = {}
         self._outputs = base.namedtupledict("Outputs", [it.name for it in model.graph.output])
@@ -253,7 +256,8 @@ class PreparedModel(base.BackendRep):
 
         self.report = program.report
         variables = [array for name, array in arrays.items() if name not in self._constants]
-        results = program(*(_to_torch(array).to(self._device) for array in variables))
+        device = torch.device("cpu") if self._on_host else self._device
+        results = program(*(_to_torch(array).to(device) for array in variables))
         return self._outputs(*map(_to_numpy, results if isinstance(results, tuple) else [results]))
 
     def _name_inputs(self, inputs: _Inputs) -> dict[str, _Array]:
@@ -293,7 +297,8 @@ class PreparedModel(base.BackendRep):
                 constants |= needed
             self._constants |= constants
             weights = folder / "model.safetensors"
-            return load_mlir(folder / "model.mlir", weights, self._device, self._limit)
+            on_host = "weights,inputs,outputs" * self._on_host
+            return load_mlir(folder / "model.mlir", weights, self._device, self._budget, on_host)
 
 
 def _check_support(model: onnx.ModelProto) -> None:
@@ -327,9 +332,13 @@ class Backend(base.Backend):
         device: str = "CPU",
         *,
         max_memory: MemoryLimit = "auto",
+        on_host: bool = False,
+        max_host_memory: MemoryLimit = "auto",
         **kwargs: Any,
     ) -> PreparedModel:
         """Checks `model`, which compiles under `max_memory` once it has inputs.
+
+        With `on_host`, its weights, inputs and outputs stream, and the limit covers them too.
 
         Raises:
             UnsupportedOpError: With every operator and type that AutoChunk lacks.
@@ -339,7 +348,8 @@ class Backend(base.Backend):
         _check_support(model)
         kind, _, index = device.lower().partition(":")
         target = torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device(kind)
-        return PreparedModel(_copy(model), target, max_memory)
+        budget = Budget.of(max_memory, max_host_memory=max_host_memory)
+        return PreparedModel(_copy(model), target, budget, on_host)
 
     @classmethod
     def run_node(

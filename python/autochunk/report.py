@@ -45,11 +45,17 @@ class Region:
     seconds: float
     #: The part of `seconds` due to halos, small launches and recomputation.
     overhead_seconds: float
+    #: What crosses the link to the device, and back to the host.
+    upload_bytes: int = 0
+    download_bytes: int = 0
+    #: Whether that takes longer than the computation.
+    link_bound: bool = False
 
     def __str__(self) -> str:
         loops = ", ".join(f"{axis.extent} in chunks of {axis.chunk}" for axis in self.axes)
+        link = "; bound by the link" * self.link_bound
         ends = dict.fromkeys(self.modules[:1] + self.modules[-1:])
-        return f"{' to '.join(ends)}: {loops}; saves {_mebibytes(self.bytes_saved)}"
+        return f"{' to '.join(ends)}: {loops}; saves {_mebibytes(self.bytes_saved)}{link}"
 
 
 @dataclass(frozen=True)
@@ -72,10 +78,26 @@ class Report:
     regions: list[Region] = dataclasses.field(repr=False)
     #: Modules that run a second time outside any region, so as not to be stored.
     recomputed: list[str] = dataclasses.field(repr=False)
+    #: The part of `peak_bytes` that is copies of the host's weights, which stay between calls.
+    kept_bytes: int = 0
+    #: The host's memory for spills and staging, and its limit.
+    host_bytes: int = 0
+    host_limit_bytes: int | None = None
+    #: What crosses the link in one call, and the time that the link is busy.
+    upload_bytes: int = 0
+    download_bytes: int = 0
+    link_seconds: float = 0
+    #: The part of `seconds` in which the device waits for the link.
+    stall_seconds: float = 0
 
     def __str__(self) -> str:
         limit = "none" if self.limit_bytes is None else _mebibytes(self.limit_bytes)
         gradients = f", and {_mebibytes(self.gradient_bytes)} of weight gradients"
+        link = (
+            f"keeps {_mebibytes(self.kept_bytes)} of weights, uploads "
+            f"{_mebibytes(self.upload_bytes)} and downloads {_mebibytes(self.download_bytes)} in "
+            f"{self.link_seconds * 1e3:.3g} ms, with {_mebibytes(self.host_bytes)} on the host"
+        )
         return "\n".join(
             [
                 f"peak {_mebibytes(self.peak_bytes)} "
@@ -84,6 +106,7 @@ class Report:
                 * bool(self.gradient_bytes),
                 f"estimated {self.seconds * 1e3:.3g} ms "
                 f"(unchunked {self.unchunked_seconds * 1e3:.3g} ms)",
+                *[link] * bool(self.kept_bytes or self.upload_bytes or self.download_bytes),
                 *(f"  {region}" for region in self.regions),
             ]
         )
@@ -102,7 +125,8 @@ def parse_report(text: bytes | None, folder: Path) -> Report:
     """`text` is that of the report in `folder`, or None if that could not be read."""
 
     def make(cls: type[_T], stored: Mapping[str, Any], **parsed: object) -> _T:
-        return cls(**{name: stored[name] for name in inspect.get_annotations(cls)} | parsed)
+        names = inspect.get_annotations(cls).keys() & stored.keys()
+        return cls(**{name: stored[name] for name in names} | parsed)
 
     def region(stored: Mapping[str, Any]) -> Region:
         return make(Region, stored, axes=[make(Axis, axis) for axis in stored["axes"]])
@@ -113,7 +137,7 @@ def parse_report(text: bytes | None, folder: Path) -> Report:
     try:
         stored = {"limit_bytes": None} | json.loads(text)
         return make(Report, stored, regions=list(map(region, stored["regions"])))
-    except (ValueError, KeyError, TypeError) as error:
+    except (AttributeError, ValueError, KeyError, TypeError) as error:
         raise DamagedModelError(f"cannot read {path}: {error!r}") from error
 
 

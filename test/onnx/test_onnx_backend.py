@@ -41,6 +41,15 @@ def test_compiles_once_for_each_shape_and_each_value_that_decides_one(monkeypatc
     assert len(compiled) == 3
 
 
+def test_a_model_streams_from_the_host():
+    random = np.random.default_rng(0)
+    w, x = random.standard_normal((2, 256, 256), np.float32)
+    model = parse("g (float[256, 256] x) => (float[256, 256] y) { y = MatMul(x, w) }", w=w)
+    prepared = onnx_backend.prepare(model, max_memory=w.nbytes, on_host=True)
+    assert relative_error(prepared.run(x)[0], x @ w) < 1e-5
+    assert prepared.report.peak_bytes <= w.nbytes == prepared.report.download_bytes
+
+
 def test_an_input_with_an_initializer_may_be_given():
     model = parse("g (float[2] w, float[2] x) => (float[2] y) { y = Sub(x, w) }", w=ones(2))
     prepared = onnx_backend.prepare(model)

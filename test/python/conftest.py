@@ -5,7 +5,8 @@ from autochunk._native import compiler
 from autochunk._native.runtime import Program
 from benchmarks.measure import tf32
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("streaming", "support")
+from streaming import Link  # noqa: E402
 from support import needs_gpu  # noqa: E402
 
 
@@ -38,15 +39,15 @@ def _seeded():
 @pytest.fixture(scope="session", autouse=True)
 def _poisoned_memory():
     """Fills the arena and the outputs with NaN, which shows any read before a write."""
-    allocate = Program._allocate
+    allocate = Program.allocate
 
-    def poisoned(self, shape, dtype):
-        tensor = allocate(self, shape, dtype)
+    def poisoned(self, spec):
+        tensor = allocate(self, spec)
         tensor.untyped_storage().fill_(0xFF)
         return tensor
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Program, "_allocate", poisoned)
+        patch.setattr(Program, "allocate", poisoned)
         yield
 
 
@@ -62,3 +63,9 @@ def compilations(monkeypatch):
 
     monkeypatch.setattr(compiler, "_run_compiler", recording)
     return runs
+
+
+@pytest.fixture
+def link(device):
+    with Link.to(device) as link:
+        yield link

@@ -53,6 +53,16 @@ def benchmark(name, *arguments, launcher=(sys.executable,)):
     return subprocess.run(command, check=True, **options).stdout
 
 
+@pytest.mark.slow
+def test_the_footprint_of_models_on_the_host(device, tmp_path):
+    benchmark("footprint", "--tiny", "--held", "--device", device, "--output", tmp_path)
+    rows = json.loads((tmp_path / "footprint.json").read_text())
+    assert [x["row"] for x in rows] == ["flux64-40%", "flux64-90%", "volume32-40%"]
+    for row in rows:
+        assert row["upload_mib"] > 0
+        assert max(row["error"], row["error_held"]) < 1e-2
+
+
 def read_table(path):
     with path.open() as file:
         return list(csv.DictReader(file))

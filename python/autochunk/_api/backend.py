@@ -6,8 +6,9 @@ import itertools
 import operator
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -17,10 +18,24 @@ from autochunk._calls.programs import Entry, Programs
 from autochunk._calls.variant import without_backward
 from autochunk._native.options import Budget
 from autochunk._state.structure import Call, flatten
+from autochunk._streaming.placement import find_device
+from autochunk._streaming.residence import Residence
 from autochunk._tracing.locations import located_at, location_of
-from autochunk._tracing.trace import Request, Subject, trace
+from autochunk._tracing.trace import Request, trace
+from autochunk._tracing.tracer import Subject
 from autochunk._translation.capture import find_unsupported
 from autochunk.errors import UnsupportedOpError
+
+_OPTIONS = ("max_memory", "max_slowdown", "device", "max_host_memory")
+
+
+class _Settings(NamedTuple):
+    budget: Budget
+    device: torch.device | None
+
+
+#: Dynamo does not say which graphs are of one model, so those with equal settings share the limit.
+_RESIDENCES: weakref.WeakValueDictionary[_Settings, Residence] = weakref.WeakValueDictionary()
 
 
 def backend(
@@ -29,13 +44,15 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` takes `autochunk.compile`'s `max_memory` and `max_slowdown`."""
+    """`options` takes `autochunk.compile`'s `device` and its limits."""
     options = {"max_memory": "auto", **(options or {})}
     if mode not in (None, "default"):
         raise ValueError(f"the autochunk backend has no mode {mode!r}")
-    if unknown := sorted(options.keys() - {"max_memory", "max_slowdown"}):
-        raise ValueError(f"unknown options {unknown}; autochunk takes max_memory and max_slowdown")
-    return _Segment(graph, Budget.of(**options))
+    if unknown := sorted(options.keys() - _OPTIONS):
+        raise ValueError(f"unknown options {unknown}; autochunk takes {', '.join(_OPTIONS)}")
+    device = find_device(options.pop("device", None))
+    settings = _Settings(Budget.of(**options), device)
+    return _Segment(graph, settings)
 
 
 def _role(argument: object) -> str:
@@ -70,11 +87,16 @@ class _WithWeights(nn.Module):
 class _Segment(nn.Module):
     """Runs one FX graph, compiled for each shape when that first comes."""
 
-    def __init__(self, graph: fx.GraphModule, budget: Budget, *, may_split: bool = True) -> None:
+    def __init__(
+        self, graph: fx.GraphModule, settings: _Settings, *, may_split: bool = True
+    ) -> None:
         super().__init__()
         self._model = _WithWeights(graph)
+        self._settings = settings
+        subject = Subject(self._model, "graph", False, settings.device)
+        residence = _RESIDENCES.setdefault(settings, Residence())
         # Code outside this graph may view a convolution's result, so strides must stay.
-        self._programs = Programs(Subject(self._model, "graph", False), budget, may_restride=False)
+        self._programs = Programs(subject, settings.budget, residence, may_restride=False)
         self._may_split = may_split
         self._splits: dict[Hashable, Callable[..., Any]] = {}
         # Modules of one class share a graph, and take turns to put their weights in.
@@ -105,7 +127,7 @@ class _Segment(nn.Module):
         model = _WithWeights(
             self._model.graph, ["input" if role == "weight" else role for role in roles]
         )
-        split = _split(model, Call((), (tensors, sizes), {}), self._programs.builder.budget)
+        split = _split(model, Call((), (tensors, sizes), {}), self._settings)
         if not self._splits:
             warnings.warn(
                 f"these operators run in PyTorch, as AutoChunk lacks them:\n{listing}"
@@ -121,7 +143,7 @@ def _key(tensors: Sequence[Tensor], sizes: Sequence[object]) -> Hashable:
     return Request.of((), Call((), tensors, {}), training=False), repr(sizes)
 
 
-def _split(model: nn.Module, call: Call, budget: Budget) -> Callable[..., Any]:
+def _split(model: nn.Module, call: Call, settings: _Settings) -> Callable[..., Any]:
     """Cuts the model at its unsupported ops, and compiles the stretches between them."""
     request, values = Request.of((), call, training=False), (model, *call.holes)
     traced, recording, binding = trace(Subject(model, "graph", False), request, values, None)
@@ -147,7 +169,7 @@ def _split(model: nn.Module, call: Call, budget: Budget) -> Callable[..., Any]:
     parts = split_module(whole, whole, stretches.__getitem__, keep_original_order=True)
     for name, part in list(parts.named_children()):
         if name in compiled and part.graph.output_node().all_input_nodes:
-            setattr(parts, name, _Segment(part, budget, may_split=False))
+            setattr(parts, name, _Segment(part, settings, may_split=False))
     held = dict(zip(traced.keys, binding.tensors(), strict=True))
     result = traced.effects.result
 

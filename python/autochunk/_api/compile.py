@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from types import MethodType
 from typing import Any, overload
 
 import torch
@@ -16,7 +17,8 @@ from autochunk._calls.programs import Entry, Programs
 from autochunk._native.options import Budget, MemoryLimit
 from autochunk._state.snapshot import Wrapper
 from autochunk._state.structure import Call
-from autochunk._tracing.trace import Subject
+from autochunk._streaming.placement import Device, find_device
+from autochunk._tracing.tracer import Subject
 
 
 @overload
@@ -28,6 +30,8 @@ def compile(  # type: ignore[overload-overlap]
     max_memory: MemoryLimit = ...,
     max_slowdown: float = ...,
     training: bool = ...,
+    device: Device = ...,
+    max_host_memory: MemoryLimit = ...,
 ) -> CompiledModule: ...
 @overload
 def compile(
@@ -38,6 +42,8 @@ def compile(
     max_memory: MemoryLimit = ...,
     max_slowdown: float = ...,
     training: bool = ...,
+    device: Device = ...,
+    max_host_memory: MemoryLimit = ...,
 ) -> CompiledFunction: ...
 def compile(
     model: Callable[..., Any],
@@ -47,29 +53,35 @@ def compile(
     max_memory: MemoryLimit = "auto",
     max_slowdown: float = 2,
     training: bool = False,
+    device: Device = None,
+    max_host_memory: MemoryLimit = "auto",
 ) -> CompiledModule | CompiledFunction:
-    """Compiles `model(*args, **kwargs)` for the device of its arguments.
+    """Compiles `model(*args, **kwargs)` for `device`, or for that of its arguments.
 
     `model` is a module, a function or a bound method. The result shares its
     weights and attributes, and each call gives what the original would give
     then. Without `args` or `kwargs`, compilation waits for the first call.
 
     Args:
-        max_memory: The most memory that one call may use beyond its weights and
-            inputs: a size such as "512MiB", an int of bytes, a share of the
-            unchunked peak such as "40%", "min", "auto" for 95% of what is free,
-            or None for no limit.
+        max_memory: The most memory that one call may use on the device, beyond the
+            weights and inputs that are there: a size such as "512MiB", an int of
+            bytes, a share of the unchunked peak such as "40%", "min", "auto" for
+            95% of what is free, or None for no limit.
         max_slowdown: How much slower than the unchunked model a "min" plan may be.
         training: Whether `backward` can pass through the result. The limit then
             covers both passes, but not the gradients of the weights.
+        device: The GPU to run on. Weights and inputs may then stay on the CPU, and
+            stream within the limit. Results arrive where the inputs were.
+        max_host_memory: The most memory on the host for activations that a GPU
+            spills, and for staging: a size, "auto", or None.
 
     Raises:
         MemoryLimitError: with the smallest limit that works.
         UnsupportedOpError: with every operator that AutoChunk lacks.
     """
-    subject, entry = describe(model, training=training)
+    subject, entry = describe(model, training=training, device=device)
     call = example_call(entry, () if args is None else args, kwargs)
-    programs = Programs(subject, Budget.of(max_memory, max_slowdown))
+    programs = Programs(subject, Budget.of(max_memory, max_slowdown, max_host_memory))
     if args is not None or kwargs is not None:
         with torch.set_grad_enabled(training):
             programs.prepare(entry, call)
@@ -78,15 +90,28 @@ def compile(
     return CompiledFunction(programs, entry)
 
 
-def describe(model: Any, *, training: bool) -> tuple[Subject, Entry]:
+def release(compiled: object) -> None:
+    """Gives back what a compiled model holds between calls: kept weights and pinned memory.
+
+    Deleting it does so too. Its next call takes them again.
+    """
+    if isinstance(compiled, MethodType):
+        compiled = compiled.__self__
+    if not isinstance(compiled, CompiledModule | CompiledFunction):
+        raise TypeError(f"release takes a compiled model, not {type(compiled).__name__}")
+    type(compiled)._release(compiled)  # type: ignore[arg-type]
+
+
+def describe(model: Any, *, training: bool, device: Device = None) -> tuple[Subject, Entry]:
     """Checks the first argument of `export` and `compile`."""
+    device = find_device(device)
     while isinstance(model, Wrapper):
         model = model.__wrapped__
     if not callable(model) or isinstance(model, type):
         given = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
         raise TypeError(f"the model must be a torch.nn.Module, a function or a method, not {given}")
     if isinstance(model, nn.Module):
-        subject = Subject(model, type(model).__name__, training)
+        subject = Subject(model, type(model).__name__, training, device)
         return subject, Entry("", model, parameter_names(model.forward))
     inner = model.func if isinstance(model, functools.partial) else model
     owner = getattr(inner, "__self__", None)
@@ -94,7 +119,7 @@ def describe(model: Any, *, training: bool) -> tuple[Subject, Entry]:
     title = (
         getattr(inner, "__name__", type(inner).__name__) if owner is None else type(owner).__name__
     )
-    return Subject(owner, title, training), Entry("", model, parameter_names(model))
+    return Subject(owner, title, training, device), Entry("", model, parameter_names(model))
 
 
 def example_call(entry: Entry, args: Any, kwargs: Mapping[str, Any] | None) -> Call:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from autochunk._api.compile import describe, example_call
-from autochunk._native import host
+from autochunk._dialect.printer import Storage
+from autochunk._native import host, sides
 from autochunk._native.files import StrPath, write_weights
 from autochunk._state.sandbox import TRACING_LOCK
+from autochunk._streaming.placement import Device, Layout, Placement
 from autochunk._tracing.trace import Request, trace
 from autochunk._tracing.tracer import check_inputs
 from autochunk._translation.capture import Capture
@@ -25,12 +27,14 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     weights: bool = True,
     training: bool = False,
+    device: Device = None,
 ) -> None:
     """Writes `model(*args, **kwargs)` to `path` in the graph dialect.
 
     The weights go beside it, with the suffix `.safetensors`, unless `weights`
     is false. The model is traced on shapes alone and is never run. With
     `training`, the graph also has the gradient of each tensor that requires one.
+    With `device`, it is the graph for that GPU, and marks what lies on the host.
 
     Raises:
         UnsupportedOpError: with every operator that has no form in the dialect.
@@ -43,10 +47,10 @@ def export(
         )
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; give the name of a .mlir file")
-    graph, tensors = capture(model, args, kwargs, training=training)
+    graph, storage, tensors = capture(model, args, kwargs, training=training, device=device)
     path.parent.mkdir(parents=True, exist_ok=True)
     with host.temporary_folder(path.parent) as folder:
-        (folder / path.name).write_text(graph.text(weights_path.name), encoding="ascii")
+        (folder / path.name).write_text(graph.text(weights_path.name, storage), encoding="ascii")
         if weights:
             write_weights(tensors, folder / weights_path.name)
             (folder / weights_path.name).replace(weights_path)
@@ -54,12 +58,17 @@ def export(
 
 
 def capture(
-    model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None, *, training: bool
-) -> tuple[Capture, dict[str, Tensor]]:
+    model: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    *,
+    training: bool,
+    device: Device = None,
+) -> tuple[Capture, Storage, dict[str, Tensor]]:
     """The graph of one call, which stands alone, and its weights."""
-    subject, entry = describe(model, training=training)
+    subject, entry = describe(model, training=training, device=device)
     call = example_call(entry, args, kwargs)
-    check_inputs(entry.parameters, call)
+    check_inputs(entry.parameters, call, subject.device)
     with TRACING_LOCK, torch.set_grad_enabled(training):
         request = Request.of(entry.parameters, call, training=training)
         traced, recording, binding = trace(subject, request, (entry.function, *call.holes), None)
@@ -69,4 +78,10 @@ def capture(
     if not graph.outputs:
         raise AutoChunkError("the model returns no tensor")
     held = dict(zip(traced.keys, binding.tensors(), strict=True))
-    return graph, {key: held[key] for key in graph.weights} | graph.constants
+    weights, storage = {key: held[key] for key in graph.weights}, Storage()
+    if subject.device and sides.has_host(subject.device):
+        placement = Placement.of(call.tensors).for_a_file()
+        layout = Layout(placement, subject.device, graph, weights, None)
+        layout.place_results(traced, recording)
+        storage = layout.storage({})
+    return graph, storage, weights | graph.constants

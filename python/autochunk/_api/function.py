@@ -60,3 +60,6 @@ class CompiledFunction(Wrapper):
 
     def save_report(self, path: StrPath) -> None:
         self._programs.save_report(Path(path))
+
+    def _release(self) -> None:
+        self._programs.release()

@@ -24,12 +24,15 @@ from autochunk._calls.saving import (
 )
 from autochunk._calls.variant import Variant, device_of
 from autochunk._calls.weights import BorrowedWeights
+from autochunk._native import sides
 from autochunk._native.compiler import Job, build
 from autochunk._native.files import StrPath
-from autochunk._native.options import Budget, MemoryLimit, Target
+from autochunk._native.options import Budget, Target
 from autochunk._native.progress import Progress
-from autochunk._native.runtime import Program
+from autochunk._native.runtime import Program, TensorSpec
 from autochunk._state.structure import TENSOR, Call, Structure
+from autochunk._streaming.residence import Residence
+from autochunk._streaming.weights import StreamedWeights
 from autochunk._tracing.script import Modes
 from autochunk.errors import AutoChunkError
 from autochunk.report import Report
@@ -70,16 +73,13 @@ def _identity(folder: Path) -> tuple[int, int]:
 
 
 def load_mlir(
-    path: Path, weights: Path, device: torch.device, max_memory: MemoryLimit = "auto"
+    path: Path, weights: Path, device: torch.device, budget: Budget, on_host: str = ""
 ) -> CompiledModule:
     """Compiles a graph-dialect file, through the cache, to a module on flat tensors."""
+    text, has_host = path.read_text(encoding="utf-8"), device.type == "cuda" or bool(on_host)
+    job = Job(text, Target.current(device), budget, False, has_host, on_host)
     with Progress(path.stem) as progress:
-        text, budget = path.read_text(encoding="utf-8"), Budget.of(max_memory)
-        program, report = build(
-            Job(text, Target.current(device), budget, keep_weight_layout=False), progress
-        )
-    program.report = report
-    return LoadedModule(program, weights)
+        return LoadedModule(build(job, progress), weights)
 
 
 def _is_for_cuda(root: Path) -> bool:
@@ -135,6 +135,20 @@ class _Loaded(NamedTuple):
     variant: Variant
 
 
+def _for_sides(alike: Sequence[_Loaded], inputs: Sequence[Tensor]) -> list[_Loaded]:
+    """The programs that take each input where it lies. A copy would be outside the limit."""
+
+    def misplaced(loaded: _Loaded) -> list[TensorSpec]:
+        pairs = zip(loaded.saved.program.inputs, inputs, strict=True)
+        return [spec for spec, x in pairs if x.ndim and spec.is_on_host != sides.is_on_host(x)]
+
+    if fitting := [x for x in alike if not misplaced(x)]:
+        return fitting
+    spec = misplaced(alike[0])[0]
+    side = "the host" if spec.is_on_host else "the device"
+    raise AutoChunkError(f"the model was compiled for its input {spec.name} to be on {side}")
+
+
 class LoadedModule(CompiledModule):
     """Programs with weights of their own, and no model to trace for other shapes."""
 
@@ -144,39 +158,47 @@ class LoadedModule(CompiledModule):
         self.training = False
         self.device = first.device
         self._report = first.report
-        #: For each form of call, the program for each type of autocast.
-        self._programs: dict[Hashable, dict[torch.dtype | None, _Loaded]] = {}
+        #: For each form of call, the programs for each type of autocast and place of the inputs.
+        self._programs: dict[Hashable, list[_Loaded]] = {}
+        self._residence = Residence()
         self._parameter_names: dict[str, Sequence[str]] = {}
         stored = (root and read_signatures(root)) or [
             StoredProgram(Path(), _flat_signature(first), {})
         ]
+        programs = [first, *(Program(x.folder, self.device.index or 0) for x in stored[1:])]
+        self._streams = any(x.streams for x in programs)
+        has_host_weights = any(
+            x.report.kept_bytes or any(spec.is_on_host for spec in x.weights) for x in programs
+        )
+        home = sides.HOST if has_host_weights else self.device
         weights: dict[str, Tensor] = {}
-        for number, (folder, signature, renamed) in enumerate(stored):
-            program = Program(folder, self.device.index or 0) if number else first
+        for program, (_, signature, renamed) in zip(programs, stored, strict=True):
             used = [*(spec.name for spec in program.weights), *signature.updates]
             keys = {name: renamed.get(name, name) for name in used if isinstance(name, str)}
             missing = [key for key in keys.values() if key not in weights]
-            weights.update(_read_weights(weights_file, missing, self.device))
+            weights.update(_read_weights(weights_file, missing, home))
             saved = SavedProgram(program, signature, {x: weights[key] for x, key in keys.items()})
             self._add(saved, weights_file)
 
     def _add(self, saved: SavedProgram, weights_file: Path) -> None:
         program, signature, weights = saved
-        for name, dtype, shape, _ in program.weights:
+        for name, dtype, shape, *_ in program.weights:
             if (weights[name].shape, weights[name].dtype) != (shape, dtype):
                 raise AutoChunkError(
                     f"{weights_file} does not match the model: {name} must be {dtype} {list(shape)}"
                 )
-        borrowed = BorrowedWeights(program, list(weights))
-        borrowed.arrange(list(weights.values()))
+        lender: BorrowedWeights | StreamedWeights
+        if self._streams:
+            lender = StreamedWeights(program, program.weights, list(weights), self._residence, None)
+        else:
+            lender = BorrowedWeights(program, list(weights))
+            lender.arrange(list(weights.values()))
         self._parameter_names[signature.method] = signature.parameters
-        by_autocast = self._programs.setdefault(_key(signature.method, _example_call(saved)), {})
-        by_autocast.setdefault(
-            signature.autocast, _Loaded(saved, Variant(program, borrowed, signature.updates))
-        )
+        alike = self._programs.setdefault(_key(signature.method, _example_call(saved)), [])
+        alike.append(_Loaded(saved, Variant(program, lender, signature.updates)))
 
     def _all(self) -> list[SavedProgram]:
-        return [x.saved for by_autocast in self._programs.values() for x in by_autocast.values()]
+        return [x.saved for alike in self._programs.values() for x in alike]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._run("", *args, **kwargs)
@@ -192,12 +214,18 @@ class LoadedModule(CompiledModule):
         if is_traced_now():
             raise AutoChunkError("a loaded model cannot be traced as part of another")
         call = Call(self._parameter_names.get(method, ()), args, kwargs)
-        if (device := device_of(call.tensors) or self.device) != self.device:
+        placed = [x for x in call.tensors if not (self._streams and x.is_cpu)]
+        if (device := device_of(placed) or self.device) != self.device:
             raise AutoChunkError(f"the inputs are on {device}, but the model is on {self.device}")
-        by_autocast = self._programs.get(_key(method, call)) or self._refuse(method, call)
+        alike = self._programs.get(_key(method, call)) or self._refuse(method, call)
+        if self._streams and sides.has_host(device):
+            alike = _for_sides(alike, call.tensors)
         autocast = Modes.current().autocast[device.type == "cuda"]
-        saved, variant = by_autocast.get(autocast) or next(iter(by_autocast.values()))
+        saved, variant = next(
+            (x for x in alike if x.saved.signature.autocast == autocast), alike[0]
+        )
         vars(self)["_report"] = saved.program.report  # nn.Module's own assignment is slow.
+        self._residence.admit_to_host(saved.program)
         outputs = variant.run(call.tensors, list(saved.weights.values()))
         return saved.signature.result.fill(iter(outputs))
 
@@ -221,3 +249,6 @@ class LoadedModule(CompiledModule):
 
     def save_report(self, path: StrPath) -> NoReturn:
         raise AutoChunkError("a report needs a model from autochunk.compile, not a loaded one")
+
+    def _release(self) -> None:
+        self._residence.release()

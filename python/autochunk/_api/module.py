@@ -27,3 +27,6 @@ class CompiledModule(nn.Module):
     def save_report(self, path: StrPath) -> None:
         """Writes `report` as one HTML page, with the time that other limits would take."""
         raise NotImplementedError
+
+    def _release(self) -> None:
+        raise NotImplementedError

@@ -189,6 +189,9 @@ class Proxy(CompiledModule, Wrapper):
     def save_report(self, path: StrPath) -> None:
         self._autochunk.programs.save_report(Path(path))
 
+    def _release(self) -> None:
+        self._autochunk.programs.release()
+
 
 @functools.lru_cache(256)
 def _proxy_class(cls: Any) -> type[Proxy]:

@@ -16,13 +16,19 @@ from autochunk._calls.variant import Variant, device_of
 from autochunk._calls.weights import BorrowedWeights, check_device
 from autochunk._dialect import graph as g
 from autochunk._dialect.graph import Value
+from autochunk._dialect.printer import Storage
 from autochunk._native.compiler import Job, build
 from autochunk._native.options import Budget, Target
 from autochunk._native.progress import Progress
 from autochunk._state.sandbox import TRACING_LOCK
 from autochunk._state.snapshot import Binding
+from autochunk._streaming.placement import Layout, Placement
+from autochunk._streaming.residence import LOCK, Residence
+from autochunk._streaming.watcher import Watcher
+from autochunk._streaming.weights import StreamedWeights
 from autochunk._tracing.script import Recording
-from autochunk._tracing.trace import Request, Subject, Trace
+from autochunk._tracing.trace import Request, Trace
+from autochunk._tracing.tracer import Subject
 from autochunk._translation.capture import Capture
 from autochunk.errors import MemoryLimitError
 
@@ -64,51 +70,78 @@ class _Drift:
 
 
 class Builder:
-    def __init__(self, subject: Subject, budget: Budget, *, may_restride: bool) -> None:
+    def __init__(
+        self, subject: Subject, budget: Budget, residence: Residence, *, may_restride: bool
+    ) -> None:
         self.subject = subject
         self.budget = budget
-        self.may_restride = may_restride
+        self.residence = residence
+        self.may_restride = may_restride and subject.device is None
         self.spare = SpareArena()
         self.loaded: weakref.WeakValueDictionary[Job, Built] = weakref.WeakValueDictionary()
         self._drift = _Drift()
+        #: Tells this model's weights from those of others in the residence.
+        self._identity = object()
 
-    def instantiate(self, recorded: Recorded, target: Target, progress: Progress) -> Instance:
+    def instantiate(
+        self, recorded: Recorded, target: Target, placement: Placement | None, progress: Progress
+    ) -> Instance:
         """`target` has the flags to compile under, but not always the device."""
         request, trace, recording, binding, _ = recorded
         with TRACING_LOCK:
             capture = Capture(self.subject, request, trace, recording)
             varying = {*capture.scalars, *self._drift.find(capture)}
         held = dict(zip(trace.keys, binding.tensors(), strict=True))
-        device = _device_of(recorded, {key: held[key] for key in capture.weights})
+        weights = {key: held[key] for key in capture.weights}
+        device, layout = self.subject.device or _device_of(recorded, weights), None
+        if placement:
+            with LOCK:
+                layout = Layout(placement, device, capture, weights, Watcher())
+            layout.place_results(trace, recording)
         if not capture.outputs:
-            return Instance(trace, recording, capture, {}, device)
+            return Instance(trace, recording, capture, {}, device, layout)
 
         trained = capture.differentiation.sources if capture.differentiation else ()
+        trained = [x for x in trained if not (layout and layout.places[x].is_on_host)]
         # Room for new gradients, for those accumulated so far, and for the two moments of Adam.
         reserve = 4 * sum(held[x].nbytes for x in trained if isinstance(x, str))
+        host_reserve = layout.host_output_bytes if layout else 0
         job = Job(
             text="",
             target=Target(device) if device.type == "cpu" else target._replace(device=device),
-            budget=self.budget._replace(reserve=reserve),
+            budget=self.budget._replace(reserve=reserve, host_reserve=host_reserve),
             keep_weight_layout=not self._may_restride(recorded, capture.filters, device),
+            has_host=bool(layout) or device.type == "cuda",
         )
         hoisted = {f"number {i}": x for i, x in enumerate(x for x in capture.ops if x in varying)}
         try:
-            built = self._build(job, capture, hoisted, progress)
+            built = self._build(job, capture, layout, hoisted, progress)
         except MemoryLimitError:
             if not hoisted:
                 raise
             hoisted = {}  # A constant can let the compiler recognise a pattern, such as attention.
-            built = self._build(job, capture, hoisted, progress)
+            built = self._build(job, capture, layout, hoisted, progress)
 
-        instance = Instance(trace, recording, capture, hoisted, device)
-        owner, pinned = self.subject.owner, recording.aliased
-        weights = BorrowedWeights(built.program, instance.keys, owner, pinned)
-        parts = built.program, weights, capture.updates
-        instance.built, instance.variant = built, Variant(*parts)
+        instance = Instance(trace, recording, capture, hoisted, device, layout)
+        program = built.program
+        lender: BorrowedWeights | StreamedWeights
+        if layout:
+            specs = [x.transposed(layout.order_of(x.name)) for x in program.weights]
+            lender = StreamedWeights(
+                program, specs, instance.keys, self.residence, self._identity, hoisted
+            )
+        else:
+            lender = BorrowedWeights(program, instance.keys, self.subject.owner, recording.aliased)
+        parts = program, lender, capture.updates
+        variant = Variant(*parts)
         if capture.differentiation:
-            instance.variant = TrainingVariant(*parts, capture.differentiation, self.spare)
-        instance.variant.merges_twins = trace.merges_twins
+            variant = TrainingVariant(*parts, capture.differentiation, self.spare)
+        if layout:
+            variant.inputs = [
+                x.transposed(layout.order_of(i)) for i, x in enumerate(program.inputs)
+            ]
+        variant.merges_twins = trace.merges_twins
+        instance.built, instance.variant = built, variant
         return instance
 
     def _may_restride(self, recorded: Recorded, filters: list[str], device: torch.device) -> bool:
@@ -119,12 +152,19 @@ class Builder:
         return is_unseen and trace.survives_channels_last(filters, request, binding, numbers)
 
     def _build(
-        self, job: Job, capture: Capture, hoisted: Mapping[str, Value], progress: Progress
+        self,
+        job: Job,
+        capture: Capture,
+        layout: Layout | None,
+        hoisted: Mapping[str, Value],
+        progress: Progress,
     ) -> Built:
         weights = {x: g.weight(key, (), x.dtype) for key, x in hoisted.items()}
-        job = job._replace(text=capture.text(substitutes=weights))
+        storage = layout.storage(hoisted) if layout else Storage(weights)
+        job = job._replace(text=capture.text(storage=storage))
         if (built := self.loaded.get(job)) is None:
-            built = self.loaded.setdefault(job, Built(job, *build(job, progress)))
+            self.residence.vacate(job.budget)
+            built = self.loaded.setdefault(job, Built(job, build(job, progress)))
         return built
 
 

@@ -14,22 +14,22 @@ from autochunk._calls.variant import Variant
 from autochunk._dialect.graph import Value
 from autochunk._native.compiler import Job
 from autochunk._native.runtime import Program
+from autochunk._native.sides import HOST
 from autochunk._state.numbers import Position
 from autochunk._state.snapshot import Binding, same
 from autochunk._state.structure import Call
+from autochunk._streaming.placement import Layout, Place
 from autochunk._tracing.script import Alias, Recording
 from autochunk._tracing.trace import Trace
 from autochunk._translation.capture import Capture
-from autochunk.report import Report
 
 
 class Built:
     """A program, which the instances with one graph share."""
 
-    def __init__(self, job: Job, program: Program, report: Report) -> None:
+    def __init__(self, job: Job, program: Program) -> None:
         self.job = job
         self.program = program
-        self.report = report
 
 
 class Numbers(NamedTuple):
@@ -51,6 +51,7 @@ class Instance:
         capture: Capture,
         hoisted: Mapping[str, Value],
         device: torch.device,
+        layout: Layout | None,
     ) -> None:
         """`hoisted` has the constants that are to be weights, by key."""
         self.trace = trace
@@ -63,7 +64,13 @@ class Instance:
         self.keys = [*trace.keys, *capture.constants, *hoisted]
         #: Those among `keys` that it needs.
         self.used = [*capture.weights, *capture.constants, *hoisted]
-        self._constants = [x.to(device) for x in capture.constants.values()]
+        #: Whether its program is the one for row-major tensors.
+        self.is_plain = layout is None or layout.is_plain
+        self._places = layout and layout.placement.follows_strides and layout.weights
+        self._placed: Callable[[], Binding | None] = lambda: None
+        #: Where the constants and the numbers lie.
+        self._home = HOST if layout else device
+        self._constants = [x.to(self._home) for x in capture.constants.values()]
         self._hoisted = [
             (Position(capture.scalars[x]) if x in capture.scalars else x.number, x.dtype)
             for x in hoisted.values()
@@ -74,13 +81,23 @@ class Instance:
         self._latest: Numbers | None = None
         self._binding: Callable[[], Binding | None] = lambda: None
         self._kept = recording.kept
+        self._sent_home = layout.sent_home if layout else []
         self._returned = len(trace.script.returned)
-        examples = (node.meta["val"] for node in recording.outputs)
+        examples = (node.meta["val"] for node in recording.outputs if not layout)
         self._elsewhere = {i: x.device for i, x in enumerate(examples) if x.device != device}
+
+    def fits(self, binding: Binding) -> bool:
+        """Whether the weights are laid out as they were. One binding has one set of strides."""
+        if self._places and self._placed() is not binding:
+            held = dict(zip(self.trace.keys, binding.tensors(), strict=True))
+            if any(Place.of(held[key]) != place for key, place in self._places.items()):
+                return False
+            self._placed = weakref.ref(binding)
+        return True
 
     def numbers_for(self, inputs: tuple[float, ...]) -> Numbers | None:
         """None if this program does not serve these numbers."""
-        is_queued = self._hoisted and self.device.type == "cuda"
+        is_queued = self._hoisted and self._home.type == "cuda"
         stream = torch.cuda.current_stream(self.device) if is_queued else None
         if (latest := self._latest) and same(inputs, latest.inputs) and stream == latest.stream:
             return latest
@@ -98,7 +115,7 @@ class Instance:
         for dtype, numbers in by_type.items():  # One copy to the device, with each at 16 bytes.
             wide = torch.float64 if dtype.is_floating_point else torch.int64
             table = torch.tensor(numbers, dtype=wide, device="cpu").to(dtype)
-            table = table[:, None].repeat(1, 16 // dtype.itemsize).to(self.device)
+            table = table[:, None].repeat(1, 16 // dtype.itemsize).to(self._home)
             rows[dtype] = iter(table[:, 0].unbind())
         return [next(rows[dtype]) for _, dtype in self._hoisted]
 
@@ -117,6 +134,8 @@ class Instance:
         kept = [
             outputs[x] if isinstance(x, int) else self._alias(x, call, held) for x in self._kept
         ]
+        for i in self._sent_home:
+            kept[i] = kept[i].to(HOST, copy=True)
         tensors = iter([*outputs[: self._returned], *kept])
         return effects.apply(tensors, call.containers, binding, numbers.values)
 

@@ -17,6 +17,7 @@ from autochunk._calls.instance import Built, Instance, Numbers
 from autochunk._calls.saving import SavedProgram, Signature, save_programs
 from autochunk._calls.variant import Variant, device_of
 from autochunk._calls.weights import check_device
+from autochunk._native import sides
 from autochunk._native.compiler import write_page
 from autochunk._native.options import Budget, Target
 from autochunk._native.progress import Progress
@@ -24,8 +25,10 @@ from autochunk._state.numbers import Changes
 from autochunk._state.sandbox import TRACING_LOCK
 from autochunk._state.snapshot import Binding
 from autochunk._state.structure import Call
-from autochunk._tracing.trace import OffloadingError, Request, Subject, Trace, trace
-from autochunk._tracing.tracer import check_inputs
+from autochunk._streaming.placement import Placement
+from autochunk._streaming.residence import Residence
+from autochunk._tracing.trace import OffloadingError, Request, Trace, trace
+from autochunk._tracing.tracer import Subject, check_inputs
 from autochunk.errors import AutoChunkError, MemoryLimitError, internal_errors
 from autochunk.report import Report
 
@@ -53,6 +56,8 @@ class _Key(NamedTuple):
     method: str
     request: Request
     target: Target
+    #: Set if the model is compiled for a device that has a host.
+    placement: Placement | None
 
 
 class _Example(NamedTuple):
@@ -87,9 +92,16 @@ def is_traced_now() -> bool:
 class Programs:
     """All that has been compiled for one model or function."""
 
-    def __init__(self, subject: Subject, budget: Budget, *, may_restride: bool = True) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        budget: Budget,
+        residence: Residence | None = None,
+        *,
+        may_restride: bool = True,
+    ) -> None:
         self.subject = subject
-        self.builder = Builder(subject, budget, may_restride=may_restride)
+        self.builder = Builder(subject, budget, residence or Residence(), may_restride=may_restride)
         self._latest: Built | None = None
         #: The lists have the most recently used first, and are replaced and never changed.
         self._instances: dict[_Key, list[Instance]] = {}
@@ -100,18 +112,23 @@ class Programs:
         self._clock = itertools.count()
         self._lock = threading.Lock()
 
-    def __getstate__(self) -> tuple[Subject, Budget, bool]:
+    def __getstate__(self) -> tuple[Subject, Budget, Residence, bool]:
         """A copy finds its programs in the disk cache."""
-        return self.subject, self.builder.budget, self.builder.may_restride
+        builder = self.builder
+        return self.subject, builder.budget, builder.residence, builder.may_restride
 
-    def __setstate__(self, state: tuple[Subject, Budget, bool]) -> None:
-        Programs.__init__(self, *state[:2], may_restride=state[2])
+    def __setstate__(self, state: tuple[Subject, Budget, Residence, bool]) -> None:
+        Programs.__init__(self, *state[:-1], may_restride=state[-1])
 
     @property
     def report(self) -> Report:
         if self._latest is None:
             raise AttributeError("there is no report until the model has been called")
-        return self._latest.report
+        return self._latest.program.report
+
+    def release(self) -> None:
+        self.builder.spare.release()
+        self.builder.residence.release()
 
     def run(self, entry: Entry, call: Call) -> Any:
         return self.find(entry, call).run(call)
@@ -123,28 +140,35 @@ class Programs:
             instance.variant.weights.arrange(instance.held(binding, numbers))
 
     def find(self, entry: Entry, call: Call) -> Match:
+        device = self.subject.device
         try:
             request = Request.of(entry.parameters, call, training=self.subject.training)
+            placement = Placement.of(call.tensors) if device and sides.has_host(device) else None
         except RuntimeError:  # Only a dense tensor has strides.
             check_inputs(entry.parameters, call)
             raise
-        key = _Key(entry.method, request, Target.current(device_of(request.inputs) or _ANY_GPU))
+        target = Target.current(device or device_of(request.inputs) or _ANY_GPU)
+        key = _Key(entry.method, request, target, placement)
         values = entry.function, *call.holes
         if (match := self._match(key, values)) is None:
-            check_inputs(entry.parameters, call)
+            check_inputs(entry.parameters, call, device)
             self.builder.spare.release()
             match = self._add(key, values)
         elif not request.modes.has_gradients:
             self.builder.spare.release()
         match.instance.last_use = next(self._clock)
-        self._latest = match.instance.built or self._latest
+        if built := match.instance.built:
+            self._latest = built
+            self.builder.residence.admit_to_host(built.program)
         return match
 
     def _match(self, key: _Key, values: Sequence[object]) -> Match | None:
         instances = self._instances.get(key, [])
         for instance in instances:
             binding = self._bind(instance.trace, values)
-            if binding and (numbers := instance.numbers_for(binding.numbers(values))):
+            if not (binding and instance.fits(binding)):
+                continue
+            if numbers := instance.numbers_for(binding.numbers(values)):
                 if instance is not instances[0]:
                     with self._lock:
                         self._put_first(key, instance)
@@ -174,7 +198,7 @@ class Programs:
             progress.stage("tracing")
             recorded = self._record(key, values)
             with internal_errors():
-                instance = self.builder.instantiate(recorded, key.target, progress)
+                instance = self.builder.instantiate(recorded, key.target, key.placement, progress)
         numbers = instance.numbers_for(tuple(recorded.numbers))
         assert numbers
         instance.last_use = next(self._clock)
@@ -183,9 +207,9 @@ class Programs:
                 self._put_first(key, instance)
             self._drop_oldest()
             constants = (x if type(x) in (int, float) else id(x) for x in values[1:])
-            self._examples[key, repr(list(constants))] = _Example(
-                key, values, weakref.ref(instance.trace)
-            )
+            if key.placement is None or key.placement.follows_strides:
+                example = _Example(key, values, weakref.ref(instance.trace))
+                self._examples[key, repr(list(constants))] = example
             if len(self._examples) > _REMEMBERED:
                 del self._examples[next(iter(self._examples))]
         return Match(instance, recorded.binding, numbers)
@@ -222,7 +246,8 @@ class Programs:
         return None
 
     def _trace(self, request: Request, values: Sequence[object]) -> Recorded:
-        owner, device = self.subject.owner, device_of(request.inputs)
+        owner = self.subject.owner
+        device = None if self.subject.device else device_of(request.inputs)
         try:
             new, recording, binding = trace(self.subject, request, values, self._changes)
         except RuntimeError as error:
@@ -242,6 +267,9 @@ class Programs:
             key, values, _ = example
             try:
                 match = self._match(key, values) or self._add(key, values)
+                if key.placement and not match.instance.is_plain:
+                    key = key._replace(placement=key.placement.for_a_file())
+                    match = self._match(key, values) or self._add(key, values)
             except RuntimeError as error:
                 if isinstance(error, MemoryLimitError) or example.is_current():
                     raise
@@ -267,7 +295,7 @@ class Programs:
             raise AutoChunkError(
                 "a report needs a model from autochunk.compile that has been given its inputs"
             )
-        write_page(self._latest.job, self._latest.report, self.subject.title, path)
+        write_page(self._latest.job, self.report, self.subject.title, path)
 
 
 def _as_saved(key: _Key, values: Sequence[object], match: Match) -> SavedProgram:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from autochunk._calls.variant import Variant
-from autochunk._native.runtime import Program, pointers_to
+from autochunk._native.runtime import Program
+from autochunk._native.sides import HOST
 from autochunk._translation.capture import Differentiation
 from autochunk.errors import AutoChunkError
 
@@ -55,7 +56,8 @@ class TrainingVariant(Variant):
 
     def run(self, inputs: Sequence[Tensor], held: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.differentiation.takes_seed:
-            inputs = [*inputs, torch.randint(2**63 - 1, (), device=self.program.device)]
+            device = HOST if self.inputs[len(inputs)].is_on_host else self.program.device
+            inputs = [*inputs, torch.randint(2**63 - 1, (), device=device)]
         sources = [self.find(source, inputs, held) for source in self.differentiation.sources]
         if not sources:
             return super().run(inputs, held)
@@ -68,9 +70,8 @@ class TrainingVariant(Variant):
         return len(self.program.outputs) - len(self.differentiation.sources)
 
     def _or_zeros(self, gradient: Tensor | None, result: int) -> Tensor:
-        _, dtype, shape, _ = self.program.outputs[result]
         if gradient is None:
-            return torch.zeros(shape, dtype=dtype, device=self.program.device)
+            return self.program.allocate(self.program.outputs[result]).zero_()
         return gradient
 
     def forward(
@@ -78,8 +79,8 @@ class TrainingVariant(Variant):
     ) -> tuple[list[Tensor], list[Tensor], Tensor]:
         """Returns the results, the inputs and weights for `backward`, and the arena."""
         program = self.program
-        pointers, weights = self.weights.lend(held)
-        readable = program.readable(inputs, program.inputs)
+        pointers, weights, _memory = self.weights.lend(held)
+        readable = program.readable(inputs, self.inputs)
         arena = self.spare.take(program)
         if program.needs_tuning():
             blanks = [self._or_zeros(None, i) for i in self.differentiation.tracked]
@@ -102,16 +103,17 @@ class TrainingVariant(Variant):
         """Without an arena, which an earlier backward pass has used up, it runs both passes."""
         program, count = self.program, len(saved) - len(self.program.weights)
         tracked = [self._or_zeros(gradients[i], i) for i in self.differentiation.tracked]
-        inputs = program.readable([*saved[:count], *tracked], program.inputs)
-        weights = program.readable(saved[count:], program.weights)
+        inputs = program.readable([*saved[:count], *tracked], self.inputs)
+        lent = self.weights.lend_again(saved[count:])
         if arena is None:
             arena, outputs = self.spare.take(program), program.new_outputs()
-            program.enqueue("run", inputs, outputs, pointers_to(weights), arena)
+            program.enqueue("run", inputs, outputs, lent.pointers, arena)
             outputs = outputs[self._first_gradient :]
         else:
             outputs = program.new_outputs(slice(self._first_gradient, None))
-            program.enqueue("backward", inputs, outputs, pointers_to(weights), arena)
-        self.spare.offer(arena)
+            program.enqueue("backward", inputs, outputs, lent.pointers, arena)
+        if not program.streams:  # Then other plans may give its room to weights.
+            self.spare.offer(arena)
         filters = set(self.differentiation.filters)
         return [
             x.movedim(-1, 1) if source in filters else x

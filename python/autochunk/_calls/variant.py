@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from autochunk._calls.weights import BorrowedWeights, overlapping_spans, share_elements
-from autochunk._native.runtime import Program
+from autochunk._native.runtime import Program, TensorSpec
+from autochunk._native.sides import address_of, storage_address
+from autochunk._streaming.weights import StreamedWeights
 from autochunk.errors import AutoChunkError
 
 
@@ -19,18 +21,23 @@ class Variant:
     """The program for one form of call."""
 
     program: Program
-    weights: BorrowedWeights
+    weights: BorrowedWeights | StreamedWeights
     #: What each of the last outputs is copied to: an input's position, or a weight's key.
     updates: Sequence[int | str]
     #: Whether the program reads only the first of several inputs that are one tensor.
     merges_twins: bool = field(default=False, kw_only=True)
+    #: The program's inputs, with the shapes that they have in Python.
+    inputs: Sequence[TensorSpec] = field(init=False)
     _apart: list[int] = field(default_factory=list, init=False)
+
+    def __post_init__(self) -> None:
+        self.inputs = self.program.inputs
 
     def run(self, inputs: Sequence[Tensor], held: Sequence[Tensor]) -> Sequence[Tensor]:
         """`held` has a tensor for each of the keys of `weights`."""
         self.check_updates(inputs, held)
-        pointers, _kept_alive = self.weights.lend(held)
-        outputs = self.program.run(inputs, pointers)
+        lent = self.weights.lend(held)
+        outputs = self.program.run(self.program.readable(inputs, self.inputs), lent.pointers)
         return without_backward(self.apply_updates(inputs, held, outputs), inputs)
 
     def find(self, source: int | str, inputs: Sequence[Tensor], held: Sequence[Tensor]) -> Tensor:
@@ -41,10 +48,10 @@ class Variant:
         if not self.updates:
             return
         tensors = [*inputs, *held]
-        storages = [x.untyped_storage().data_ptr() for x in tensors]
+        storages = list(map(storage_address, tensors))
         if len(set(storages)) == len(storages):
             return
-        if (addresses := [*map(Tensor.data_ptr, tensors), *map(id, tensors)]) == self._apart:
+        if (addresses := [*map(address_of, tensors), *map(id, tensors)]) == self._apart:
             return
         sources = [*range(len(inputs)), *self.weights.positions]
         names: dict[int, list[int | str]] = {}

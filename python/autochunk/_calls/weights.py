@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards
 
-from autochunk._native.runtime import Pointers, Program, pointers_to
+from autochunk._native.runtime import Lent, Pointers, Program, pointers_to
+from autochunk._native.sides import address_of
 from autochunk._state.sandbox import TRACING_LOCK
 from autochunk.errors import AutoChunkError
 
@@ -44,11 +45,8 @@ class BorrowedWeights:
         self._order = [self.positions[spec.name] for spec in program.weights]
         self._loan: _Loan | None = None
 
-    def lend(self, held: Sequence[Tensor]) -> tuple[Pointers, list[Tensor]]:
-        """The weights' addresses, and the tensors to keep until the call is on its stream.
-
-        If their strides may have changed since the last call, `forget` must come first.
-        """
+    def lend(self, held: Sequence[Tensor]) -> Lent:
+        """If their strides may have changed since the last call, `forget` must come first."""
         loan, tensors = self._loan, list(map(held.__getitem__, self._order))
         if loan is None:
             loan = self.arrange(held)
@@ -59,7 +57,12 @@ class BorrowedWeights:
             loan = self._loan = moved if is_alike else self.arrange(held)
         for i in loan.copied:
             tensors[i] = self._program.weights[i].copy_of(tensors[i], self._program.device)
-        return pointers_to(tensors) if loan.copied else loan.pointers, tensors
+        return Lent(pointers_to(tensors) if loan.copied else loan.pointers, tensors)
+
+    def lend_again(self, tensors: Sequence[Tensor]) -> Lent:
+        """Takes the tensors of an earlier `Lent`."""
+        readable = self._program.readable(tensors, self._program.weights)
+        return Lent(pointers_to(readable), readable)
 
     def forget(self) -> None:
         self._loan = None
@@ -112,7 +115,7 @@ def overlapping_spans(tensors: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
     for x in {id(x): x for x in tensors}.values():
         if x.layout == torch.strided and x.numel() and not x.is_meta:
             last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-            spans.append((x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize, x))
+            spans.append((address_of(x), address_of(x) + (last + 1) * x.itemsize, x))
     pairs: list[tuple[Tensor, Tensor]] = []
     unfinished: list[tuple[int, Tensor]] = []
     for start, end, x in sorted(spans, key=lambda span: span[0]):
@@ -131,7 +134,7 @@ class _Addresses:
             "shape": tuple(x.shape),
             "strides": tuple(step * x.itemsize for step in x.stride()),
             "typestr": f"|V{x.itemsize}",
-            "data": (x.data_ptr(), True),
+            "data": (address_of(x), True),
         }
 
 

@@ -175,8 +175,8 @@ def argument(shape: Shape, dtype: torch.dtype) -> Value:
     return Value("", "", (), tuple(shape), dtype)
 
 
-def weight(key: str, shape: Shape, dtype: torch.dtype) -> Value:
-    return _source("weight", quote(key), shape, dtype)
+def weight(key: str, shape: Shape, dtype: torch.dtype, home: str | None = None) -> Value:
+    return _source("weight", quote(key) + (f" on {home}" if home else ""), shape, dtype)
 
 
 def splat(number: Scalar, dtype: torch.dtype, shape: Shape = ()) -> Value:

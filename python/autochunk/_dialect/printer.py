@@ -1,7 +1,8 @@
 """Collects ops in the model's own order and prints them as a module."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from autochunk._dialect.graph import ELEMENT_TYPES, Location, Value, quote
 
@@ -9,6 +10,20 @@ FORMAT_VERSION = 1
 
 #: These may leave elements of their first operand unread.
 _SELECTIVE = ("slice", "gather", "pool", "resample", "grid_sample")
+
+
+class Storage(NamedTuple):
+    """How the tensors of a function are stored."""
+
+    #: For an argument, a weight or a constant: another of these, or a transposition of one.
+    substitutes: Mapping[Value, Value] = {}
+    #: Those of the arguments, after substitution, and of the results' names that are on the host.
+    host_arguments: Collection[Value] = ()
+    host_results: Collection[str] = ()
+
+    def stored(self, value: Value) -> Value:
+        substitute = self.substitutes.get(value)
+        return (substitute.operands or [substitute])[0] if substitute else value
 
 
 def _type(value: Value) -> str:
@@ -21,8 +36,8 @@ def _location(location: Location) -> str:
     return f"loc({quote(location.module)}{source})"
 
 
-def _attributes(name: str, gradient: bool | str) -> str:
-    attributes = [f"graph.name = {quote(name)}"]
+def _attributes(name: str, gradient: bool | str, is_on_host: bool) -> str:
+    attributes = [f"graph.name = {quote(name)}", *["graph.host"] * is_on_host]
     if gradient:
         attributes.append("graph.gradient" + ("" if gradient is True else f' = "{gradient}"'))
     return f"{{{', '.join(attributes)}}}"
@@ -73,37 +88,43 @@ class Function:
         arguments: Mapping[str, Value],
         results: Mapping[str, Value],
         weights_file: str | None,
-        substitutes: Mapping[Value, Value],
+        storage: Storage,
     ) -> str:
-        """`substitutes` has a weight for each constant that is not to be one."""
-        names = {value: f"%arg{i}" for i, value in enumerate(arguments.values())}
-        parameters = ", ".join(
-            f"{names[x]}: {_type(x)} {_attributes(name, x in self.gradient_arguments)}"
-            for name, x in arguments.items()
-        )
-        result_types = ", ".join(
-            f"{_type(x)} {_attributes(name, self.gradient_results.get(name, False))}"
-            for name, x in results.items()
-        )
+        names: dict[Value, str] = {}
+        parameters, result_types = [], []
+        for name, x in arguments.items():
+            names[stored := storage.stored(x)] = f"%arg{len(names)}"
+            marks = _attributes(
+                name, x in self.gradient_arguments, stored in storage.host_arguments
+            )
+            parameters.append(f"{names[stored]}: {_type(stored)} {marks}")
+        for name, x in results.items():
+            gradient = self.gradient_results.get(name, False)
+            marks = _attributes(name, gradient, name in storage.host_results)
+            result_types.append(f"{_type(x)} {marks}")
         attributes = f"graph.version = {FORMAT_VERSION}"
         if weights_file:
             attributes += f", graph.weights = {quote(weights_file)}"
 
         lines = [
             f"module attributes {{{attributes}}} {{",
-            f"  func.func @main({parameters}) -> ({result_types}) {{",
+            f"  func.func @main({', '.join(parameters)}) -> ({', '.join(result_types)}) {{",
         ]
-        needed = self.needed_for([*results.values(), *self.assertions])
-        ops = [value for value in needed if value not in names]
-        for number, value in enumerate(ops):
-            names[value] = f"%{number}"
-            printed = substitutes.get(value, value)
-            assembly = f"graph.{printed.op} {printed.assembly}".replace("%", "%s")
-            assembly %= tuple(names[x] for x in value.operands)
-            types = _type(value)
-            if value.prints_operand_types:
-                types = f"({_types(value.operands)}) -> {types}"
-            lines.append(f"    %{number} = {assembly} : {types} {_location(self._ops[value])}")
+
+        def add(value: Value, location: Location) -> str:
+            if value not in names:
+                assembly = f"graph.{value.op} {value.assembly}".replace("%", "%s")
+                assembly %= tuple(names[x] for x in value.operands)
+                types = _type(value)
+                if value.prints_operand_types:
+                    types = f"({_types(value.operands)}) -> {types}"
+                names[value] = f"%{len(lines) - 2}"
+                lines.append(f"    {names[value]} = {assembly} : {types} {_location(location)}")
+            return names[value]
+
+        for value in self.needed_for([*results.values(), *self.assertions]):
+            add(storage.stored(value), self._ops[value])
+            names[value] = add(storage.substitutes.get(value, value), self._ops[value])
         returned = list(results.values())
         lines.append(f"    return {', '.join(names[x] for x in returned)} : {_types(returned)}")
         return "\n".join([*lines, "  }", "}", ""])

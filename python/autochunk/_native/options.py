@@ -41,24 +41,35 @@ class Budget(NamedTuple):
     #: As `--max-memory` takes it; the compiler parses it.
     limit: str | None
     max_slowdown: float
-    #: The bytes that "auto" leaves free.
+    host_limit: str | None = "auto"
+    #: The bytes that "auto" leaves free, on the device and on the host.
     reserve: int = 0
+    host_reserve: int = 0
 
     @staticmethod
-    def of(max_memory: MemoryLimit, max_slowdown: float = 2) -> "Budget":
+    def of(
+        max_memory: MemoryLimit, max_slowdown: float = 2, max_host_memory: MemoryLimit = "auto"
+    ) -> "Budget":
         if not max_slowdown >= 1:
             raise ValueError(f"max_slowdown must be at least 1, not {max_slowdown}")
-        if max_memory is None:
-            return Budget(None, max_slowdown)
-        if isinstance(max_memory, bool) or not isinstance(max_memory, str | numbers.Integral):
-            raise TypeError(
-                'max_memory must be an int of bytes or a string such as "512MiB", "40%", "min" '
-                f'or "auto", not {max_memory!r}'
-            )
-        limit = str(max_memory).strip()
-        if not limit:
-            raise ValueError("max_memory is empty; pass None for no limit")
-        return Budget("auto" if limit.lower() == "auto" else limit, max_slowdown)
+        return Budget(
+            _spell("max_memory", max_memory, '"512MiB", "40%", "min" or "auto"'),
+            max_slowdown,
+            _spell("max_host_memory", max_host_memory, '"32GiB" or "auto"'),
+        )
+
+
+def _spell(option: str, limit: MemoryLimit, examples: str) -> str | None:
+    if limit is None:
+        return None
+    if isinstance(limit, bool) or not isinstance(limit, str | numbers.Integral):
+        raise TypeError(
+            f"{option} must be an int of bytes or a string such as {examples}, not {limit!r}"
+        )
+    text = str(limit).strip()
+    if not text:
+        raise ValueError(f"{option} is empty; pass None for no limit")
+    return "auto" if text.lower() == "auto" else text
 
 
 def automatic_limit(device: torch.device) -> int:

@@ -5,8 +5,9 @@ import ctypes
 import functools
 import math
 import os
+import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_uint, c_void_p
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from autochunk import _native
-from autochunk._native import host, sharing
+from autochunk._native import host, sharing, sides
 from autochunk.errors import (
     AutoChunkError,
     DamagedModelError,
@@ -27,7 +28,7 @@ from autochunk.report import Report, parse_report
 _DTYPES = tuple(host.element_types())
 # These mirror include/autochunk/Runtime/autochunk.h.
 _TARGETS = ("cpu", "cuda")
-_INPUT_ALIGNMENT, _OUTPUT_ALIGNMENT = 16, 256
+INPUT_ALIGNMENT, OUTPUT_ALIGNMENT = 16, 256
 _INPUT, _OUTPUT, _WEIGHT = range(3)
 _PASSES = {"run": 0, "forward": 1, "backward": 2}
 _DETERMINISTIC, _WAIT_FOR_FAULTS = 4, 8
@@ -80,7 +81,14 @@ def _library() -> ctypes.CDLL:
         "model_arena_bytes": (c_size_t, c_void_p),
         "model_num_tensors": (c_size_t, c_void_p, c_int),
         "model_tensor_info": (c_int, c_void_p, c_int, c_size_t, POINTER(_TensorInfo)),
+        "model_tensor_is_on_host": (c_int, c_void_p, c_int, c_size_t),
+        "model_host_bytes": (c_size_t, c_void_p),
+        "model_release_host_memory": (c_int, c_void_p),
+        "model_pinning_refusal": (c_char_p, c_void_p),
         "model_call": (c_int, c_void_p, POINTER(_Call), c_uint),
+        "pin_memory": (c_int, c_int, c_int, c_void_p, c_size_t, POINTER(c_void_p)),
+        "unpin_memory": (None, c_void_p),
+        "describe_machine": (c_int, c_int, c_int, POINTER(c_char_p)),
     }
     for name, (result, *arguments) in prototypes.items():
         function = getattr(library, f"autochunk_{name}")
@@ -98,8 +106,35 @@ def _check(status: int) -> None:
         raise _ERRORS.get(status, AutoChunkError)(message)
 
 
+def _name_device(device: torch.device) -> tuple[int, int]:
+    return _TARGETS.index(device.type), device.index or 0
+
+
+@functools.cache
+def describe_machine(device: torch.device) -> str:
+    """Its rates, as `--machine` reads them. A GPU is measured once, and then found on disk."""
+    _check(_library().autochunk_describe_machine(*_name_device(device), byref(text := c_char_p())))
+    return (text.value or b"").decode()
+
+
+def pin(device: torch.device, address: int, size: int) -> Callable[[], None]:
+    """Pins memory of the host's, and returns the function that undoes this."""
+    library, handle = _library(), c_void_p()
+    _check(library.autochunk_pin_memory(*_name_device(device), address, size, byref(handle)))
+    return functools.partial(library.autochunk_unpin_memory, handle)
+
+
 def pointers_to(tensors: Sequence[Tensor]) -> Pointers:
     return (c_void_p * len(tensors))(*map(Tensor.data_ptr, tensors))
+
+
+class Lent(NamedTuple):
+    """The weights for one call. It must be kept until the call is on its stream."""
+
+    pointers: Pointers
+    #: What a backward pass needs to have them again.
+    tensors: list[Tensor]
+    memory: object = None
 
 
 class TensorSpec(NamedTuple):
@@ -109,18 +144,33 @@ class TensorSpec(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     #: The dimensions from outermost to innermost in memory; empty if it is row-major.
-    order: tuple[int, ...]
+    order: tuple[int, ...] = ()
+    is_on_host: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def transposed(self, order: tuple[int, ...]) -> "TensorSpec":
+        """The tensor of which this is the `permute(order)`."""
+        shape = tuple(self.shape[order.index(dim)] for dim in range(len(order)))
+        return self._replace(shape=shape, order=order) if order else self
 
     def is_laid_out(self, tensor: Tensor) -> bool:
-        """Whether a program can read `tensor` where it lies."""
+        """Whether a program can read `tensor` as it lies."""
         in_order = tensor.permute(self.order) if self.order else tensor
-        is_aligned = tensor.data_ptr() % _INPUT_ALIGNMENT == 0
+        alignment = self.dtype.itemsize if self.is_on_host else INPUT_ALIGNMENT
+        is_aligned = sides.address_of(tensor) % alignment == 0
         return in_order.is_contiguous() and is_aligned and not tensor.is_neg()
 
     def copy_of(self, tensor: Tensor, device: torch.device) -> Tensor:
-        order = self.order or tuple(range(len(self.shape)))
+        """`device` is the program's."""
+        order, tensor = self.order or tuple(range(len(self.shape))), tensor.detach()
+        device = sides.HOST if self.is_on_host else device
         copy = torch.empty_permuted(self.shape, order, dtype=self.dtype, device=device)
-        return copy.copy_(tensor.detach())
+        if self.is_on_host:
+            return copy.copy_(sides.to_host(tensor))
+        return sides.put_on_device(copy).copy_(tensor)
 
 
 def _read_program_files(folder: Path) -> dict[str, bytes]:
@@ -145,6 +195,12 @@ class Program:
         self.inputs, self.outputs, self.weights = map(self._specs, (_INPUT, _OUTPUT, _WEIGHT))
         self.arena_bytes: int = library.autochunk_model_arena_bytes(self._handle)
         self.report: Report = parse_report(self._files.get("report.json"), folder)
+        #: The most that it holds on the host, from a call until `release_host_memory`.
+        self.host_bytes: int = library.autochunk_model_host_bytes(self._handle)
+        self._uses_host = any(x.is_on_host for x in (*self.inputs, *self.outputs, *self.weights))
+        #: Whether any of its tensors is the host's, or a copy of one.
+        self.streams = self._uses_host or bool(self.report.kept_bytes)
+        self._has_warned = False
         if self._files != _read_program_files(folder):
             raise DamagedModelError(f"{folder} changed while it was being opened")
         #: The values of PyTorch's deterministic flag under which the whole program has run.
@@ -156,6 +212,9 @@ class Program:
     def needs_tuning(self) -> bool:
         """Whether the libraries' plans have yet to be chosen, which only a whole run does."""
         return self._on_cuda and torch.are_deterministic_algorithms_enabled() not in self._tuned_for
+
+    def release_host_memory(self) -> None:
+        _check(_library().autochunk_model_release_host_memory(self._handle))
 
     def has_sources(self) -> bool:
         """Whether `write` gives the files too that running does not need."""
@@ -176,38 +235,44 @@ class Program:
             _check(_library().autochunk_model_tensor_info(self._handle, role, i, byref(info)))
             shape, order = (tuple(array[: info.rank]) for array in (info.shape, info.order))
             order = () if list(order) == sorted(order) else order
-            specs.append(TensorSpec(info.name.decode(), _DTYPES[info.dtype], shape, order))
+            is_on_host = bool(_library().autochunk_model_tensor_is_on_host(self._handle, role, i))
+            name, dtype = info.name.decode(), _DTYPES[info.dtype]
+            specs.append(TensorSpec(name, dtype, shape, order, is_on_host))
         return specs
 
-    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        if self._on_cuda:
-            return torch.empty(shape, dtype=dtype, device=self.device)
+    def allocate(self, spec: TensorSpec) -> Tensor:
+        _, dtype, shape, _, is_on_host = spec
+        if self._on_cuda or is_on_host:
+            return torch.empty(shape, dtype=dtype, device=sides.HOST if is_on_host else self.device)
         # PyTorch aligns less on the CPU than programs need.
-        size = math.prod(shape) * dtype.itemsize
-        raw = torch.empty(size + _OUTPUT_ALIGNMENT, dtype=torch.uint8, device=self.device)
-        skipped = -raw.data_ptr() % _OUTPUT_ALIGNMENT // dtype.itemsize
+        raw = torch.empty(spec.nbytes + OUTPUT_ALIGNMENT, dtype=torch.uint8, device=self.device)
+        skipped = -raw.data_ptr() % OUTPUT_ALIGNMENT // dtype.itemsize
         result = torch.empty(0, dtype=dtype, device=self.device)
-        return result.set_(raw.untyped_storage(), skipped, shape, ())
+        return sides.put_on_device(result.set_(raw.untyped_storage(), skipped, shape, ()))
 
     def new_arena(self) -> Tensor:
         if self.needs_tuning():
-            sharing.make_room(self.device, self.report.peak_bytes + self.report.gradient_bytes)
-        return self._allocate((self.arena_bytes,), torch.uint8)
+            size = self.report.peak_bytes - self.report.kept_bytes + self.report.gradient_bytes
+            sharing.make_room(self.device, size)
+        return self.allocate(TensorSpec("", torch.uint8, (self.arena_bytes,)))
 
     def new_outputs(self, part: slice = slice(None)) -> list[Tensor]:
-        return [self._allocate(spec.shape, spec.dtype) for spec in self.outputs[part]]
+        return list(map(self.allocate, self.outputs[part]))
+
+    def can_read(self, spec: TensorSpec, x: Tensor) -> bool:
+        if self._on_cuda or (self.streams and sides.has_host(self.device)):
+            return sides.is_on_host(x) == spec.is_on_host and spec.is_laid_out(x)
+        return x.is_cpu and spec.is_laid_out(x)
 
     def readable(self, tensors: Sequence[Tensor], specs: Sequence[TensorSpec]) -> list[Tensor]:
         """The tensors, which have the shapes and types of the first `specs`, or copies of them."""
         return [
-            x
-            if x.is_cuda == self._on_cuda and spec.is_laid_out(x)
-            else spec.copy_of(x, self.device)
+            x if self.can_read(spec, x) else spec.copy_of(x, self.device)
             for x, spec in zip(tensors, specs, strict=False)
         ]
 
     def run(self, inputs: Sequence[Tensor], weights: Pointers) -> list[Tensor]:
-        inputs = self.readable(inputs, self.inputs)
+        """The inputs must be `readable`."""
         # Freed on return: the allocator gives it only to later work on this stream.
         arena = self.new_arena()
         outputs = self.new_outputs()
@@ -222,7 +287,7 @@ class Program:
         weights: Pointers,
         arena: Tensor,
     ) -> None:
-        """Runs on the current stream.
+        """Runs on the current stream, and waits for that if any tensor is on the host.
 
         Gradients come last. A forward pass is given none, and a backward pass no other outputs.
         """
@@ -237,6 +302,20 @@ class Program:
         )
         deterministic = torch.are_deterministic_algorithms_enabled()
         flags = _PASSES[part] | _WAIT_FOR_FAULTS | _DETERMINISTIC * deterministic
-        _check(_library().autochunk_model_call(self._handle, byref(call), flags))
+        must_wait = self._on_cuda and self._uses_host
+        if must_wait and torch.cuda.is_current_stream_capturing():
+            raise AutoChunkError("a CUDA graph cannot capture a call with tensors on the host")
+        try:
+            _check(_library().autochunk_model_call(self._handle, byref(call), flags))
+        finally:
+            if must_wait:
+                torch.cuda.current_stream(self.device).synchronize()
         if part == "run":
             self._tuned_for.add(deterministic)
+        if self.host_bytes and not self._has_warned:
+            self._warn_if_unpinned()
+
+    def _warn_if_unpinned(self) -> None:
+        if refusal := _library().autochunk_model_pinning_refusal(self._handle):
+            self._has_warned = True
+            warnings.warn(f"activations will spill more slowly: {refusal.decode()}", stacklevel=1)

@@ -128,9 +128,12 @@ class Effects:
         #: While tracing, the tensors that the model returns, and those that it keeps.
         self.returned = list(leaves.tensors)
         self._values = []
+        #: For each tensor that it keeps, whether that is in the model, and not in an argument.
+        self.is_state: list[bool] = []
         for write in writes:
-            leaves.path = write.path
+            leaves.path, count = write.path, len(leaves.tensors)
             self._values.append(leaves.flatten(write.value))
+            self.is_state += [write.holder not in arguments] * (len(leaves.tensors) - count)
         self.kept = leaves.tensors[len(self.returned) :]
         self._holes = leaves.holes
         self._changes = [

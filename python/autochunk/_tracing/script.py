@@ -160,6 +160,8 @@ class Recording:
 class Script:
     tape: Tape
     may_draw: bool
+    #: Where the sources appear to be, wherever they are.
+    device: torch.device | None = None
     steps: list[Step] = field(default_factory=list)
     #: The registers of the tensors that the model returns, and of those that it keeps.
     returned: list[int] = field(default_factory=list)
@@ -210,6 +212,7 @@ class Playback:
         self._gradients: dict[Source, Tensor] = {}
 
     def add_source(self, source: Source, like: TensorType) -> Tensor:
+        like = like._replace(device=self._script.device or like.device)
         x = self.sources[source] = self.recorder.placeholder(like, Role("source", source))
         self._placeholders[source] = self.recorder.node_of(x)
         self.tensors.append(x)

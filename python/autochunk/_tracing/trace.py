@@ -12,7 +12,8 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch._functorch import config as functorch_config
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -27,7 +28,7 @@ from autochunk._tracing.effects import Effects, argument_holders
 from autochunk._tracing.overrides import above_autograd
 from autochunk._tracing.record import Recorder
 from autochunk._tracing.script import Modes, Recording, Source
-from autochunk._tracing.tracer import Tracer
+from autochunk._tracing.tracer import Subject, Tracer
 from autochunk.errors import AutoChunkError, UnsupportedOp, UnsupportedOpError, internal_errors
 
 _DATA_DEPENDENT = (
@@ -39,16 +40,6 @@ _DATA_DEPENDENT = (
 
 class OffloadingError(AutoChunkError):
     """Another library's hooks move the model's weights as it runs."""
-
-
-class Subject(NamedTuple):
-    """What is being compiled."""
-
-    #: The module whose names its weights and ops take.
-    owner: nn.Module | None
-    title: str
-    #: Whether it may draw random numbers, and have gradients.
-    training: bool
 
 
 class Request(NamedTuple):
@@ -108,11 +99,24 @@ def without_collection() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _on_stand_ins(modes: Modes) -> Iterator[None]:
+def _held_on(device: torch.device) -> Iterator[None]:
+    """The model's plain tensors, which `to` would leave behind, may meet those of the CPU."""
+    before = torch._C._only_lift_cpu_tensors()
+    torch._C._set_only_lift_cpu_tensors(True)  # Or `torch.tensor` would use the device.
+    try:
+        with functorch_config.patch(fake_tensor_prefer_device_type=device.type):
+            yield
+    finally:
+        torch._C._set_only_lift_cpu_tensors(before)
+
+
+@contextlib.contextmanager
+def _on_stand_ins(modes: Modes, device: torch.device | None) -> Iterator[None]:
     logger = logging.getLogger(
         "torch._subclasses.fake_tensor"
     )  # It logs each error that it raises.
-    with TRACING_LOCK, without_collection(), above_autograd(), modes.entered():
+    held = _held_on(device) if device else contextlib.nullcontext()
+    with TRACING_LOCK, without_collection(), above_autograd(), modes.entered(), held:
         was_disabled, logger.disabled = logger.disabled, True
         try:
             yield
@@ -147,7 +151,7 @@ def trace(
     attempt = _Attempt(is_open=changes is not None)
     while True:
         try:
-            with _on_stand_ins(request.modes):
+            with _on_stand_ins(request.modes, subject.device):
                 run = _Run(subject, request, changes, attempt)
                 effects = run.call(values)
                 with internal_errors():
@@ -173,13 +177,7 @@ class _Run:
         self._is_kept = changes is not None
         self.reads = Reads(changes if attempt.is_open else None, attempt.shared)
         self._sandbox = Sandbox(self.reads)
-        self.tracer = Tracer(
-            self.reads,
-            subject.owner,
-            subject.title,
-            training=subject.training,
-            is_open=attempt.is_open,
-        )
+        self.tracer = Tracer(self.reads, subject, is_open=attempt.is_open)
 
     def call(self, values: Sequence[object]) -> Effects:
         request, reads, tracer = self._request, self.reads, self.tracer
@@ -385,7 +383,7 @@ class Trace:
         """The graph for other sizes and numbers, unless the model would branch another way."""
         if not self.is_replayable:
             return None
-        with _on_stand_ins(request.modes):
+        with _on_stand_ins(request.modes, self.script.device):
             playback = self.script.play(self._sources(request, binding), numbers)
             if playback is None:
                 return None
@@ -409,7 +407,7 @@ class Trace:
         wanted = {key: _channels_last(sources[key]) for key in filters}
         if all(sources[key] == like for key, like in wanted.items()):
             return True
-        with _on_stand_ins(request.modes):
+        with _on_stand_ins(request.modes, self.script.device):
             return self.is_replayable and self.script.play(sources | wanted, numbers) is not None
 
 

@@ -10,7 +10,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -93,13 +93,24 @@ class _IsTracing:
     __ror__, __rand__ = __or__, __and__
 
 
+class Subject(NamedTuple):
+    """What is being compiled."""
+
+    #: The module whose names its weights and ops take.
+    owner: nn.Module | None
+    title: str
+    #: Whether it may draw random numbers, and have gradients.
+    training: bool
+    #: Where it runs, if not where its inputs are. It is traced as if all its tensors were there.
+    device: torch.device | None = None
+
+
 class Tracer(TorchFunctionMode):
-    def __init__(
-        self, reads: Reads, owner: nn.Module | None, title: str, *, training: bool, is_open: bool
-    ) -> None:
+    def __init__(self, reads: Reads, subject: Subject, *, is_open: bool) -> None:
         """`is_open` leaves the sizes open, so that the script can serve others."""
         super().__init__()
-        self.script = Script(reads.tape, may_draw=training)
+        owner, title, training, device = subject
+        self.script = Script(reads.tape, may_draw=training, device=device)
         self.playback = Playback(self.script, reads.tape.values)
         #: The node of each weight, by its key.
         self.weights: dict[str, Node] = {}
@@ -171,7 +182,7 @@ class Tracer(TorchFunctionMode):
             key = self.names.get(id(x), node.path or "tensor")
             while key in self.weights:
                 key += "_"
-            _check_is_plain(key, x)
+            _check_is_plain(key, x, self.script.device)
             with torch._C.DisableTorchFunction():
                 node.tensor = TensorType.of(x, with_gradients=self._with_gradients)
             self._reads.snapshot.tensors.append(node)
@@ -286,13 +297,13 @@ class Tracer(TorchFunctionMode):
         return Produced(self._register(x), x.ndim, x.dtype, x.device)
 
 
-def check_inputs(parameters: Sequence[str], call: Call) -> None:
+def check_inputs(parameters: Sequence[str], call: Call, device: torch.device | None = None) -> None:
     for name, x in zip(call.names(parameters), call.tensors, strict=True):
-        _check_is_plain(f"input {name}", x)
+        _check_is_plain(f"input {name}", x, device)
 
 
-def _check_is_plain(name: str, x: Tensor) -> None:
-    """Refuses a tensor whose elements are not simply in its storage."""
+def _check_is_plain(name: str, x: Tensor, device: torch.device | None) -> None:
+    """Refuses a tensor whose elements are not simply in its storage, on `device` or the host."""
     cls = type(x)
     if nn.parameter.is_lazy(x):
         raise AutoChunkError(f"{name} has no shape yet; call the original model once first")
@@ -302,3 +313,5 @@ def _check_is_plain(name: str, x: Tensor) -> None:
         if x.layout != torch.strided or x.is_nested or x.is_quantized:
             kind = "nested" if x.is_nested else "quantized" if x.is_quantized else x.layout
             raise AutoChunkError(f"{name} is unsupported: it is {kind}")
+        if device and not (x.is_cpu or x.device == device):
+            raise AutoChunkError(f"the model is compiled for {device}, but {name} is on {x.device}")

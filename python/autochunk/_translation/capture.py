@@ -10,9 +10,11 @@ from torch import Tensor, fx
 
 from autochunk._dialect import graph as g
 from autochunk._dialect.graph import Location, Value
+from autochunk._dialect.printer import Storage
 from autochunk._lowerings.randomness import Randomness
 from autochunk._tracing.script import Recording, Source
-from autochunk._tracing.trace import Request, Subject, Trace, without_collection
+from autochunk._tracing.trace import Request, Trace, without_collection
+from autochunk._tracing.tracer import Subject
 from autochunk._translation.translate import Translator
 from autochunk.errors import AutoChunkError, UnsupportedOpError
 
@@ -63,8 +65,9 @@ class Capture:
         self.constants: dict[str, Tensor] = {}
         #: The constants that stand for numbers that vary, and their positions on the tape.
         self.scalars: dict[Value, int] = {}
-        self._sources: dict[Source, Value] = dict(enumerate(self.inputs.values()))
-        self._tangents: dict[int, Value] = {}
+        self.sources: dict[Source, Value] = dict(enumerate(self.inputs.values()))
+        #: The gradients of the results, by position.
+        self.tangents: dict[int, Value] = {}
 
         randomness = Randomness()
         translator = Translator(randomness if subject.training else None)
@@ -95,8 +98,8 @@ class Capture:
 
         #: The ops that the graph needs, in order.
         self.ops = self.function.needed_for(roots)
-        needed = {*self.ops, *(self._sources[source] for source in updates)}
-        used = {key for key, x in self._sources.items() if x in needed}
+        needed = {*self.ops, *(self.sources[source] for source in updates)}
+        used = {key for key, x in self.sources.items() if x in needed}
         #: The keys of the model's own tensors that the graph needs.
         self.weights = [key for key in trace.keys if key in used]
         self.constants = {key: x for key, x in self.constants.items() if key in used}
@@ -104,20 +107,19 @@ class Capture:
         kernels = (x.operands[1] for x in self.ops if x.op in ("conv", "conv_transpose"))
         convolved = {x for kernel in kernels for x in kernel.operands}
         #: The convolution filters among `weights`.
-        self.filters = [key for key in self.weights if self._sources[key] in convolved]
+        self.filters = [key for key in self.weights if self.sources[key] in convolved]
         self.differentiation: Differentiation | None = None
-        if gradients or randomness.seed in needed:
-            self._add_gradients(randomness.seed if randomness.seed in needed else None, gradients)
+        self.seed = randomness.seed if randomness.seed in needed else None
+        if gradients or self.seed:
+            self._add_gradients(self.seed, gradients)
 
-    def text(
-        self, weights_file: str | None = None, substitutes: Mapping[Value, Value] | None = None
-    ) -> str:
-        return self.function.print(self.inputs, self.outputs, weights_file, substitutes or {})
+    def text(self, weights_file: str | None = None, storage: Storage | None = None) -> str:
+        return self.function.print(self.inputs, self.outputs, weights_file, storage or Storage())
 
     def _declare(self, node: fx.Node, recording: Recording) -> Value:
         (kind, key), x = node.meta["role"], node.meta["val"]
         if kind == "tangent":
-            return self._tangents.setdefault(key, g.argument(x.shape, x.dtype))
+            return self.tangents.setdefault(key, g.argument(x.shape, x.dtype))
         if kind == "scalar":
             value = dataclasses.replace(g.splat(recording.numbers[key], x.dtype), _bounds=None)
             self.scalars[value] = key
@@ -129,7 +131,7 @@ class Capture:
                 return g.table(key)
             literal, key = key, f"constant {len(self.constants)}"
             self.constants[key] = literal
-        return self._sources.setdefault(key, g.weight(str(key), x.shape, x.dtype))
+        return self.sources.setdefault(key, g.weight(str(key), x.shape, x.dtype))
 
     def _name_of(self, source: Source) -> str:
         return list(self.inputs)[source] if isinstance(source, int) else source
@@ -143,7 +145,7 @@ class Capture:
 
     def _add_gradients(self, seed: Value | None, gradients: Mapping[Source, Value]) -> None:
         function, output_names = self.function, list(self.outputs)
-        tangents = self._tangents if gradients else {}
+        tangents = self.tangents if gradients else {}
         seeds: Sequence[Value] = [seed] if seed else []
         self.inputs = _named(
             [*self.inputs, *["seed"] * len(seeds), *(f"grad.{output_names[i]}" for i in tangents)],
@@ -161,7 +163,7 @@ class Capture:
             function.append(self.outputs[name], function.locate(value))
             function.gradient_results[name] = "input" if isinstance(key, int) else "weight"
         needed = set(function.needed_for(gradients.values()))
-        remembered = [key for key in self.updates if self._sources[key] in needed]
+        remembered = [key for key in self.updates if self.sources[key] in needed]
         self.differentiation = Differentiation(
             bool(seeds), list(tangents), list(gradients), self.filters, remembered
         )
