@@ -1,4 +1,4 @@
-"""Runs a Stable Diffusion pipeline with its UNet and VAE under a memory limit.
+"""Runs a Stable Diffusion pipeline whose weights are on the host under one memory limit.
 
     python examples/diffusers_pipeline.py --model FOLDER_OR_NAME --size 2048 --max-memory 3GiB
 
@@ -13,12 +13,6 @@ import torch
 from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
 
 import autochunk
-
-
-def limit_memory(pipeline: Any, max_memory: str) -> None:
-    """The recipe. Each part compiles on its first call, and shares the pipeline's weights."""
-    pipeline.unet = autochunk.compile(pipeline.unet, max_memory=max_memory)
-    pipeline.vae = autochunk.compile(pipeline.vae, max_memory=max_memory)
 
 
 def small_pipeline() -> Any:
@@ -60,14 +54,14 @@ def main(argv: list[str]) -> int:
     torch.backends.cudnn.allow_tf32 = False  # So that the two images can be compared closely.
 
     if options.model:
-        pipeline = StableDiffusionPipeline.from_pretrained(options.model).to(options.device)
+        pipeline = StableDiffusionPipeline.from_pretrained(options.model)
         prompt: dict[str, Any] = {"prompt": options.prompt}
     else:
-        pipeline = small_pipeline().to(options.device)
-        positive, negative = torch.randn(2, 1, 7, 32).to(options.device)
+        pipeline = small_pipeline()
+        positive, negative = torch.randn(2, 1, 7, 32)
         prompt = {"prompt_embeds": positive, "negative_prompt_embeds": negative}
 
-    def generate() -> Any:
+    def generate(pipeline: Any) -> Any:
         return pipeline(
             **prompt,
             height=options.size,
@@ -77,16 +71,15 @@ def main(argv: list[str]) -> int:
             output_type="pt",
         ).images.cpu()
 
-    expected = generate()
-    resident = torch.cuda.memory_allocated()
-    limit_memory(pipeline, options.max_memory)
-    difference = float((generate() - expected).abs().max()) * 255
+    # Each part compiles on its first call, and shares the pipeline's weights.
+    fast = autochunk.compile(pipeline, device=options.device, max_memory=options.max_memory)
+    images = generate(fast)
+    print(f"UNet: {fast.unet.report}\nVAE: {fast.vae.report}")
+    if options.device == "cuda":
+        print(f"The GPU held at most {torch.cuda.max_memory_allocated():,} bytes.")
 
-    print(f"UNet: {pipeline.unet.report}\nVAE: {pipeline.vae.report}")
+    difference = float((images - generate(pipeline.to(options.device))).abs().max()) * 255
     print(f"The images differ by at most {difference:.3f} of 255 levels.")
-    if pipeline.device.type == "cuda":
-        after = torch.cuda.memory_allocated()
-        print(f"Between calls the GPU held {resident:,} bytes before, and holds {after:,} now.")
     return 0 if difference < 1 else 1
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
-from typing import Any, overload
+from typing import Any, Protocol, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
 
 from autochunk._api.function import CompiledFunction, parameter_names
 from autochunk._api.module import CompiledModule
+from autochunk._api.pipeline import compile_pipeline, is_pipeline, models_of
 from autochunk._api.proxy import Proxy
 from autochunk._calls.programs import Entry, Programs
 from autochunk._native.options import Budget, MemoryLimit
@@ -19,6 +20,15 @@ from autochunk._state.snapshot import Wrapper
 from autochunk._state.structure import Call
 from autochunk._streaming.placement import Device, find_device
 from autochunk._tracing.tracer import Subject
+
+
+class _Pipeline(Protocol):
+    @property
+    def components(self) -> dict[str, Any]: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+_AnyPipeline = TypeVar("_AnyPipeline", bound=_Pipeline)
 
 
 @overload
@@ -32,7 +42,17 @@ def compile(  # type: ignore[overload-overlap]
     training: bool = ...,
     device: Device = ...,
     max_host_memory: MemoryLimit = ...,
+    outputs: Sequence[str | int] | None = ...,
 ) -> CompiledModule: ...
+@overload
+def compile(
+    model: _AnyPipeline,
+    *,
+    max_memory: MemoryLimit = ...,
+    max_slowdown: float = ...,
+    device: Device = ...,
+    max_host_memory: MemoryLimit = ...,
+) -> _AnyPipeline: ...
 @overload
 def compile(
     model: Callable[..., Any],
@@ -44,6 +64,7 @@ def compile(
     training: bool = ...,
     device: Device = ...,
     max_host_memory: MemoryLimit = ...,
+    outputs: Sequence[str | int] | None = ...,
 ) -> CompiledFunction: ...
 def compile(
     model: Callable[..., Any],
@@ -55,11 +76,12 @@ def compile(
     training: bool = False,
     device: Device = None,
     max_host_memory: MemoryLimit = "auto",
-) -> CompiledModule | CompiledFunction:
+    outputs: Sequence[str | int] | None = None,
+) -> Any:
     """Compiles `model(*args, **kwargs)` for `device`, or for that of its arguments.
 
-    `model` is a module, a function or a bound method. The result shares its
-    weights and attributes, and each call gives what the original would give
+    `model` is a module, a function, a bound method or a diffusers pipeline. The
+    result shares its weights, and each call gives what the original would give
     then. Without `args` or `kwargs`, compilation waits for the first call.
 
     Args:
@@ -74,20 +96,38 @@ def compile(
             stream within the limit. Results arrive where the inputs were.
         max_host_memory: The most memory on the host for activations that a GPU
             spills, and for staging: a size, "auto", or None.
+        outputs: The fields of the result that are wanted, such as ["loss"]. The
+            others come back as None, and take no memory.
 
     Raises:
         MemoryLimitError: with the smallest limit that works.
         UnsupportedOpError: with every operator that AutoChunk lacks.
     """
+    budget = Budget.of(max_memory, max_slowdown, max_host_memory)
+    if is_pipeline(model):
+        if training or any(x is not None for x in (args, kwargs, outputs)):
+            raise TypeError("a pipeline takes no args, kwargs, training or outputs")
+        return compile_pipeline(model, budget, find_device(device))
     subject, entry = describe(model, training=training, device=device)
+    subject = subject._replace(outputs=_check_outputs(outputs))
     call = example_call(entry, () if args is None else args, kwargs)
-    programs = Programs(subject, Budget.of(max_memory, max_slowdown, max_host_memory))
+    programs = Programs(subject, budget)
     if args is not None or kwargs is not None:
         with torch.set_grad_enabled(training):
             programs.prepare(entry, call)
     if isinstance(entry.function, nn.Module):
         return Proxy.of(entry.function, programs)
     return CompiledFunction(programs, entry)
+
+
+def _check_outputs(outputs: Sequence[str | int] | None) -> tuple[str | int, ...] | None:
+    if outputs is None:
+        return None
+    if not isinstance(outputs, list | tuple) or not all(type(x) in (str, int) for x in outputs):
+        raise TypeError(f'outputs must be a list of names, such as ["loss"], not {outputs!r}')
+    if not outputs:
+        raise ValueError("outputs is empty; pass None for all of them")
+    return tuple(outputs)
 
 
 def release(compiled: object) -> None:
@@ -97,9 +137,12 @@ def release(compiled: object) -> None:
     """
     if isinstance(compiled, MethodType):
         compiled = compiled.__self__
-    if not isinstance(compiled, CompiledModule | CompiledFunction):
+    candidates = models_of(compiled).values() if is_pipeline(compiled) else [compiled]
+    parts = [x for x in candidates if isinstance(x, CompiledModule | CompiledFunction)]
+    if not parts:
         raise TypeError(f"release takes a compiled model, not {type(compiled).__name__}")
-    type(compiled)._release(compiled)  # type: ignore[arg-type]
+    for part in parts:
+        type(part)._release(part)  # type: ignore[arg-type]
 
 
 def describe(model: Any, *, training: bool, device: Device = None) -> tuple[Subject, Entry]:

@@ -16,11 +16,13 @@ from torch import nn
 
 from autochunk._api.function import CompiledFunction, parameter_names
 from autochunk._api.module import CompiledModule
+from autochunk._api.pieces import Pieces
 from autochunk._calls.programs import Entry, Programs, is_traced_now
 from autochunk._native.files import StrPath
 from autochunk._state.code import traced_by
 from autochunk._state.snapshot import Wrapper
-from autochunk._state.structure import Call
+from autochunk._state.structure import Call, Structure
+from autochunk._tracing.trace import OffloadingError
 from autochunk.errors import AutoChunkError, MemoryLimitError, UnsupportedOpError
 from autochunk.report import Report
 
@@ -47,11 +49,49 @@ def _stop_at_a_module(frame: FrameType, *_: object) -> None:
         raise _ComputesError
 
 
-class _Method(CompiledFunction):
+class _Forward(CompiledFunction):
+    def __init__(self, programs: Programs, entry: Entry) -> None:
+        super().__init__(programs, entry)
+        self._pieces = Pieces(programs, Proxy.of)
+        #: The forms of call that run in pieces.
+        self._broken: set[Structure] = set()
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._compute(Call(self._entry.parameters, args, kwargs), args, kwargs)
+
+    @property
+    def _title(self) -> str:
+        return f"{self._programs.subject.title}.{self._entry.method or 'forward'}"
+
+    def _compute(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._broken and call.structure in self._broken and self._pieces.can_run(call):
+            return self._pieces.run(self._entry.method, args, kwargs)
+        try:
+            match = self._programs.find(self._entry, call)
+        except MemoryLimitError:
+            raise
+        except AutoChunkError as error:
+            if isinstance(error, OffloadingError) or not self._pieces.can_run(call):
+                self._give_up(error)
+                return self._entry.function(*args, **kwargs)
+            message = f"{self._title} runs on the CPU, around its compiled layers: {error}"
+        else:
+            return match.run(call)
+        result = self._pieces.run(self._entry.method, args, kwargs)
+        self._broken.add(call.structure)
+        warnings.warn(message, stacklevel=4)
+        return result
+
+    def _give_up(self, error: AutoChunkError) -> None:
+        """Returns if the call may run in PyTorch."""
+        raise error
+
+
+class _Method(_Forward):
     """A method other than `forward`, which may or may not compute."""
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        entry, limit = self._entry, self._programs.builder.budget.limit
+        entry = self._entry
         call = Call(entry.parameters, args, kwargs)
         if not call.tensors:
             if _SURGERY.search(entry.method):
@@ -61,23 +101,18 @@ class _Method(CompiledFunction):
                     return entry.function(*args, **kwargs)
             except _ComputesError:
                 pass
-        try:
-            match = self._programs.find(entry, call)
-        except MemoryLimitError:
-            raise
-        except AutoChunkError as error:
-            name = f"{self._programs.subject.title}.{entry.method}"
-            if limit not in (None, "auto"):
-                preface = f"{name} cannot be held to the memory limit: "
-                if isinstance(error, UnsupportedOpError):
-                    raise UnsupportedOpError(error.ops, preface) from error
-                raise AutoChunkError(f"{preface}{error}") from error
-            if limit:
-                warnings.warn(
-                    f"{name} runs in PyTorch, with no memory limit: {error}", stacklevel=3
-                )
-            return entry.function(*args, **kwargs)
-        return match.run(call)
+        return self._compute(call, args, kwargs)
+
+    def _give_up(self, error: AutoChunkError) -> None:
+        limit = self._programs.builder.budget.limit
+        if limit not in (None, "auto"):
+            preface = f"{self._title} cannot be held to the memory limit: "
+            if isinstance(error, UnsupportedOpError):
+                raise UnsupportedOpError(error.ops, preface) from error
+            raise AutoChunkError(f"{preface}{error}") from error
+        if limit:
+            message = f"{self._title} runs in PyTorch, with no memory limit: {error}"
+            warnings.warn(message, stacklevel=5)
 
 
 class _Parts(nn.Module):
@@ -86,7 +121,7 @@ class _Parts(nn.Module):
     def __init__(self, programs: Programs, model: nn.Module) -> None:
         super().__init__()
         self.programs = programs
-        self.call = CompiledFunction(programs, Entry("", model, parameter_names(model.forward)))
+        self.call = _Forward(programs, Entry("", model, parameter_names(model.forward)))
         self.methods: dict[str, CompiledFunction] = {}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +133,7 @@ class _Parts(nn.Module):
 
     def compiled(self, name: str, function: Callable[..., Any]) -> CompiledFunction:
         if name not in self.methods or self.methods[name].__wrapped__ != function:
-            cls = CompiledFunction if name == "forward" else _Method
+            cls = _Forward if name == "forward" else _Method
             self.methods[name] = cls(
                 self.programs, Entry(name, function, parameter_names(function))
             )

@@ -147,6 +147,8 @@ class Programs:
         except RuntimeError:  # Only a dense tensor has strides.
             check_inputs(entry.parameters, call)
             raise
+        if self.subject.outputs and entry.method in ("", "forward"):
+            request = request._replace(outputs=self.subject.outputs)
         target = Target.current(device or device_of(request.inputs) or _ANY_GPU)
         key = _Key(entry.method, request, target, placement)
         values = entry.function, *call.holes

@@ -152,6 +152,26 @@ def flatten(value: object, tensors: list[Tensor]) -> Structure:
     return leaves.flatten(value)
 
 
+def keep_only(value: object, names: Sequence[str | int]) -> Any:
+    """A copy of a result with None in all but these of its fields."""
+    fields: Mapping[Any, object] | None
+    if isinstance(value, tuple | list):
+        kind, fields = (
+            "sequence",
+            dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True)),
+        )
+    else:
+        kind, fields = (
+            ("mapping", value) if isinstance(value, dict) else ("object", fields_of(value))
+        )
+    present = [key for key, x in (fields or {}).items() if x is not None]
+    if fields is None or not set(names) <= set(present):
+        found = present or f"a {'tensor' if isinstance(value, Tensor) else type(value).__name__}"
+        raise ValueError(f"outputs names {list(names)}, but the model returns {found}")
+    items = [x if key in names else None for key, x in fields.items()]
+    return Structure(kind, type(value), tuple(fields))._build(items)
+
+
 def fields_of(value: object) -> Mapping[str, object] | None:
     """The attributes of an object that is plain data."""
     cls = type(value)

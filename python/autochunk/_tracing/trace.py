@@ -22,7 +22,7 @@ from autochunk._state.numbers import Changes
 from autochunk._state.reads import Reads
 from autochunk._state.sandbox import TRACING_LOCK, Sandbox
 from autochunk._state.snapshot import Binding, Node, TensorType
-from autochunk._state.structure import Call, Structure, argument_names
+from autochunk._state.structure import Call, Structure, argument_names, keep_only
 from autochunk._state.writes import Write, find_writes, holds, is_stand_in, is_tensor, undo
 from autochunk._tracing.effects import Effects, argument_holders
 from autochunk._tracing.overrides import above_autograd
@@ -56,6 +56,8 @@ class Request(NamedTuple):
     modes: Modes
     default_dtype: torch.dtype
     default_device: torch.device | None
+    #: The only fields of the result that are wanted.
+    outputs: tuple[str | int, ...] | None = None
 
     @staticmethod
     def of(parameters: tuple[str, ...], call: Call, *, training: bool) -> Request:
@@ -199,6 +201,8 @@ class _Run:
             with self._explained():
                 with tracer.entered(sys._getframe()), self._sandbox.entered():
                     result = function(*args, **kwargs)
+                if request.outputs:
+                    result = keep_only(result, request.outputs)
                 writes = find_writes(reads, self._sandbox.scratch)
                 self._check_assumptions(writes)
                 effects = Effects(result, writes, reads, containers, arguments)

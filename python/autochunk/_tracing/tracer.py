@@ -103,13 +103,17 @@ class Subject(NamedTuple):
     training: bool
     #: Where it runs, if not where its inputs are. It is traced as if all its tensors were there.
     device: torch.device | None = None
+    #: The only fields of its result that a call of it returns.
+    outputs: tuple[str | int, ...] | None = None
+    #: Whether it is a part of a pipeline.
+    is_component: bool = False
 
 
 class Tracer(TorchFunctionMode):
     def __init__(self, reads: Reads, subject: Subject, *, is_open: bool) -> None:
         """`is_open` leaves the sizes open, so that the script can serve others."""
         super().__init__()
-        owner, title, training, device = subject
+        owner, title, training, device, *_ = subject
         self.script = Script(reads.tape, may_draw=training, device=device)
         self.playback = Playback(self.script, reads.tape.values)
         #: The node of each weight, by its key.
