@@ -45,7 +45,7 @@ def compile(  # type: ignore[overload-overlap]
     outputs: Sequence[str | int] | None = ...,
 ) -> CompiledModule: ...
 @overload
-def compile(
+def compile(  # type: ignore[overload-overlap]
     model: _AnyPipeline,
     *,
     max_memory: MemoryLimit = ...,
