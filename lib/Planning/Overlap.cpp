@@ -12,6 +12,11 @@ void Itinerary::overlap(Hold hold) {
   std::vector<double> clock = {0};
   for (const Leg &leg : legs)
     clock.push_back(clock.back() + leg.seconds);
+  for (const Crossing &upload : crossings)
+    if (upload.source) {
+      size_t &latestWait = crossings[*upload.source].bound;
+      latestWait = std::min(latestWait, upload.start);
+    }
   size_t lastStart = 0;
   double downloadsEnd = 0;
   for (auto [number, crossing] : llvm::enumerate(crossings)) {

@@ -50,12 +50,12 @@ static void retractTransfers(Block &body) {
         body.findAncestorOpInBlock(*getTransfers(channel).front()));
 }
 
-FailureOr<Buffers> autochunk::layOutAgain(Block &body, const Target &target) {
+FailureOr<Buffers> autochunk::layOut(Block &body, const Target &target) {
   FailureOr<Buffers> buffers = insertCopies(body, target);
-  if (failed(buffers) || failed(verifyTransfers(*buffers)))
-    return failure();
-  if (!buffers->hasTransfers())
+  if (failed(buffers) || !buffers->hasTransfers())
     return buffers;
+  if (failed(verifyTransfers(*buffers)))
+    return failure();
   retractTransfers(body);
   return insertCopies(body, target);
 }
@@ -70,7 +70,7 @@ static LogicalResult allocate(ModuleOp module) {
   if (!body)
     return failure();
   Target target = Target::of(module);
-  FailureOr<Buffers> buffers = layOutAgain(*body, target);
+  FailureOr<Buffers> buffers = layOut(*body, target);
   if (failed(buffers))
     return failure();
   MemoryEstimate estimate(*buffers, target);

@@ -16,9 +16,9 @@ std::optional<int64_t> getLimit(mlir::ModuleOp module, llvm::StringRef name);
 /// lies. Returns the buffers of the program that results.
 mlir::FailureOr<Buffers> insertCopies(mlir::Block &body, const Target &target);
 
-/// The same for a program that may have been written by hand, or allocated
-/// before. Its transfers are checked, and put back where a plan has them.
-mlir::FailureOr<Buffers> layOutAgain(mlir::Block &body, const Target &target);
+/// The same, and any transfers are checked and put just before their waits. So
+/// a program packs alike whether it is fresh from a plan or allocated already.
+mlir::FailureOr<Buffers> layOut(mlir::Block &body, const Target &target);
 
 } // namespace autochunk
 

@@ -143,7 +143,7 @@ llvm::Expected<Report> Chunk::checkChunked(Block &body, const Limit &limit) {
   if (limit.kind == Limit::Kind::Share || limit.kind == Limit::Kind::Min)
     return llvm::createStringError("the model is chunked already; give a size, "
                                    "or the model as it was exported");
-  FailureOr<Buffers> buffers = layOutAgain(body, target);
+  FailureOr<Buffers> buffers = layOut(body, target);
   if (failed(buffers))
     return llvm::createStringError(
         "the model's loops cannot be laid out in memory");

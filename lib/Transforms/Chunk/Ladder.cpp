@@ -10,8 +10,8 @@ using namespace autochunk;
 constexpr Sliding kSlidings[] = {Sliding::None, Sliding::ByHalo,
                                  Sliding::ByChunk};
 
-Buffers autochunk::layOut(Block &body, const Target &target) {
-  FailureOr<Buffers> buffers = insertCopies(body, target);
+Buffers autochunk::layOutPlan(Block &body, const Target &target) {
+  FailureOr<Buffers> buffers = layOut(body, target);
   if (failed(buffers))
     llvm::reportFatalInternalError("a plan could not be laid out in memory");
   return std::move(*buffers);
@@ -101,7 +101,7 @@ int64_t Ladder::getNeed(Rung rung, int64_t ceiling) {
   Charge &charge = getCharge(rung);
   if (!charge.isPacked && charge.bytes <= ceiling) {
     Planned planned = build(rung);
-    Buffers buffers = layOut(planned.getBody(), target);
+    Buffers buffers = layOutPlan(planned.getBody(), target);
     MemoryEstimate estimate(buffers, target);
     charge = {estimate.getLeastChargedBytes()};
     if (charge.bytes <= ceiling) {
@@ -122,7 +122,7 @@ int64_t Ladder::getNeed(Rung rung, int64_t ceiling) {
 }
 
 std::string Ladder::describePeak(Rung rung) {
-  return MemoryEstimate(layOut(build(rung).getBody(), target), target)
+  return MemoryEstimate(layOutPlan(build(rung).getBody(), target), target)
       .describePeak();
 }
 

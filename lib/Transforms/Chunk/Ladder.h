@@ -89,7 +89,7 @@ private:
 };
 
 /// The buffers of a program that a plan has given.
-Buffers layOut(mlir::Block &body, const Target &target);
+Buffers layOutPlan(mlir::Block &body, const Target &target);
 
 /// Packs a program, overlaps its transfers within `limit`, and writes what that
 /// takes into `report`. Without transfers, its time stays as it is.

@@ -1,7 +1,5 @@
 #include "Residency.h"
 
-#include "../Allocate.h"
-
 #include <cmath>
 #include <numeric>
 
@@ -23,7 +21,7 @@ Planned Residency::finish(Planned planned, int64_t limit) {
   Report &report = planned.report;
   report.unchunkedBytes = getUnchunkedBytes();
   report.unchunkedSeconds = resident.getSeconds({});
-  Buffers buffers = layOut(planned.getBody(), target);
+  Buffers buffers = layOutPlan(planned.getBody(), target);
   if (buffers.hasTransfers()) {
     measure(MemoryEstimate(buffers, target), limit, hostLimit, report);
     report.unchunkedSeconds = std::min(report.unchunkedSeconds, report.seconds);
@@ -72,7 +70,7 @@ Planned Residency::keepSome(Ladder::Rung rung, int64_t limit) {
   int64_t most = limit;
   for (int tries = 0; tries < 3 || !best; ++tries) {
     Planned planned = streaming->take(rung);
-    Buffers buffers = layOut(planned.getBody(), target);
+    Buffers buffers = layOutPlan(planned.getBody(), target);
     Traffic traffic = MemoryEstimate(buffers, target).getTraffic();
     int64_t need = planned.report.peakBytes;
     // What the allocator may add to the block of weights is not theirs.
@@ -179,7 +177,7 @@ Residency::Shortfall Residency::explainShortfall(int64_t limit,
 }
 
 Timeline Residency::getTimeline(const Planned &planned) const {
-  Buffers buffers = layOut(planned.getBody(), target);
+  Buffers buffers = layOutPlan(planned.getBody(), target);
   MemoryEstimate estimate(buffers, target);
   Allocation allocation(estimate);
   allocation.overlap(planned.report.limitBytes.value_or(0));
