@@ -50,7 +50,8 @@ Nor are:
 
 - control flow that depends on a tensor's values, `torch.cond` included and `assert` excepted;
 - indexing with a mask (`x[mask]`; assigning one value through a mask works);
-- complex, float8, quantised and sparse tensors, and `view(dtype)`;
+- complex, quantised and sparse tensors, and `view(dtype)`;
+- float8, other than in [weights](python.md#weights-of-8-bits);
 - active dropout and running statistics, except with [`training=True`](training.md);
 - convolutions of integers;
 - matrix factorisations and solvers, `ctc_loss`, `embedding` with `max_norm`, and the polynomials,

@@ -18,6 +18,7 @@ from torch._C._dynamo.guards import TensorGuards
 from autochunk._native.runtime import Lent, Pointers, Program, pointers_to
 from autochunk._native.sides import address_of
 from autochunk._state.sandbox import TRACING_LOCK
+from autochunk._state.snapshot import is_wrapper
 from autochunk.errors import AutoChunkError
 
 
@@ -95,7 +96,8 @@ class BorrowedWeights:
                     copied.append(i)
                 else:
                     with torch.inference_mode(x.is_inference()):
-                        x.data = specs[i].copy_of(x, device)
+                        copy = specs[i].copy_of(x, device)
+                        x.data = copy if copy.dtype == x.dtype else copy.view(x.dtype)
         guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._loan = _Loan(guards, [x.data_ptr() for x in tensors], pointers_to(tensors), copied)
         return self._loan
@@ -113,7 +115,7 @@ def overlapping_spans(tensors: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
     """The pairs of tensors of which one begins before the other ends."""
     spans = []
     for x in {id(x): x for x in tensors}.values():
-        if x.layout == torch.strided and x.numel() and not x.is_meta:
+        if x.layout == torch.strided and x.numel() and not (x.is_meta or is_wrapper(x)):
             last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
             spans.append((address_of(x), address_of(x) + (last + 1) * x.itemsize, x))
     pairs: list[tuple[Tensor, Tensor]] = []

@@ -6,9 +6,15 @@ from pathlib import Path
 from typing import TypeAlias
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 StrPath: TypeAlias = str | os.PathLike[str]
+
+
+def as_stored(x: Tensor) -> Tensor:
+    """A program takes float8 as bytes."""
+    return x.detach().view(torch.uint8) if x.is_floating_point() and x.itemsize == 1 else x.detach()
 
 
 def write_weights(weights: Mapping[str, Tensor], path: Path) -> None:
@@ -18,7 +24,7 @@ def write_weights(weights: Mapping[str, Tensor], path: Path) -> None:
     for key, weight in weights.items():
         if weight.is_meta:
             raise ValueError(f"the weight {key} is on the meta device and has no data to save")
-        tensor = weight.detach().cpu().contiguous()
+        tensor = as_stored(weight).cpu().contiguous()
         storage = tensor.untyped_storage()
         is_alone = storage.data_ptr() not in storages and storage.nbytes() == tensor.nbytes
         packed[key] = tensor if is_alone else tensor.clone()

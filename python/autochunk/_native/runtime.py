@@ -17,6 +17,7 @@ from torch import Tensor
 
 from autochunk import _native
 from autochunk._native import host, sharing, sides
+from autochunk._native.files import as_stored
 from autochunk.errors import (
     AutoChunkError,
     DamagedModelError,
@@ -165,7 +166,7 @@ class TensorSpec(NamedTuple):
 
     def copy_of(self, tensor: Tensor, device: torch.device) -> Tensor:
         """`device` is the program's."""
-        order, tensor = self.order or tuple(range(len(self.shape))), tensor.detach()
+        order, tensor = self.order or tuple(range(len(self.shape))), as_stored(tensor)
         device = sides.HOST if self.is_on_host else device
         copy = torch.empty_permuted(self.shape, order, dtype=self.dtype, device=device)
         if self.is_on_host:

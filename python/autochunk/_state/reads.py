@@ -45,6 +45,7 @@ from autochunk._state.snapshot import (
     Wrapper,
     attribute_of,
     elements_of,
+    is_wrapper,
     items_of,
     same,
 )
@@ -246,6 +247,8 @@ class Reads:
         if issubclass(cls, (Tensor, nn.Module, *BY_ELEMENTS)) and not issubclass(cls, Wrapper):
             node.elements = elements_of(value) if issubclass(cls, BY_ELEMENTS) else None
             self._register(node, value, value)
+            for name, part in vars(value).items() if is_wrapper(value) else ():
+                node.attributes[name] = self._observe(part, join(path, name), True)[0]
             return node, value
         given = self._observe_contents(node, value, shared or id(value) in self._shared)
         if cls is FunctionType:

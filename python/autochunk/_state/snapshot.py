@@ -67,6 +67,11 @@ def attribute_of(value: object, name: str) -> Any:
         return MISSING
 
 
+def is_wrapper(value: object) -> bool:
+    """Whether it is a tensor that is made of others, as torchao's quantised weights are."""
+    return issubclass(type(value), Tensor) and hasattr(type(value), "__tensor_flatten__")
+
+
 class Wrapper:
     """Stands for `__wrapped__`. Its other attributes are of no account to a trace."""
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from autochunk._native import sides
+from autochunk._native.files import as_stored
 from autochunk._native.options import Budget
 from autochunk._native.runtime import OUTPUT_ALIGNMENT, Program, TensorSpec
 from autochunk._streaming.pinning import Pins
@@ -95,7 +96,7 @@ class Block:
 
     def _upload(self, index: int, x: Tensor) -> None:
         spec, offset = self.contents.specs[index]._replace(is_on_host=True), self._offsets[index]
-        x = x.detach() if spec.is_laid_out(x) else spec.copy_of(x, sides.HOST)
+        x = as_stored(x) if spec.is_laid_out(x) else spec.copy_of(x, sides.HOST)
         x = x.permute(spec.order) if spec.order else x
         copy = self._memory[offset : offset + spec.nbytes].view(spec.dtype).view(x.shape)
         copy.copy_(x, non_blocking=True)

@@ -24,7 +24,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import TensorReferenceAnalysis
 
 from autochunk._dialect.graph import Location
-from autochunk._state.snapshot import TensorType
+from autochunk._state.snapshot import TensorType, is_wrapper
 from autochunk._tracing.inference import Inference, leaves_of, storage_of
 from autochunk._tracing.overrides import find_override
 from autochunk.errors import AutoChunkError
@@ -68,6 +68,8 @@ class Recorder(TorchDispatchMode):
         self._may_draw = may_draw
         self._autocasts: list[DispatchKey] = []
         self._nodes: dict[int, tuple[fx.Node, Tensor]] = {}
+        #: By storage, the float8 tensor that each has been converted from.
+        self._widened: dict[Hashable, Tensor] = {}
         #: By PyTorch's symbol, the tensor that each `item()` has read.
         self._items: dict[Any, tuple[Tensor, Location]] = {}
         #: The location of each call, by the first of autograd's node numbers after it.
@@ -121,6 +123,8 @@ class Recorder(TorchDispatchMode):
 
     def assign_data(self, x: Tensor, data: Tensor) -> None:
         """Does `x.data = data`."""
+        if is_wrapper(x) or is_wrapper(data):
+            raise AutoChunkError(f"{self.location.module} changes a {type(x).__name__}")
         alias = data.detach()
         self._freeze(x)
         x.data = alias
@@ -144,12 +148,35 @@ class Recorder(TorchDispatchMode):
         aten._assert_async.msg(holds, "a torch._check in the model has failed")
 
     def __torch_dispatch__(
-        self, op: OpOverload, _: object, args: Any = (), kwargs: Any = None
+        self, op: OpOverload, types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
+        if any(hasattr(cls, "__tensor_flatten__") for cls in types):
+            return self._unwrap(op, args, kwargs or {})
         if op is torch.ops.prim.device.default:
             return torch.device("meta") if self.inference.is_in_kernel else args[0].fake_device
         with torch._C.DisableTorchFunction():
             return self._dispatch(op, args, kwargs or {})
+
+    def _unwrap(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Leaves an operator to a tensor's own class, which runs others on its parts."""
+        if any(map(is_wrapper, written_by(op, args, kwargs))):
+            raise AutoChunkError(f"{self.location.module} changes a {type(args[0]).__name__}")
+        with self:
+            return op.decompose(*args, **kwargs)  # Which is NotImplemented unless it is composite.
+
+    def _narrowed(self, x: Tensor, result: Tensor) -> Tensor | None:
+        """Layerwise casting widens a float8 weight, and later rounds it back to what it was."""
+        if x.itemsize == 1 and x.is_floating_point() and result.is_floating_point():
+            if result.itemsize > 1 and result.stride() == x.stride():
+                with self:
+                    self._widened[storage_of(result)] = aten.alias(x)
+        elif (before := self._widened.get(storage_of(x))) is not None:
+            is_whole = (x.shape, x.stride()) == (before.shape, before.stride())
+            is_alike = (result.dtype, result.device) == (before.dtype, before.device)
+            if is_whole and is_alike and self.written.isdisjoint(map(storage_of, (x, before))):
+                with self:
+                    return aten.alias(before)  # type: ignore[no-any-return]
+        return None
 
     def _dispatch(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         self.has_strays |= not self.is_called
@@ -183,6 +210,11 @@ class Recorder(TorchDispatchMode):
             view = getattr(aten, op._opname[:-1], None)
             target = getattr(view, op._overloadname, op) if "resize" not in op._opname else op
         result = self.inference.run(op, args, kwargs)
+        if (
+            op._opname in ("to", "_to_copy")
+            and (same := self._narrowed(args[0], result)) is not None
+        ):
+            return same
         if target._schema.is_mutable and op is not aten.detach_.default:
             self.written.update(map(storage_of, written_by(op, args, kwargs)))
 

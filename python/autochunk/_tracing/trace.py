@@ -205,7 +205,8 @@ class _Run:
                     result = keep_only(result, request.outputs)
                 writes = find_writes(reads, self._sandbox.scratch)
                 self._check_assumptions(writes)
-                effects = Effects(result, writes, reads, containers, arguments)
+                changes = [x for x in writes if not tracer.restores(x)]
+                effects = Effects(result, changes, reads, containers, arguments)
                 tracer.script.returned = list(map(tracer.register_of, effects.returned))
                 if self._is_kept:
                     tracer.script.kept = list(map(tracer.register_of, effects.kept))

@@ -16,6 +16,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
@@ -24,8 +25,9 @@ from autochunk._state.code import unobserved
 from autochunk._state.numbers import Number, Position
 from autochunk._state.reads import Reads
 from autochunk._state.sandbox import in_this_thread
-from autochunk._state.snapshot import Node, TensorType, elements_of
+from autochunk._state.snapshot import Node, TensorType, elements_of, is_wrapper
 from autochunk._state.structure import Call
+from autochunk._state.writes import Write
 from autochunk._tracing.assertions import find_assertion, require
 from autochunk._tracing.inference import leaves_of, storage_of
 from autochunk._tracing.locations import locate
@@ -45,12 +47,11 @@ _CONSTANTS = (
     *(type(None), type(...), type(NotImplemented), bool, int, float, complex, str),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
+_DEVICE_QUERIES = {getattr(Tensor, x).__get__ for x in ("device", "is_cuda", "is_cpu")}
 #: What `Produced` already vouches for.
 _TYPE_QUERIES = {
-    *(
-        getattr(Tensor, x).__get__
-        for x in ("dtype", "device", "ndim", "is_cuda", "is_cpu", "is_nested")
-    ),
+    *_DEVICE_QUERIES,
+    *(getattr(Tensor, x).__get__ for x in ("dtype", "ndim", "is_nested")),
     *(Tensor.dim, Tensor.is_floating_point, Tensor.is_complex),
     *(torch.is_floating_point, torch.is_complex),
 }
@@ -73,6 +74,10 @@ def is_tracing() -> bool:
 
 def _is_real(x: Tensor) -> bool:
     return not isinstance(x, FakeTensor) and not torch._C._functorch.is_functorch_wrapped_tensor(x)
+
+
+def _swap_data(a: Tensor, b: Tensor) -> None:
+    a.data, b.data = b.detach(), a.detach()
 
 
 class _IsTracing:
@@ -154,6 +159,8 @@ class Tracer(TorchFunctionMode):
             stack.enter_context(
                 in_this_thread(checkpoint, generator, lambda *_, **__: iter([None]))
             )
+            # `Module.to` swaps stand-ins, which no mode would see.
+            stack.enter_context(in_this_thread(torch.utils, "swap_tensors", _swap_data))
             stack.enter_context(mock.patch.object(_active, "is_set", True, create=True))
             # With those flags, this makes `torch.compile` step aside.
             stack.enter_context(torch._guards.tracing(torch._guards.TracingContext(None)))
@@ -195,6 +202,16 @@ class Tracer(TorchFunctionMode):
             self._reals[id(stand_in)] = x
         return self._stand_ins[id(x)]
 
+    def restores(self, write: Write) -> bool:
+        """Whether it puts a weight back. For a stand-in, `Module.to` makes a new parameter."""
+        new, old = write.value, self._stand_ins.get(id(write.holder.items.get(write.key)))
+        if old is None or not isinstance(new, FakeTensor) or not isinstance(new, nn.Parameter):
+            return False
+        alike = {
+            (storage_of(x), x.storage_offset(), x.shape, x.stride(), x.dtype) for x in (new, old)
+        }
+        return len(alike) == 1 and not old.requires_grad
+
     def register_of(self, x: Tensor) -> int:
         x = self.stand_in(x)
         if id(x) not in self._registers:  # It comes from where no mode sees, as with `vmap`.
@@ -224,7 +241,10 @@ class Tracer(TorchFunctionMode):
         self, function: Any, _: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function in _TYPE_QUERIES and len(args) == 1:
-            return function(self.stand_in(args[0]))
+            x = args[0]
+            while is_wrapper(x) and function in _DEVICE_QUERIES:
+                x = getattr(x, x.__tensor_flatten__()[0][0])
+            return function(x if is_wrapper(x) else self.stand_in(x))
         if function in _SETTINGS:
             return function(*args)
         with unobserved():
@@ -255,6 +275,14 @@ class Tracer(TorchFunctionMode):
             return leaf
         if isinstance(leaf, Number):
             return self._reads.tape.refer(leaf)
+        if is_wrapper(leaf):  # Its parts get stand-ins as they reach operators.
+            self._is_whole = False
+            with torch._C.DisableTorchFunction():
+                if self._with_gradients and leaf.requires_grad and leaf.is_leaf:
+                    raise AutoChunkError(f"a {type(leaf).__name__} cannot be trained; freeze it")
+            if not is_fake(leaf):
+                self._reads.node_of(leaf, "tensor")
+            return leaf
         if isinstance(leaf, Tensor):
             return Register(self.register_of(leaf))
         # A hook or a generator could hold on to this run.
@@ -295,7 +323,7 @@ class Tracer(TorchFunctionMode):
         return number
 
     def _produced(self, x: Any) -> Any:
-        if not isinstance(x, Tensor):
+        if not isinstance(x, Tensor) or is_wrapper(x):
             self._is_whole &= type(x) in _CONSTANTS
             return x
         return Produced(self._register(x), x.ndim, x.dtype, x.device)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
+import torch
 from torch import Tensor, fx
 
 from autochunk._dialect import graph as g
@@ -15,6 +16,7 @@ from autochunk._lowerings.randomness import Randomness
 from autochunk._tracing.script import Recording, Source
 from autochunk._tracing.trace import Request, Trace, without_collection
 from autochunk._tracing.tracer import Subject
+from autochunk._translation import float8
 from autochunk._translation.translate import Translator
 from autochunk.errors import AutoChunkError, UnsupportedOpError
 
@@ -45,9 +47,9 @@ def _named(names: Iterable[str], values: Iterable[Value]) -> dict[str, Value]:
     return result
 
 
-def _check_type(name: str, x: Value) -> None:
-    if x.dtype not in g.ELEMENT_TYPES:
-        raise AutoChunkError(f"{name} is unsupported: it is {x.dtype}")
+def _check_type(name: str, dtype: torch.dtype) -> None:
+    if dtype not in g.ELEMENT_TYPES:
+        raise AutoChunkError(f"{name} is unsupported: it is {dtype}")
 
 
 class Capture:
@@ -60,7 +62,7 @@ class Capture:
         arguments = (g.argument(x.shape, x.dtype) for x in request.inputs)
         self.inputs = _named(request.names("tensor"), arguments)
         for name, x in self.inputs.items():
-            _check_type(f"input {name}", x)
+            _check_type(f"input {name}", x.dtype)
         #: The weights that the model makes on the fly, by key.
         self.constants: dict[str, Tensor] = {}
         #: The constants that stand for numbers that vary, and their positions on the tape.
@@ -93,8 +95,11 @@ class Capture:
         roots += self.function.assertions
         if unsupported := translator.unsupported(roots):
             raise UnsupportedOpError(list(dict.fromkeys(unsupported)))
-        for name, x in self.outputs.items():
-            _check_type(name, x)
+        returned, changed, derived = cast(Any, recording.graph.output_node().args[0])
+        names = [*self.outputs, *(f"the gradient of {self._name_of(x)}" for x in derived)]
+        nodes = [*returned, *changed.values(), *derived.values()]
+        for name, node in zip(names, nodes, strict=True):
+            _check_type(name, node.meta["val"].dtype)
 
         #: The ops that the graph needs, in order.
         self.ops = self.function.needed_for(roots)
@@ -131,7 +136,8 @@ class Capture:
                 return g.table(key)
             literal, key = key, f"constant {len(self.constants)}"
             self.constants[key] = literal
-        return self.sources.setdefault(key, g.weight(str(key), x.shape, x.dtype))
+        stored = g.weight(str(key), x.shape, float8.stored_type(x.dtype))
+        return float8.widen(self.sources.setdefault(key, stored), x.dtype)
 
     def _name_of(self, source: Source) -> str:
         return list(self.inputs)[source] if isinstance(source, int) else source
@@ -172,5 +178,5 @@ class Capture:
 def find_unsupported(graph: fx.Graph) -> set[fx.Node]:
     translator = Translator()
     examples = (node.meta["val"] for node in graph.nodes if node.op == "placeholder")
-    translator.translate(graph, [g.argument(x.shape, x.dtype) for x in examples])
+    translator.translate(graph, [g.argument(x.shape, float8.held_type(x.dtype)) for x in examples])
     return set(translator.refused)

@@ -20,6 +20,7 @@ from autochunk._lowerings.randomness import Randomness
 from autochunk._tracing.inference import leaves_of
 from autochunk._tracing.record import UNKNOWN_NUMBERS
 from autochunk._tracing.script import map_leaves
+from autochunk._translation import float8
 from autochunk._translation.decompose import Decomposer
 from autochunk.errors import AutoChunkError, UnsupportedOp
 
@@ -120,7 +121,7 @@ class Translator:
 
         example = node.meta.get("val")
         examples: Any = fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
-        tensors = _check_types(example, (*examples[0], *examples[1].values()))
+        tensors = _check_types(op, example, (*examples[0], *examples[1].values()))
         if "unique" in op._opname:  # Of an empty tensor, for which PyTorch infers the wrong types.
             raise UnsupportedError
         results: Any = ()
@@ -133,10 +134,10 @@ class Translator:
             if not isinstance(expected, Tensor):
                 return None
             if not expected.numel():
-                return g.splat(0, expected.dtype, expected.shape)
+                return g.splat(0, float8.held_type(expected.dtype), expected.shape)
             if value is None:
                 return self._stand_in(node, "only its first result is supported", (), expected)
-            return g.cast(g.reshape(value, expected.shape), expected.dtype)
+            return g.cast(g.reshape(value, expected.shape), float8.held_type(expected.dtype))
 
         conformed = map_leaves(conform, example)
         # PyTorch checks in the kernels that it runs, of which a composite operator has none.
@@ -163,7 +164,7 @@ class Translator:
                 )
         lowering = self._randomness.find_lowering(op) if self._randomness else None
         if lowering := lowering or find_lowering(op):
-            out = Result.like(first)
+            out = Result.like(first)._replace(dtype=float8.held_type(first.dtype))
             if node.meta.get("was_in_place") and torch.Tag.pointwise in op.tags:
                 out = out._replace(dtype=_out_of_place_type(op, examples))
             try:
@@ -194,20 +195,23 @@ def _is_dynamic(example: object) -> bool:
     )
 
 
-def _check_types(example: object, arguments: object) -> list[Tensor]:
+def _check_types(op: OpOverload, example: object, arguments: Sequence[object]) -> list[Tensor]:
     """Returns the tensors among an op's results."""
     leaves = leaves_of((example, arguments))
     if _is_dynamic(leaves):
         raise UnsupportedError("it turns a tensor's values into a size or a Python number")
+    tensors = [x for x in leaves_of([example]) if isinstance(x, Tensor)]
     for x in leaves:
         if isinstance(x, Tensor):
-            if x.dtype not in g.ELEMENT_TYPES or x.layout != torch.strided:
+            is_moved = x.dtype in float8.TYPES and float8.only_moves(
+                op, next(iter(arguments), None), tensors
+            )
+            if not (x.dtype in g.ELEMENT_TYPES or is_moved) or x.layout != torch.strided:
                 raise UnsupportedError(
                     f"it uses {x.dtype if x.layout == torch.strided else x.layout}"
                 )
         elif isinstance(x, complex):
             raise UnsupportedError("it uses complex numbers")
-    tensors = [x for x in leaves_of([example]) if isinstance(x, Tensor)]
     if not tensors:
         raise UnsupportedError
     return tensors
