@@ -10,6 +10,7 @@
 #include "Graph/Graph.h"
 #include "Progress.h"
 #include "Runtime/Backend/Libraries.h"
+#include "Runtime/Backend/Machines.h"
 #include "Runtime/Model/ModelFolder.h"
 #include "Target/Schedule/BuildSchedule.h"
 #include "Target/Toolchain/Bundle.h"
@@ -35,6 +36,17 @@ static rt::Device findDevice(int deviceIndex, bool quiet) {
       llvm::errs() << "autochunk-compile: choosing the CPU: " << error.what()
                    << '\n';
     return rt::Device::Cpu;
+  }
+}
+
+/// Nothing if there is no GPU, which a model for one can be compiled without.
+static std::optional<rt::Machine> describeGpu(int deviceIndex) {
+  try {
+    return rt::describeMachine(rt::Device::Cuda, deviceIndex);
+  } catch (const rt::Error &error) {
+    if (error.getStatus() != AUTOCHUNK_UNAVAILABLE)
+      throw;
+    return std::nullopt;
   }
 }
 
@@ -212,6 +224,9 @@ llvm::Expected<Report> compile(CompileOptions options) {
       if (llvm::Error error = readMachine(options.machine, device)
                                   .moveInto(options.pipeline.machine))
         return error;
+    if (options.machine.empty() && options.arch.empty() &&
+        device == rt::Device::Cuda)
+      options.pipeline.machine = describeGpu(options.deviceIndex);
     options.pipeline.surveys = !options.html.empty();
     options.pipeline.freeBytes = [index = options.deviceIndex](rt::Device of) {
       return getFreeBytes(of, index);

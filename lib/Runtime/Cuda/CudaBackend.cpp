@@ -90,14 +90,16 @@ public:
   }
 
   Pin pin(const void *host, int64_t bytes) override {
-    // Pages that come from a file must all be read in, and can never leave.
-    constexpr int64_t kReserve = 1024 * kMiB;
-    if (int64_t free = getHostFreeBytes(); bytes > free - kReserve)
-      throw Error(AUTOCHUNK_UNAVAILABLE, "cannot pin ", bytes,
-                  " bytes of host memory: only ", free, " are free");
     DeviceScope scope(device);
     RelaxedCapture relaxed;
-    Pin held = cuda::pin(static_cast<const char *>(host), bytes);
+    const auto *begin = static_cast<const char *>(host);
+    // Pages that come from a file must all be read in, and can never leave.
+    constexpr int64_t kReserve = 1024 * kMiB;
+    if (int64_t free = getHostFreeBytes();
+        bytes > free - kReserve && !isPinned(begin, bytes))
+      throw Error(AUTOCHUNK_UNAVAILABLE, "cannot pin ", bytes,
+                  " bytes of host memory: only ", free, " are free");
+    Pin held = cuda::pin(begin, bytes);
     return {nullptr,
             [this, held](void *) mutable { tearDown([&] { held.reset(); }); }};
   }

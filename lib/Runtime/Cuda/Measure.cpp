@@ -51,12 +51,13 @@ public:
   }
 
   void measureProducts(Machine &machine) {
-    // What the products and convolutions of models sustain on an H100, over
-    // what these reach there.
-    machine.halfFlops = 1.0 * getFlops(DType::BF16, false);
-    machine.tf32Flops = 1.0 * getFlops(DType::F32, true);
-    machine.floatFlops = 1.0 * getFlops(DType::F32, false);
-    machine.doubleFlops = 1.0 * getFlops(DType::F64, false);
+    // A model sustains only a share of the rate of one large product. These are
+    // about the defaults over that rate on an H100, where convolutions in f64
+    // have no tensor cores.
+    machine.halfFlops = 0.85 * getFlops(DType::BF16, /*allowTF32=*/false);
+    machine.tf32Flops = 0.8 * getFlops(DType::F32, /*allowTF32=*/true);
+    machine.floatFlops = 0.7 * getFlops(DType::F32, /*allowTF32=*/false);
+    machine.doubleFlops = 0.22 * getFlops(DType::F64, /*allowTF32=*/false);
   }
 
   void measureLink(Machine &machine) {
@@ -153,8 +154,8 @@ Measurement measureMachine(std::string platform) {
     log("measured ", machine.print());
     return {machine, meter.isClean};
   } catch (const Error &error) {
-    if (error.getStatus() != AUTOCHUNK_OUT_OF_MEMORY)
-      throw;
+    // The GPU may be full, or another process's alone. Planning needs neither.
+    log(error.what());
     return {machine, /*isClean=*/false};
   }
 }

@@ -20,17 +20,19 @@ std::optional<Mapping> findMapping(const char *address) {
           "query the driver");
     return reinterpret_cast<decltype(&cuPointerGetAttributes)>(entry);
   }();
-  CUpointer_attribute attributes[] = {CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                                      CU_POINTER_ATTRIBUTE_RANGE_SIZE,
-                                      CU_POINTER_ATTRIBUTE_BUFFER_ID};
-  uint64_t start = 0, size = 0, id = 0;
-  void *values[] = {&start, &size, &id};
+  CUpointer_attribute attributes[] = {
+      CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+      CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_POINTER_ATTRIBUTE_DEVICE_POINTER};
+  uint64_t start = 0, size = 0, id = 0, alias = 0;
+  void *values[] = {&start, &size, &id, &alias};
   auto pointer = reinterpret_cast<CUdeviceptr>(address);
-  if (query(std::size(attributes), attributes, values, pointer) !=
-          CUDA_SUCCESS ||
-      pointer - start >= size)
+  if (query(std::size(attributes), attributes, values, pointer) != CUDA_SUCCESS)
     return std::nullopt;
-  const char *begin = address - (pointer - start);
+  // On some systems the device knows registered memory by another address.
+  uint64_t offset = std::min<uint64_t>(pointer - start, alias - start);
+  if (offset >= size)
+    return std::nullopt;
+  const char *begin = address - offset;
   return Mapping{begin, begin + size, id};
 }
 
