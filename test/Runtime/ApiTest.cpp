@@ -1,6 +1,7 @@
 //===- ApiTest.cpp - Tests of the C API -----------------------------------===//
 
-#include "Fixture.h"
+#include "Runtime/Tensors/Safetensors.h"
+#include "Streamed.h"
 
 #include <array>
 #include <cmath>
@@ -63,6 +64,50 @@ protected:
 
   ModelHandle model{nullptr, autochunk_model_close};
 };
+
+TEST_F(Api, StreamsWeightsFromTheirFile) {
+  Streamed streamed;
+  std::swap(streamed.manifest.inputs, streamed.manifest.weights);
+  streamed.schedule.buffers[Streamed::kX].space = Space::Weight;
+  writeModel(modelPath, streamed.schedule, streamed.manifest);
+  std::vector<int64_t> x(120, 3), y(120);
+  writeSafetensors(modelPath / files::kWeights,
+                   {{"x", {streamed.manifest.weights[0].type, x.data()}}});
+  load();
+  fs::remove(modelPath / files::kWeights);
+  EXPECT_TRUE(
+      autochunk_model_tensor_is_on_host(model.get(), AUTOCHUNK_WEIGHT, 0));
+  EXPECT_FALSE(
+      autochunk_model_tensor_is_on_host(model.get(), AUTOCHUNK_INPUT, 0));
+  EXPECT_EQ(autochunk_model_host_bytes(model.get()), 64 * kMiB + 960);
+  EXPECT_EQ(autochunk_model_pinning_refusal(model.get()), nullptr);
+
+  alignas(256) char arena[1024];
+  void *output = y.data();
+  autochunk_call call = {nullptr, 0,     &output,      1,      nullptr,
+                         0,       arena, sizeof arena, nullptr};
+  for (int round = 0; round < 2; ++round) {
+    y.back() = 0;
+    EXPECT_EQ(autochunk_model_run(model.get(), &call), AUTOCHUNK_OK);
+    EXPECT_TRUE(Streamed().isRight(x.data(), y.data()));
+    EXPECT_EQ(autochunk_model_release_host_memory(model.get()), AUTOCHUNK_OK);
+  }
+}
+
+TEST_F(Api, SaysWhenPinningIsRefused) {
+  char memory[8];
+  autochunk_pin *pin = nullptr;
+  EXPECT_EQ(autochunk_pin_memory(AUTOCHUNK_CPU, 0, memory, 8, &pin),
+            AUTOCHUNK_OK);
+  autochunk_unpin_memory(pin);
+  EXPECT_STATUS(autochunk_pin_memory(AUTOCHUNK_CPU, 0, nullptr, 8, &pin),
+                AUTOCHUNK_INVALID_ARGUMENT, "`memory` is null");
+  setenv("AUTOCHUNK_PINNING", "0", /*replace=*/1);
+  EXPECT_STATUS(autochunk_pin_memory(AUTOCHUNK_CPU, 0, memory, 8, &pin),
+                AUTOCHUNK_UNAVAILABLE, "cannot pin");
+  unsetenv("AUTOCHUNK_PINNING");
+  EXPECT_EQ(pin, nullptr);
+}
 
 TEST_F(Api, DescribesTheModel) {
   ASSERT_EQ(open(), AUTOCHUNK_OK);

@@ -29,4 +29,23 @@ if(AUTOCHUNK_BUILD_COMPILER)
 endif()
 add_test(NAME runtime COMMAND runtime-tests)
 
+# These need a GPU. They link no LLVM, so that they can be taken to one.
+if(TARGET autochunk_cuda)
+  find_library(
+    AUTOCHUNK_CUDART_LIBRARY cudart_static
+    HINTS ${AUTOCHUNK_NVCC}/../..
+    PATH_SUFFIXES lib lib64 REQUIRED)
+  add_executable(link-tests LinkTest.cpp)
+  target_include_directories(
+    link-tests SYSTEM
+    PRIVATE $<TARGET_PROPERTY:autochunk_cuda,INCLUDE_DIRECTORIES>)
+  target_link_libraries(link-tests PRIVATE AutoChunkRuntimeCore GTest::gmock_main
+                                           ${AUTOCHUNK_CUDART_LIBRARY} rt)
+  target_compile_options(link-tests PRIVATE -O0 -Wno-sign-compare)
+  target_compile_definitions(
+    link-tests PRIVATE $<TARGET_PROPERTY:runtime-tests,COMPILE_DEFINITIONS>)
+  add_dependencies(link-tests autochunk_cuda)
+  add_test(NAME link COMMAND link-tests)
+endif()
+
 add_subdirectory(Backends)

@@ -1,8 +1,8 @@
 //===- RunnerTest.cpp - Tests of autochunk-run and the C example ----------===//
 
-#include "Fixture.h"
 #include "Runtime/System/Json.h"
 #include "Runtime/Tensors/Npy.h"
+#include "Streamed.h"
 
 namespace autochunk::test {
 namespace {
@@ -94,6 +94,25 @@ TEST_F(Runner, RefusesBadArguments) {
     EXPECT_THAT(run({"model", flag}, 1), HasSubstr(message));
 }
 
+TEST_F(Runner, ShowsTheLinkAndARefusalToPin) {
+  Streamed streamed;
+  writeModel(modelPath, streamed.schedule, streamed.manifest);
+  Json results = Json::parse(run({"model", "--profile", "--poison", "--json"}));
+  EXPECT_GT(results["link"]["waiting_ms"], 0);
+  EXPECT_EQ(results["memory"]["host_tensor_bytes"], 2 * 960);
+  EXPECT_FALSE(results.contains("pinning_refusal"));
+  setenv("AUTOCHUNK_PINNING", "0", /*replace=*/1);
+  EXPECT_THAT(run({"model"}), HasSubstr("staged, which is slower"));
+  unsetenv("AUTOCHUNK_PINNING");
+}
+
+TEST_F(Runner, DescribesTheMachine) {
+  EXPECT_EQ(
+      Machine::parse(run({"--describe-machine", "--device=cpu"}), Device::Cuda),
+      Machine::getDefault(Device::Cpu));
+  EXPECT_THAT(run({}, 1), HasSubstr("model is required"));
+}
+
 TEST_F(Runner, CExampleBuildsThroughTheInstalledPackage) {
   // CMake itself cannot build in a path with quotes.
   TemporaryFolder plain;
@@ -110,6 +129,10 @@ TEST_F(Runner, CExampleBuildsThroughTheInstalledPackage) {
   writeFile(folder / "x.bin", {reinterpret_cast<const char *>(kX), sizeof kX});
   EXPECT_EQ(execute({root / "build/run-model", "model", "x.bin"}),
             "y: 1 2 (8 bytes)\n");
+  Streamed streamed;
+  writeModel(folder / "streamed", streamed.schedule, streamed.manifest);
+  EXPECT_EQ(execute({root / "build/run-model", "streamed"}),
+            "y: (960 bytes)\n");
 }
 
 } // namespace

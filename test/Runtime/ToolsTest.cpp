@@ -52,6 +52,18 @@ TEST_F(Tools, MinimumCompilesAndMatchesTheUnchunkedProgram) {
   EXPECT_EQ(results["checks"].at(0)["passed"], true);
 }
 
+TEST_F(Tools, AStreamedModelMatchesTheOneOnTheDevice) {
+  writeFile(folder / "slow.json", R"({"uploadBytesPerSecond": 1e9})");
+  Json results = Json::parse(runTool(
+      "autochunk-run",
+      {"m.mlir", "--device=cpu", "--on-host=weights,inputs,outputs",
+       "--max-memory=32KiB", "--max-host-memory=1MiB", "--machine=slow.json",
+       "--compare", "--poison", "--json", "--iterations=1"}));
+  EXPECT_EQ(results["checks"].at(0)["passed"], true);
+  EXPECT_GE(results["link"]["upload_bytes"], 4099 * 3 * 4);
+  EXPECT_FALSE(results["baseline"].contains("link"));
+}
+
 TEST_F(Tools, WeightsMustBeThereUnlessLeftOut) {
   fs::resize_file(folder / "w.safetensors", 20);
   EXPECT_THAT(compile({}, 1), HasSubstr("w.safetensors: truncated"));

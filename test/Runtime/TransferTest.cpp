@@ -1,8 +1,10 @@
 //===- TransferTest.cpp - Tests of the rules for transfers ----------------===//
 
+#include "Runtime/Backend/Machines.h"
 #include "Runtime/Schedule/Claims.h"
+#include "Runtime/System/Cache.h"
+#include "Runtime/System/Json.h"
 #include "Streamed.h"
-#include "autochunk/Runtime/Machine.h"
 
 #include <numeric>
 #include <random>
@@ -120,6 +122,37 @@ TEST(Machines, KeepTheDefaultsOfWhatIsLeftOut) {
         std::pair("[]", "must be a JSON object")})
     EXPECT_THAT([&] { Machine::parse(json, Device::Cuda); },
                 fails(AUTOCHUNK_INVALID_FILE, message));
+}
+
+using MachineCache = FolderTest;
+
+TEST_F(MachineCache, IsStableAndForgetsABadMeasurement) {
+  auto recall = [](double upload, bool isClean) {
+    Machine measured;
+    measured.uploadBytesPerSecond = upload;
+    return recallOrMeasure("card",
+                           [&] { return Measurement{measured, isClean}; })
+        .uploadBytesPerSecond;
+  };
+  // Ends the entry's life, and returns the hours that it had left.
+  auto expire = [] {
+    Path path = listFolder(getCacheFolder() / "machines").at(0);
+    Json entry = Json::parse(read(path));
+    int64_t seconds = entry["expiry"].get<int64_t>() - std::time(nullptr);
+    entry["expiry"] = 0;
+    writeFile(path, entry.dump());
+    return ceilDiv(seconds, 3600);
+  };
+  EXPECT_EQ(recall(3.14e9, /*isClean=*/false), 3.1e9);
+  EXPECT_EQ(recall(20e9, true), 3.1e9);
+  EXPECT_EQ(expire(), 1);
+  EXPECT_EQ(recall(24.2e9, true), 24e9);
+  EXPECT_EQ(expire(), 7 * 24);
+  EXPECT_EQ(recall(25.3e9, true), 24e9);
+  expire();
+  EXPECT_EQ(recall(2e9, false), 24e9);
+  writeFile(listFolder(getCacheFolder() / "machines").at(0), "{");
+  EXPECT_EQ(recall(44e9, true), Machine().uploadBytesPerSecond);
 }
 
 } // namespace

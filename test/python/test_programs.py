@@ -41,7 +41,8 @@ def kernels(tmp_path, monkeypatch):
     return lambda: len(list(tmp_path.glob("cache/kernels/*")))
 
 
-def test_the_printed_program_builds_and_gives_the_same_results(device, tmp_path):
+@pytest.mark.parametrize("streams", [False, True])
+def test_the_printed_program_builds_and_gives_the_same_results(device, streams, tmp_path):
     if device == "cuda" and not shutil.which("nvcc"):
         pytest.skip("there is no nvcc")
     model, inputs = Mixed().eval(), (torch.randn(1, 2, 61, 47), torch.tensor([6, 0, 3]))
@@ -53,12 +54,14 @@ def test_the_printed_program_builds_and_gives_the_same_results(device, tmp_path)
 
     source = tmp_path / ("program.cu" if device == "cuda" else "program.cpp")
     flags = [f"--target={device}", "--max-memory=40%", "-o", "compiled", "--quiet"]
+    flags += ["--on-host=weights,inputs,outputs"] if streams else []
     run(_native.find("bin/autochunk-compile"), "model.mlir", *flags, env=_native.tool_environment())
     translator = _native.find("bin/autochunk-translate")
     run(translator, f"--emit-{device}", "compiled/program.mlir", "-o", source)
     text = source.read_text()
     assert text == (tmp_path / "compiled" / source.name).read_text()
     assert all(part in text for part in ("for (int64_t chunk0", "context.copy(", "MergeSplits"))
+    assert ("context.upload(" in text and "context.download(" in text) == streams
 
     # The source begins by saying how to build and run it.
     commands = "\n".join(line[2:] for line in text.splitlines() if line.startswith("//   "))
@@ -66,7 +69,8 @@ def test_the_printed_program_builds_and_gives_the_same_results(device, tmp_path)
     run("sh", "-ec", commands, env=os.environ | {"PREFIX": str(translator.parents[1])})
     printed = tuple(x for _, x in sorted(load_file(tmp_path / "outputs.safetensors").items()))
     assert_matches(printed, model(*inputs))
-    walked = autochunk.load(tmp_path / "compiled")(*(x.to(device) for x in inputs))
+    place = "cpu" if streams else device
+    walked = autochunk.load(tmp_path / "compiled")(*(x.to(place) for x in inputs))
     assert_matches(printed, tuple(x.cpu() for x in walked), tolerance=1e-6)
 
 

@@ -77,6 +77,12 @@ def test_a_compiled_training_step_runs(folder):
 
 
 @only_on_x86
+@pytest.mark.parametrize("folder", VERSIONS[1:], ids=lambda path: path.name)
+def test_a_streamed_training_step_runs(folder):
+    assert_trains(autochunk.load(folder / "streamed.compiled"), read_tensors(folder))
+
+
+@only_on_x86
 @needs_gpu
 @pytest.mark.parametrize(("name", "check"), [("model", assert_infers), ("step", assert_trains)])
 def test_a_model_compiled_for_cuda_runs(name, check, folder):

@@ -42,8 +42,8 @@ class Model(nn.Module):
         return {"y": y.scatter_add(0, rows, y[:3]), "more": [image[0, 0, 0].argsort(), y.dtype]}
 
 
-def compile_with_the_tool(folder, source, output, architecture):
-    flags = [architecture, "--max-memory=70%", "-o", output]
+def compile_with_the_tool(folder, source, output, *flags, limit="70%"):
+    flags = [*flags, f"--max-memory={limit}", "-o", output]
     subprocess.run([_native.find("bin/autochunk-compile"), source, *flags], cwd=folder, check=True)
 
 
@@ -85,6 +85,8 @@ if __name__ == "__main__":
     )
     for name in ("model", "step"):
         compile_with_the_tool(root, f"{name}.mlir", f"{name}.cuda.compiled", "--arch=sm_80")
+    on_host = "--on-host=weights,inputs,outputs"
+    compile_with_the_tool(root, "step.mlir", "streamed.compiled", PORTABLE, on_host, limit="50%")
     # Nothing opens the source, or needs the scratch folder's path.
     for source in [*root.rglob("program.cpp"), *root.rglob("program.cu")]:
         source.unlink()
