@@ -27,7 +27,7 @@ from autochunk._native.progress import Progress
 from autochunk._streaming.pinning import Pins
 from benchmarks.measure import bytes_outside_allocator, median_ms, relative_error
 from benchmarks.results import markdown
-from benchmarks.workloads import Workload
+from benchmarks.workloads import DTYPES, Workload
 
 MIB = 2**20
 Figures = dict[str, Any]
@@ -39,6 +39,7 @@ class Case(NamedTuple):
     workload: Workload
     limits: tuple[str, ...]
     #: What gives the expected result, and a time: "eager", diffusers' "offload", or nothing.
+    #: With "tiling", diffusers' inexact tiles are timed after eager.
     peer: str | None
     options: Mapping[str, int] = {}
 
@@ -52,6 +53,7 @@ CASES = (
     Case(Workload("flux", 4096, "bf16"), ("512MiB", "4GiB"), "offload"),
     Case(Workload("flux", 16384, "bf16"), ("1GiB",), "offload"),
     Case(Workload("wan14b", 81, "bf16"), ("2GiB",), "offload"),
+    Case(Workload("wan_vae", 81, "bf16"), ("6GiB", "1820MiB"), "tiling"),
     Case(Workload("volume", 512, "f16"), ("2GiB",), "eager"),
     Case(Workload("volume", 1024, "f16"), ("8GiB",), None),
 )
@@ -97,7 +99,9 @@ class Session:
         """Builds and compiles, which all cases do at once."""
         self._case, self._options, self._device = case, options, options.device
         self._on_gpu = self._device == "cuda"
+        torch.set_default_dtype(DTYPES[case.workload.dtype])  # In f32, Wan 14B takes 54 GiB.
         model, inputs = case.workload.build(self._device, **case.options)
+        torch.set_default_dtype(torch.float32)
         self._resident = resident_bytes()
         self._model, self._inputs = model.cpu(), tuple(x.cpu() for x in inputs)
         del inputs
@@ -203,7 +207,12 @@ class Session:
         else:
             model.to(self._device)
         inputs = [x.to(self._device) for x in self._inputs]
-        return self._measure(lambda: model(*inputs), figures, "peer_")
+        if figures["peer"] != "tiling":
+            return self._measure(lambda: model(*inputs), figures, "peer_")
+        exact = self._measure(lambda: model(*inputs), figures, "eager_")
+        model.model.enable_tiling()
+        self._measure(lambda: model(*inputs), figures, "peer_")
+        return exact
 
 
 def serve(case: Case, options: argparse.Namespace, parent: Connection) -> None:

@@ -127,6 +127,14 @@ def volume(size: int, width: int = 32, depth: int = 4) -> Example:
     return VolumeNet([width << i for i in range(depth)]), (torch.randn(1, 1, size, size, size),)
 
 
+def wan_vae(size: int) -> Example:
+    """Wan's VAE, decoding `size` frames of 720 x 1280."""
+    from diffusers import AutoencoderKLWan
+
+    latent = torch.randn(1, 16, (size + 3) // 4, 90, 160)
+    return Adapter(AutoencoderKLWan(), lambda m, z: m.decode(z).sample), (latent,)
+
+
 def wan14b(size: int) -> Example:
     """The transformer of Wan 14B, with its 40 blocks, on `size` frames of 480 x 832."""
     from diffusers import WanTransformer3DModel
@@ -196,7 +204,7 @@ ZOO = (
 )
 BUILDERS: dict[str, Callable[..., Example]] = {
     **{f.__name__: f for f in (unet, unet_plain, vae, gpt2, bert, vit, esmfold)},
-    **{f.__name__: f for f in (flux, wan14b, volume)},
+    **{f.__name__: f for f in (flux, wan14b, wan_vae, volume)},
     **{name: functools.partial(classifier, name) for name in ZOO},
 }
 #: The models whose library has a memory switch of its own, for inference.
@@ -214,6 +222,7 @@ USUAL_SIZES = {
     "bert": 512,
     "flux": 4096,
     "wan14b": 81,
+    "wan_vae": 81,
     "volume": 512,
     "vit": 2048,
     "esmfold": 768,

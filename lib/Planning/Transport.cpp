@@ -12,22 +12,22 @@ void LinkUse::add(const LinkUse &other, double times) {
   downloadSeconds += other.downloadSeconds * times;
 }
 
-/// The bytes that could cross in the time of these.
-static double getEffort(int64_t bytes, int64_t runs) {
-  constexpr int64_t kBytesPerRun = 512;
-  return static_cast<double>(bytes + (runs - 1) * kBytesPerRun);
+/// The copy engine pauses between the rows of a strided transfer.
+constexpr double kSecondsPerRun = 11e-9;
+
+double Link::getSeconds(int64_t bytes, int64_t runs, double rate) const {
+  return transferSeconds + static_cast<double>(bytes) / rate +
+         static_cast<double>(runs - 1) * kSecondsPerRun;
 }
 
 LinkUse Link::upload(int64_t bytes, int64_t runs) const {
   return {.uploadBytes = bytes,
-          .uploadSeconds =
-              transferSeconds + getEffort(bytes, runs) / uploadRate};
+          .uploadSeconds = getSeconds(bytes, runs, uploadRate)};
 }
 
 LinkUse Link::download(int64_t bytes, int64_t runs) const {
   return {.downloadBytes = bytes,
-          .downloadSeconds =
-              transferSeconds + getEffort(bytes, runs) / downloadRate};
+          .downloadSeconds = getSeconds(bytes, runs, downloadRate)};
 }
 
 double Link::getSeconds(const LinkUse &use) const {

@@ -11,6 +11,7 @@ autochunk_add_layer(
           Chunk/Explain.cpp
           Chunk/Iterations.cpp
           Chunk/Ladder.cpp
+          Chunk/Obstacle.cpp
           Chunk/Program.cpp
           Chunk/Residency.cpp
           Fuse.cpp

@@ -1,7 +1,8 @@
 find_package(GTest REQUIRED)
 
-add_executable(compiler-tests AllocationTest.cpp IndexTest.cpp PipelineTest.cpp
-                              PlanningTest.cpp RotorTest.cpp SearchTest.cpp)
+add_executable(compiler-tests AllocationTest.cpp IndexTest.cpp OverlapTest.cpp
+                              PipelineTest.cpp PlanningTest.cpp RotorTest.cpp
+                              SearchTest.cpp)
 target_include_directories(compiler-tests PRIVATE ${PROJECT_SOURCE_DIR}/lib)
 target_link_libraries(
   compiler-tests PRIVATE AutoChunkTarget AutoChunkTransforms MLIRParser

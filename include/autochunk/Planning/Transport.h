@@ -26,6 +26,9 @@ struct Link {
   LinkUse download(int64_t bytes, int64_t runs = 1) const;
   /// The time of `use`, with both directions at work together.
   double getSeconds(const LinkUse &use) const;
+
+private:
+  double getSeconds(int64_t bytes, int64_t runs, double rate) const;
 };
 
 class Transport {

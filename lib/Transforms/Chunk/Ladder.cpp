@@ -122,8 +122,10 @@ int64_t Ladder::getNeed(Rung rung, int64_t ceiling) {
 }
 
 std::string Ladder::describePeak(Rung rung) {
-  return MemoryEstimate(layOutPlan(build(rung).getBody(), target), target)
-      .describePeak();
+  std::string obstacle = explainObstacle(program, *getPlan(rung));
+  return obstacle + (obstacle.empty() ? "" : "\n") +
+         MemoryEstimate(layOutPlan(build(rung).getBody(), target), target)
+             .describePeak();
 }
 
 std::optional<Ladder::Rung> Ladder::findFitting(int64_t limit) {

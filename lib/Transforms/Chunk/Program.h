@@ -68,6 +68,8 @@ void buildLoops(const Program &program, const Plan &plan, mlir::Block &body);
 struct Report;
 /// Adds the plan's regions and recomputations to `report`.
 void explain(const Program &program, const Plan &plan, Report &report);
+/// Names what takes the most at the plan's peak, and says why it is not split.
+std::string explainObstacle(const Program &program, const Plan &plan);
 
 } // namespace autochunk
 
