@@ -148,11 +148,11 @@ TEST_P(Link, TouchesHostMemoryInTheOrderOfTheStream) {
 
 TEST_P(Link, ConcurrentCallsTakeTurnsWithTheHostArena) {
   Model model = streamed.open();
-  std::vector<std::future<void>> threads;
   std::deque<Lane> lanes;
   for (int i = 0; i < 4; ++i)
     lanes.emplace_back(model);
   std::vector<Pin> pins = {pin(lanes[0].x), pin(lanes[0].y)};
+  std::deque<std::future<void>> threads;
   for (Lane &lane : lanes)
     threads.push_back(
         std::async(std::launch::async, [&] { expectWorks(lane); }));
