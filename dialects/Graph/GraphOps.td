@@ -177,6 +177,12 @@ def Graph_GatherOp : Graph_Op<"gather", [Fusible, Ruled<>]> {
     counts from the end, and one out of range fails the call. With `clamped`,
     each is moved to the nearest position instead, so the op cannot fail.
 
+    Simplifying notes in `windows` where indices that it knows stay, so that a
+    tile reads only there. Each tensor of indices has five numbers: a dimension
+    of the result or -1, and a scale, a divisor, a first and a last offset. At
+    position `i` along that dimension, an index lies between the floors of
+    `(i * scale + first) / divisor` and `(i * scale + last) / divisor`.
+
     ```mlir
     // An embedding: result[b, t, c] = table[ids[b, t, 0], c]
     graph.gather %table[%ids] dims [-1, 2]
@@ -184,9 +190,11 @@ def Graph_GatherOp : Graph_Op<"gather", [Fusible, Ruled<>]> {
     ```
   }];
   let arguments = (ins Graph_Tensor:$input, Variadic<Graph_IndexTensor>:$indices,
-                       DenseI64ArrayAttr:$dims, UnitAttr:$clamped);
-  let assemblyFormat =
-      "$input `[` $indices `]` `dims` $dims (`clamped` $clamped^)?" # Types;
+                       DenseI64ArrayAttr:$dims, UnitAttr:$clamped,
+                       OptionalAttr<DenseI64ArrayAttr>:$windows);
+  let assemblyFormat = "$input `[` $indices `]` `dims` $dims "
+      "(`clamped` $clamped^)? (`windows` $windows^)?" # Types;
+  let extraClassDeclaration = "static constexpr size_t kWindowSize = 5;";
 }
 
 def Graph_ResizeOp : Graph_Op<"resize", [
@@ -437,26 +445,44 @@ def Graph_MatmulOp : Graph_LibraryOp<"matmul", [
   let assemblyFormat = "$lhs `,` $rhs" # Epilogue # Types;
 }
 
+def Graph_ContractOp : Graph_LibraryOp<"contract", [
+    Ruled<["adaptToTile"]>, Step<["canOverwrite"]>]> {
+  let summary = "`[rows..., m]` and `[rows..., n]` to `[m, n]`";
+  let description = [{
+    Sums the outer products of the rows, as for the gradient of a linear layer's
+    weight. Unlike the inner dimension of a `graph.matmul`, the rows have several
+    dimensions, and each can be chunked. Half operands may give an `f32` result.
+    An `accumulator` is added.
+  }];
+  let arguments = (ins Graph_FloatTensor:$lhs, Graph_FloatTensor:$rhs,
+                       Optional<Graph_FloatTensor>:$accumulator);
+  let assemblyFormat = "$lhs `,` $rhs (`into` $accumulator^)?" # Types;
+}
+
 def Graph_AttentionOp : Graph_LibraryOp<"attention", [
-    AllElementTypesMatch<["query", "result"]>, Ruled<>,
-    Step<["acceptsStrides"]>]> {
+    AttrSizedOperandSegments, AllElementTypesMatch<["query", "result"]>,
+    Ruled<["adaptToTile"]>, Step<["acceptsStrides"]>]> {
   let summary = "`softmax(scale * query * key' + biases) * value`";
   let description = [{
-    Query, key, value and result are `[batch, token, head, feature]`; a key head
-    may serve several consecutive query heads. Each of up to two biases
-    broadcasts to `[batch, head, query, key]`. With `causal`, query `i` sees
-    keys 0 to `i`. A row whose scores are all `-inf` gives NaN, or with
-    `zero_masked` zeros.
+    Query, key, value and result are `[batch..., token, head, feature]`; a key
+    head may serve several consecutive query heads. Each of up to two biases
+    broadcasts to `[batch..., head, query, key]`, along all of the batch or none.
+    With `causal`, query `i` sees keys 0 to `i`. A row whose scores are all `-inf`
+    gives NaN, or with `zero_masked` zeros.
+
+    In a tile of causal queries, the first is `seeing` that many keys, and each
+    later one sees one more.
 
     Until the graph is simplified, a bias of half operands may be `f32`.
   }];
   let arguments = (ins Graph_FloatTensor:$query, Graph_FloatTensor:$key,
                        Graph_FloatTensor:$value,
-                       Variadic<Graph_FloatTensor>:$biases, F64Attr:$scale,
+                       Variadic<Graph_FloatTensor>:$biases,
+                       Optional<Index>:$seeing, F64Attr:$scale,
                        UnitAttr:$causal, UnitAttr:$zero_masked);
   let assemblyFormat = "$query `,` $key `,` $value (`biases` $biases^)? "
-      "`scale` $scale (`causal` $causal^)? (`zero_masked` $zero_masked^)?"
-      # Types;
+      "`scale` $scale (`causal` $causal^)? (`seeing` $seeing^)? "
+      "(`zero_masked` $zero_masked^)?" # Types;
 }
 
 def Graph_ScanOp : Graph_LibraryOp<"scan", [
@@ -467,21 +493,26 @@ def Graph_ScanOp : Graph_LibraryOp<"scan", [
   let assemblyFormat = "$combiner $input `dim` $dim" # ResultType;
 }
 
-def Graph_ArgsortOp : Graph_LibraryOp<"argsort", [
-    SameOperandsAndResultShape, Ruled<>, Step<>]> {
+def Graph_ArgsortOp : Graph_LibraryOp<"argsort", [Ruled<>, Step<>]> {
   let summary = "The positions that stably sort `dim`; NaN is the largest";
+  let description = [{
+    The result may be just the first of them, up to 1,024, which are then found
+    without sorting the rest.
+  }];
   let arguments = (ins Graph_Tensor:$input, I64Attr:$dim, UnitAttr:$descending);
   let results = (outs Graph_IndexTensor:$result);
   let assemblyFormat = "$input `dim` $dim (`descending` $descending^)?" # Types;
 }
 
 def Graph_ScatterOp : Graph_LibraryOp<"scatter", [
-    AllTypesMatch<["input", "result"]>, AllShapesMatch<["indices", "updates"]>,
-    AllElementTypesMatch<["input", "updates"]>, Ruled<>, Step<>]> {
+    AllTypesMatch<["input", "result"]>,
+    AllElementTypesMatch<["input", "updates"]>, Ruled<["adaptToTile"]>,
+    Step<["canOverwrite"]>]> {
   let summary = "Combines `updates` into the input at `indices` along `dim`";
   let description = [{
-    Indices and updates have the input's shape, but for `dim`. A negative index
-    counts from the end, and one out of range is skipped.
+    The updates have the input's shape, but for `dim`. So have the indices, or
+    else size 1 in all the dimensions after `dim`, to move whole rows. A negative
+    index counts from the end, and one out of range is skipped.
   }];
   let arguments = (ins Graph_Combiner:$combiner, Graph_Tensor:$input,
                        Graph_IndexTensor:$indices, Graph_Tensor:$updates,

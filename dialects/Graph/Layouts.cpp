@@ -1,6 +1,6 @@
 //===- Layouts.cpp - Which memory views describe, and steps accept --------===//
 
-#include "Graph/Graph.h"
+#include "Graph/Library.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 
@@ -23,6 +23,18 @@ bool graph::isPacked(ArrayRef<int64_t> shape, ArrayRef<int64_t> strides) {
     expected *= shape[dim];
   }
   return true;
+}
+
+std::optional<int64_t> graph::getMergedStride(ArrayRef<int64_t> shape,
+                                              ArrayRef<int64_t> strides) {
+  int64_t innermost = 0, inside = 1;
+  for (int64_t dim = std::ssize(shape) - 1; dim >= 0; inside *= shape[dim--]) {
+    if (inside == 1)
+      innermost = strides[dim];
+    if (shape[dim] != 1 && strides[dim] != innermost * inside)
+      return std::nullopt;
+  }
+  return innermost;
 }
 
 SmallVector<ReshapeGroup> graph::getReshapeGroups(ArrayRef<int64_t> from,
@@ -66,13 +78,13 @@ std::optional<Layout> ReshapeOp::getLayout(const Layout &source) {
   ArrayRef<int64_t> from = shapeOf(getInput()), to = shapeOf(*this);
   Layout layout{Shape(to.size(), 0), source.offset};
   for (ReshapeGroup group : getReshapeGroups(from, to)) {
-    int64_t innermost = source.strides[group.from.end - 1], stride = innermost;
-    for (int64_t dim = group.from.end - 1; dim >= group.from.begin; --dim) {
-      if (from[dim] != 1 && source.strides[dim] != stride)
-        return std::nullopt;
-      stride *= from[dim];
-    }
-    stride = innermost;
+    auto [begin, end] = group.from;
+    std::optional<int64_t> merged =
+        getMergedStride(from.slice(begin, end - begin),
+                        ArrayRef(source.strides).slice(begin, end - begin));
+    if (!merged)
+      return std::nullopt;
+    int64_t stride = *merged;
     for (int64_t dim = group.to.end - 1; dim >= group.to.begin; --dim) {
       layout.strides[dim] = stride;
       stride *= to[dim];
@@ -158,10 +170,15 @@ bool MatmulOp::canOverwrite(unsigned operand) {
   return isResidual(*this, operand);
 }
 
+bool ContractOp::canOverwrite(unsigned operand) { return operand == 2; }
+
+bool ScatterOp::canOverwrite(unsigned operand) { return operand == 0; }
+
 bool AttentionOp::acceptsStrides(unsigned operand, ArrayRef<int64_t> strides,
                                  rt::Device) {
-  return runsForward(strides) &&
-         (strides.back() == 1 || shapeOf(getOperand(operand)).back() == 1);
+  ArrayRef<int64_t> shape = shapeOf(getOperand(operand));
+  return runsForward(strides) && (strides.back() == 1 || shape.back() == 1) &&
+         getMergedStride(shape.drop_back(3), strides.drop_back(3));
 }
 
 bool KernelOp::acceptsStrides(unsigned operand, ArrayRef<int64_t> strides,

@@ -181,16 +181,35 @@ void MatmulOp::describe(const CallSite &site, LibraryCall &call) {
   call = {problem, {getLhs(), getRhs(), getBias(), getResidual()}};
 }
 
+void ContractOp::describe(const CallSite &site, LibraryCall &call) {
+  int64_t m = site.loops[0].size(), n = site.loops[1].size();
+  call = {rt::MatmulProblem{.type = getTypeOf(getLhs()),
+                            .outputType = getTypeOf(*this),
+                            .batchRank = 0,
+                            .batch = {},
+                            .m = m,
+                            .n = n,
+                            .k = volume(site.loops.drop_front(2)),
+                            .lhsStrides = {1, m},
+                            .rhsStrides = {n, 1},
+                            .hasBias = false,
+                            .hasResidual = static_cast<bool>(getAccumulator()),
+                            .activation = rt::Activation::None,
+                            .allowTF32 = site.matmulTF32},
+          {getLhs(), getRhs(), Value(), getAccumulator()}};
+}
+
 void AttentionOp::describe(const CallSite &site, LibraryCall &call) {
-  Shape key = getNeeded(site, 1);
+  Shape key(ArrayRef(getNeeded(site, 1)).take_back(3));
+  ArrayRef<Interval> loops = site.loops.take_back(3);
   rt::AttentionProblem problem{.type = getTypeOf(*this),
-                               .batch = site.loops[0].size(),
-                               .heads = site.loops[2].size(),
-                               .keyHeads = key[2],
-                               .queries = site.loops[1].size(),
-                               .keys = key[1],
-                               .headSize = key[3],
-                               .valueSize = site.loops[3].size(),
+                               .batch = volume(site.loops.drop_back(3)),
+                               .heads = loops[1].size(),
+                               .keyHeads = key[1],
+                               .queries = loops[0].size(),
+                               .keys = key[0],
+                               .headSize = key[2],
+                               .valueSize = loops[2].size(),
                                .queryStrides = {},
                                .keyStrides = {},
                                .valueStrides = {},
@@ -200,16 +219,32 @@ void AttentionOp::describe(const CallSite &site, LibraryCall &call) {
                                .scale = getScale().convertToDouble(),
                                .causal = getCausal(),
                                .zeroMaskedRows = getZeroMasked(),
-                               .allowTF32 = site.matmulTF32};
+                               .allowTF32 = site.matmulTF32,
+                               .seeing = {}};
+  if (getSeeing() ||
+      (getCausal() && problem.queries < shapeOf(*this).take_back(3)[0]))
+    problem.seeing = loops[0].begin + 1;
+  if (getSeeing())
+    call.bindings.emplace_back("seeing", call.operands.pop_back_val());
+  // The problem has one batch dimension.
+  auto flatten = [&](unsigned operand, auto settle) {
+    ArrayRef<int64_t> shape = shapeOf(getOperand(operand)),
+                      strides = site.strides[operand];
+    Shape flat = {llvm::product_of(shape.drop_back(3))};
+    Shape steps = {
+        getMergedStride(shape.drop_back(3), strides.drop_back(3)).value_or(0)};
+    llvm::append_range(flat, shape.take_back(3));
+    llvm::append_range(steps, strides.take_back(3));
+    return settle(flat, steps);
+  };
   if (!site.strides.empty()) {
     unsigned operand = 0;
     for (int64_t *strides :
          {problem.queryStrides, problem.keyStrides, problem.valueStrides})
-      std::copy_n(getSettledStrides(*this, site, operand++).begin(), 3,
-                  strides);
-    for (auto [bias, strides] : llvm::zip(getBiases(), problem.biasStrides))
-      llvm::copy(zeroUnitStrides(shapeOf(bias), site.strides[operand++]),
-                 strides);
+      std::copy_n(flatten(operand++, settleUnitStrides).begin(), 3, strides);
+    for (int32_t bias = 0; bias < problem.numBiases; ++bias)
+      llvm::copy(flatten(operand++, zeroUnitStrides),
+                 problem.biasStrides[bias]);
   }
   call.problem = problem;
 }
@@ -220,8 +255,9 @@ void AttentionOp::describe(const CallSite &site, LibraryCall &call) {
 
 /// Sees a tile as [outer, length, inner], around the dimension `dim`.
 static std::array<int64_t, 3> getLines(const CallSite &site, int64_t dim) {
-  return {volume(site.loops.take_front(dim)), site.loops[dim].size(),
-          volume(site.loops.drop_front(dim + 1))};
+  ArrayRef<Interval> result = site.loops.take_front(site.rule.resultRank);
+  return {volume(result.take_front(dim)), result[dim].size(),
+          volume(result.drop_front(dim + 1))};
 }
 
 void ScanOp::describe(const CallSite &site, LibraryCall &call) {
@@ -231,17 +267,26 @@ void ScanOp::describe(const CallSite &site, LibraryCall &call) {
 }
 
 void ArgsortOp::describe(const CallSite &site, LibraryCall &call) {
-  auto [outer, length, inner] = getLines(site, getDim());
-  call.problem = rt::ArgsortProblem{getTypeOf(getInput()), outer, length, inner,
-                                    getDescending()};
+  auto [outer, count, inner] = getLines(site, getDim());
+  int64_t length = shapeOf(getInput())[getDim()];
+  call.problem =
+      rt::ArgsortProblem{getTypeOf(getInput()),
+                         outer,
+                         length,
+                         inner,
+                         getDescending(),
+                         count < length ? std::optional(count) : std::nullopt};
 }
 
 void ScatterOp::describe(const CallSite &site, LibraryCall &call) {
   auto [outer, length, inner] = getLines(site, getDim());
-  call.problem = rt::ScatterProblem{getTypeOf(*this),
-                                    outer,
-                                    length,
-                                    shapeOf(getUpdates())[getDim()],
-                                    inner,
-                                    static_cast<rt::Combiner>(getCombiner())};
+  bool movesRows = sizeOf(getIndices()) != sizeOf(getUpdates());
+  call.problem =
+      rt::ScatterProblem{getTypeOf(*this),
+                         outer,
+                         length,
+                         site.loops.back().size(),
+                         inner,
+                         static_cast<rt::Combiner>(getCombiner()),
+                         movesRows ? std::optional(true) : std::nullopt};
 }

@@ -8,6 +8,10 @@
 
 namespace autochunk::graph {
 
+/// The stride of these dimensions as one, if they lie so.
+std::optional<int64_t> getMergedStride(llvm::ArrayRef<int64_t> shape,
+                                       llvm::ArrayRef<int64_t> strides);
+
 /// One tile of a library op.
 struct CallSite {
   const Rule &rule;
@@ -25,6 +29,8 @@ struct LibraryCall {
   /// What it reads, in the order of the problem's Operands. An absent one is
   /// null, or left off the end. They begin as the op's own operands.
   llvm::SmallVector<mlir::Value> operands;
+  /// The fields of the problem that an index of the loops around gives.
+  llvm::SmallVector<std::pair<llvm::StringRef, mlir::Value>, 1> bindings = {};
 };
 
 } // namespace autochunk::graph

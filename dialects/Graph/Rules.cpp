@@ -2,6 +2,8 @@
 
 #include "Graph/Builder.h"
 
+#include "mlir/Dialect/Affine/IR/AffineOps.h"
+
 #include <numeric>
 
 using namespace mlir;
@@ -60,7 +62,6 @@ Rule AssertOp::getRule() { return alignedRule(*this); }
 Rule BroadcastOp::getRule() { return alignedRule(*this); }
 Rule ScanOp::getRule() { return ruleBlockedAt(*this, getDim()); }
 Rule ArgsortOp::getRule() { return ruleBlockedAt(*this, getDim()); }
-Rule ScatterOp::getRule() { return ruleBlockedAt(*this, getDim()); }
 
 //===----------------------------------------------------------------------===//
 // Data movement
@@ -138,9 +139,20 @@ Rule PadOp::getRule() {
 
 Rule GatherOp::getRule() {
   Rule rule = alignedRule(*this);
+  ArrayRef<int64_t> windows = getWindows().value_or(ArrayRef<int64_t>());
   for (auto [access, extent, loop] :
-       llvm::zip(rule.reads[0].dims, shapeOf(getInput()), getDims()))
+       llvm::zip(rule.reads[0].dims, shapeOf(getInput()), getDims())) {
     access = loop < 0 ? Access::whole(extent) : Access::parallel(loop);
+    if (loop >= 0 || windows.empty())
+      continue;
+    if (windows[0] >= 0)
+      access = Access::mapped(windows[0], IndexMap{.extent = extent,
+                                                   .scale = windows[1],
+                                                   .first = windows[3],
+                                                   .last = windows[4],
+                                                   .divisor = windows[2]});
+    windows = windows.drop_front(kWindowSize);
+  }
   return rule;
 }
 
@@ -315,7 +327,7 @@ Rule MatmulOp::getRule() {
   Rule rule = Rule::forResult(shapeOf(*this));
   int64_t inner = rule.resultRank;
   rule.loops.push_back({shapeOf(getLhs()).back()});
-  if (getResidual() || getActivation() != Activation::None)
+  if ((getBias() && getResidual()) || getActivation() != Activation::None)
     rule.block(inner);
   readAligned(rule, *this, 0).dims[inner - 1] = Access::parallel(inner);
   readAligned(rule, *this, 1).dims[inner - 2] = Access::parallel(inner);
@@ -323,12 +335,32 @@ Rule MatmulOp::getRule() {
   return rule;
 }
 
+/// `value` in the element type of `op`, which a partial result may have
+/// widened.
+static Value widenFor(Operation *op, Value value) {
+  Type element = elementOf(op->getResult(0));
+  if (elementOf(value) == element)
+    return value;
+  OpBuilder builder(op);
+  return GraphBuilder(builder, op->getLoc())
+      .kernel(value,
+              [&](GraphBuilder &b, Value x) { return b.cast(x, element); });
+}
+
+/// What a partial tile adds to: the tiles before it, or else `initial`, which
+/// may be null.
+static Value getStart(Operation *op, const Tile &tile, Value initial) {
+  if (tile.accumulator)
+    return tile.accumulator;
+  return initial ? widenFor(op, initial) : initial;
+}
+
 /// Partial products add up through the residual. The first takes the bias,
 /// which then becomes a residual too, as the sum may have a wider type.
 void MatmulOp::adaptToTile(const Tile &tile) {
   if (!tile.isPartial)
     return;
-  Value sum = tile.accumulator;
+  Value sum = getStart(*this, tile, getResidual());
   if (!sum && getBias()) {
     OpBuilder builder(*this);
     sum = GraphBuilder(builder, getLoc())
@@ -343,31 +375,82 @@ void MatmulOp::adaptToTile(const Tile &tile) {
     getResidualMutable().assign(sum);
 }
 
+Rule ContractOp::getRule() {
+  Rule rule = Rule::forResult(shapeOf(*this));
+  Read rows{0};
+  for (int64_t size : shapeOf(getLhs()).drop_back()) {
+    rows.dims.push_back(Access::parallel(std::ssize(rule.loops)));
+    rule.loops.push_back({size});
+  }
+  for (unsigned operand : {0, 1})
+    rule.reads.emplace_back(Read{operand, rows.dims})
+        .dims.push_back(Access::parallel(operand));
+  if (getAccumulator())
+    readAligned(rule, *this, 2);
+  return rule;
+}
+
+void ContractOp::adaptToTile(const Tile &tile) {
+  if (!tile.isPartial)
+    return;
+  if (Value sum = getStart(*this, tile, getAccumulator()))
+    getAccumulatorMutable().assign(sum);
+}
+
 Rule AttentionOp::getRule() {
-  enum : uint8_t { Batch, Query, Head, Feature };
+  int64_t feature = rankOf(*this) - 1, head = feature - 1, query = head - 1;
   ArrayRef<int64_t> key = shapeOf(getKey());
   Rule rule = Rule::forResult(shapeOf(*this));
-  if (getCausal())
-    rule.block(Query);
-  rule.block(Feature);
-  Access keyHeads = blockwise(rule, Head, key[Head], key[Head]);
+  rule.block(feature);
+  Access keyHeads = blockwise(rule, head, key[head], key[head]);
   for (unsigned operand : {0, 1, 2}) {
     Read &read = readAligned(rule, *this, operand);
-    read.dims[Feature] = Access::whole(shapeOf(getOperand(operand))[Feature]);
+    read.dims[feature] = Access::whole(shapeOf(getOperand(operand))[feature]);
     if (operand == 0)
       continue;
-    read.dims[Query] = Access::whole(key[Query]);
-    read.dims[Head] = keyHeads;
+    read.dims[query] = Access::whole(key[query]);
+    read.dims[head] = keyHeads;
   }
+  // A bias has its heads before its queries.
   for (auto [index, bias] : llvm::enumerate(getBiases())) {
     Read &read = readAligned(rule, *this, 3 + index);
-    if (shapeOf(bias)[1] != 1)
-      read.dims[1] = Access::parallel(Head);
-    if (shapeOf(bias)[2] != 1)
-      read.dims[2] = Access::parallel(Query);
-    read.dims[3] = Access::whole(shapeOf(bias)[3]);
+    if (shapeOf(bias)[query] != 1)
+      read.dims[query] = Access::parallel(head);
+    if (shapeOf(bias)[head] != 1)
+      read.dims[head] = Access::parallel(query);
+    read.dims.back() = Access::whole(shapeOf(bias).back());
   }
   return rule;
+}
+
+/// Each tile of causal queries is given all the keys, and told how many it
+/// sees. So all have the same shapes, and share one loop body.
+void AttentionOp::adaptToTile(const Tile &tile) {
+  int64_t query = rankOf(*this) - 3;
+  if (!getCausal() || tile.loops[query].size() == tile.rule.loops[query].extent)
+    return;
+  OpBuilder builder(*this);
+  AffineMap seeing = AffineMap::get(tile.chunks.size(), 0,
+                                    tile.origins.front().getResult(query) + 1);
+  getSeeingMutable().assign(
+      affine::AffineApplyOp::create(builder, getLoc(), seeing, tile.chunks));
+}
+
+/// The updates are a reduction: each tile applies its own to the whole of
+/// `dim`.
+Rule ScatterOp::getRule() {
+  Rule rule = ruleBlockedAt(*this, getDim());
+  rule.loops.push_back({shapeOf(getUpdates())[getDim()]});
+  for (Read &read : llvm::drop_begin(rule.reads))
+    read.dims[getDim()] = Access::parallel(rule.resultRank);
+  return rule;
+}
+
+void ScatterOp::adaptToTile(const Tile &tile) {
+  if (!tile.isPartial)
+    return;
+  getInputMutable().assign(getStart(*this, tile, getInput()));
+  getUpdatesMutable().assign(widenFor(*this, getUpdates()));
 }
 
 //===----------------------------------------------------------------------===//

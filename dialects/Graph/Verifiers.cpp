@@ -2,6 +2,7 @@
 
 #include "Graph/Expect.h"
 
+#include "autochunk/Runtime/Library/Lines.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 
 using namespace mlir;
@@ -191,6 +192,17 @@ LogicalResult GatherOp::verify() {
   for (auto [extent, dim] : llvm::zip(shapeOf(getInput()), getDims()))
     if (sizeOf(*this) > 0 && (dim < 0 ? 1 : shapeOf(*this)[dim]) > extent)
       return emitOpError("reads past the end of a dimension of ") << extent;
+  if (std::optional<ArrayRef<int64_t>> windows = getWindows()) {
+    if (failed(expectArray(*this, "windows", *windows,
+                           kWindowSize * getIndices().size(), -kMaxOffset,
+                           kMaxOffset)))
+      return failure();
+    for (ArrayRef<int64_t> w = *windows; !w.empty();
+         w = w.drop_front(kWindowSize))
+      if (w[0] < -1 || w[0] >= rankOf(*this) || std::abs(w[1]) > kMaxFactor ||
+          w[2] < 1 || w[3] > w[4])
+        return emitOpError("has a malformed window");
+  }
   return expectResult(*this, shapeOf(*this), elementOf(getInput()));
 }
 
@@ -342,31 +354,60 @@ LogicalResult MatmulOp::verify() {
                  succeeded(expectEpilogue(*this)));
 }
 
+LogicalResult ContractOp::verify() {
+  if (rankOf(getLhs()) < 2 || rankOf(getRhs()) < 2 || sizeOf(getLhs()) == 0)
+    return emitOpError("expects operands of rank 2 or more, with some rows");
+  Shape rhs(shapeOf(getLhs()));
+  rhs.back() = shapeOf(getRhs()).back();
+  Shape shape = {shapeOf(getLhs()).back(), rhs.back()};
+  Type element = elementOf(getLhs());
+  return success(
+      succeeded(expectType(*this, "rhs", getRhs(), rhs, element)) &&
+      succeeded(expectResult(*this, shape,
+                             elementOf(*this).isF32() ? computeType(element)
+                                                      : element)) &&
+      (!getAccumulator() ||
+       succeeded(expectType(*this, "accumulator", getAccumulator(), shape,
+                            elementOf(*this)))));
+}
+
 LogicalResult AttentionOp::verify() {
+  if (getSeeing() && !getCausal())
+    return emitOpError("sees all its keys, unless it is causal");
   for (Value operand : getOperands())
-    if (rankOf(operand) != 4)
-      return emitOpError("expects operands of rank 4");
-  ArrayRef<int64_t> query = shapeOf(getQuery()), key = shapeOf(getKey());
+    if (operand != getSeeing() &&
+        rankOf(operand) != std::max<int64_t>(rankOf(*this), 4))
+      return emitOpError("expects operands of one rank, 4 or more");
+  ArrayRef<int64_t> query = shapeOf(getQuery()).take_back(3),
+                    key = shapeOf(getKey()).take_back(3);
+  auto batched = [&](ArrayRef<int64_t> inner) {
+    Shape shape(shapeOf(getQuery()).drop_back(3));
+    llvm::append_range(shape, inner);
+    return shape;
+  };
   int64_t valueSize = shapeOf(getValue()).back();
   Type element = elementOf(*this);
   if (failed(expectType(*this, "key", getKey(),
-                        {query[0], key[1], key[2], query[3]}, element)) ||
+                        batched({key[0], key[1], query[2]}), element)) ||
       failed(expectType(*this, "value", getValue(),
-                        {query[0], key[1], key[2], valueSize}, element)))
+                        batched({key[0], key[1], valueSize}), element)))
     return failure();
-  if (key[2] == 0 || key[3] == 0 || query[2] % key[2] != 0)
+  if (key[1] == 0 || key[2] == 0 || query[1] % key[1] != 0)
     return emitOpError("cannot serve ")
-           << query[2] << " query heads with the key " << getKey().getType();
+           << query[1] << " query heads with the key " << getKey().getType();
   if (getBiases().size() > 2)
     return emitOpError("takes two biases at most");
   for (Value bias : getBiases()) {
     if (elementOf(bias) != element && elementOf(bias) != computeType(element))
       return emitOpError("mixes ") << element << " and " << elementOf(bias);
     if (failed(expectBroadcast(*this, bias,
-                               {query[0], query[2], query[1], key[1]})))
+                               batched({query[1], query[0], key[0]}))))
       return failure();
+    if (ArrayRef<int64_t> batch = shapeOf(bias).drop_back(3);
+        llvm::product_of(batch) != 1 && batch != ArrayRef(batched({})))
+      return emitOpError("broadcasts a bias along only a part of the batch");
   }
-  return expectResult(*this, {query[0], query[1], query[2], valueSize});
+  return expectResult(*this, batched({query[0], query[1], valueSize}));
 }
 
 LogicalResult ScanOp::verify() {
@@ -375,7 +416,16 @@ LogicalResult ScanOp::verify() {
   return expectDim(*this, getDim(), *this);
 }
 
-LogicalResult ArgsortOp::verify() { return expectDim(*this, getDim(), *this); }
+LogicalResult ArgsortOp::verify() {
+  if (failed(expectDim(*this, getDim(), *this)) ||
+      failed(expectDim(*this, getDim(), getInput())))
+    return failure();
+  Shape shape(shapeOf(getInput()));
+  if (int64_t count = shapeOf(*this)[getDim()];
+      count <= rt::ArgsortProblem::kMaxCount)
+    shape[getDim()] = std::min(shape[getDim()], count);
+  return expectResult(*this, shape);
+}
 
 LogicalResult ScatterOp::verify() {
   if (failed(expectDim(*this, getDim(), *this)) ||
@@ -383,7 +433,13 @@ LogicalResult ScatterOp::verify() {
     return failure();
   Shape shape(shapeOf(*this));
   shape[getDim()] = shapeOf(getUpdates())[getDim()];
-  return expectType(*this, "updates", getUpdates(), shape, elementOf(*this));
+  if (failed(
+          expectType(*this, "updates", getUpdates(), shape, elementOf(*this))))
+    return failure();
+  if (sizeOf(getIndices()) != sizeOf(getUpdates()))
+    std::fill(shape.begin() + getDim() + 1, shape.end(), 1);
+  return expectType(*this, "indices", getIndices(), shape,
+                    elementOf(getIndices()));
 }
 
 //===----------------------------------------------------------------------===//

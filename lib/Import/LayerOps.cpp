@@ -251,7 +251,7 @@ Tensors attention(Node &node) {
       biases.push_back(bias);
     y = node.graph().create<graph::AttentionOp>(
         join({query.shape().drop_back(), value.dim(3)}), query.type(), query,
-        key, value, biases, APFloat(scale), causal && isAligned,
+        key, value, biases, mlir::Value(), APFloat(scale), causal && isAligned,
         /*zero_masked=*/!biases.empty());
   }
   return {fromTokenMajor(y, node.input(0).rank()), swapHeads(key),

@@ -195,6 +195,10 @@ Tensor pad(Node &node) {
       x = x.pad(PadMode::Replicate, axis, low, high, Tensor());
     } else if (mode == "reflect" && std::max(low, high) < size) {
       x = x.pad(PadMode::Reflect, axis, low, high, Tensor());
+    } else if (mode == "wrap" && std::min(low, high) >= 0 &&
+               std::max(low, high) <= size) {
+      x = concatenate(
+          {x.slice(axis, size - low, low), x, x.slice(axis, 0, high)}, axis);
     } else {
       Tensor index = node.graph().iota(addSizes({low, size, high})) - low;
       x = x.take(axis, mode == "wrap" ? map(Function::Mod, index, size)

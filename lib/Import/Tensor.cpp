@@ -334,7 +334,7 @@ Tensor Tensor::gather(ArrayRef<Tensor> indices, Ints dims, Ints sizes) const {
       sizes, type(), *this,
       map_to_vector(indices,
                     [](Tensor x) -> mlir::Value { return toIndices(x); }),
-      dims);
+      dims, /*clamped=*/false, /*windows=*/nullptr);
 }
 
 Tensor Tensor::take(int64_t index, Tensor indices) const {

@@ -100,6 +100,9 @@ ArrayRef<Checkpoints::Option> Checkpoints::getOptions() {
   // Each chain lacks the widest cuts of the one before, down to none at all.
   constexpr int64_t kNarrowing = 3;
   constexpr size_t kMostChains = 5;
+  // A step that is nearly all one tensor, such as the logits, has no cuts.
+  if (chains.back().size() == 2)
+    addChunkedOptions(chains.back(), leastWholeBytes);
   while (chains.back().size() > 2) {
     int64_t widest = 0;
     for (const ChainStage &stage : chains.back().measure())

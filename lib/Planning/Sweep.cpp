@@ -34,7 +34,9 @@ Tiles::Tiles(const Dataflow &dataflow, const Sweep &sweep,
       loops[*position] = getOwnedLoops(target);
   for (size_t position = loops.size(); position-- > 0;) {
     const Node &node = dataflow[sweep.members[position]];
-    loops[position] = node->rule.cover(loops[position]);
+    // Without loops a member runs whole, however little of it is read.
+    loops[position] = sweep.trips.empty() ? node->rule.wholeLoops()
+                                          : node->rule.cover(loops[position]);
     for (const Read &read : node->rule.reads)
       if (std::optional<size_t> source =
               sweep.findMember(node.operands[read.operand]))

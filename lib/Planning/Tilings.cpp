@@ -154,8 +154,16 @@ void Tilings::chooseOverwrites(Sweep &tiled, const Tiles &tiles) const {
         return tiled.members.back() == target.node &&
                llvm::is_contained(node.operands, input) &&
                canOverwrite(node, input);
+      // A reduction may build on what it starts from, if nothing else reads it.
+      if (tiles.isPartial(target) &&
+          (node->partialWidth != node->width || !canOverwrite(node, input) ||
+           llvm::any_of(tiled.members, [&](NodeId member) {
+             return member != target.node &&
+                    llvm::is_contained(dataflow[member].operands, input);
+           })))
+        return false;
       return dataflow[input]->elementId == node->elementId &&
-             !tiles.isPartial(target) && tiles.readsOnlyOwned(target, input);
+             tiles.readsOnlyOwned(target, input);
     });
     if (found != free.end()) {
       target.overwrites = *found;

@@ -21,12 +21,17 @@ autochunk_add_layer(
           Simplify/Attention.cpp
           Simplify/Canonical.cpp
           Simplify/Epilogues.cpp
+          Simplify/Gathers.cpp
           Simplify/Libraries.cpp
+          Simplify/Lines.cpp
+          Simplify/LopsidedAttention.cpp
           Simplify/Masks.cpp
+          Simplify/Merges.cpp
           Simplify/Projections.cpp
           Simplify/Reductions.cpp
           Simplify/Sampling.cpp
           Simplify/Simplify.cpp
           Simplify/SinkTransposes.cpp
+          Simplify/Wraps.cpp
   DEPENDS AutoChunkPassesIncGen
   LINKS AutoChunkAnalysis MLIRPass MLIRTransforms)

@@ -38,7 +38,7 @@ def conv(rng, x):
         dilation=dilation,
         stride=_each(rng, x, (1, 1, 1, 2, 3)),
         padding=[rng.randint(0, (k - 1) * d + 1) for k, d in zip(window, dilation, strict=True)],
-        padding_mode=rng.choice(("zeros", "zeros", "reflect", "replicate")),
+        padding_mode=rng.choice(("zeros", "zeros", "reflect", "replicate", "circular")),
         bias=rng.random() < 0.7,
     )
 
@@ -154,11 +154,15 @@ def attention(rng, x):
     if length > 1000:
         return None
     mask = rng.choice((None, None, torch.randn(heads, 1, length), torch.rand(length, length) < 0.7))
-    causal = mask is None and rng.random() < 0.5
+    causal, window = mask is None and rng.random() < 0.7, rng.choice((0, 0, 5, 40))
 
     def forward(self, tokens):
         q, k, v = self.project(tokens).unflatten(2, (3, heads, size)).permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(q, k, v, self.mask, is_causal=causal)
+        options = {"attn_mask": self.mask, "is_causal": causal}
+        if causal and window:
+            at = torch.arange(length, device=q.device)
+            options = {"attn_mask": (at <= at[:, None]) & (at > at[:, None] - window)}
+        mixed = F.scaled_dot_product_attention(q, k, v, **options)
         return tokens + self.merge(mixed.transpose(1, 2).flatten(2))
 
     return _on_tokens(
@@ -167,6 +171,83 @@ def attention(rng, x):
         merge=nn.Linear(heads * size, x.shape[1]),
         mask=mask if mask is None else nn.Buffer(mask),
     )
+
+
+def lopsided_attention(rng, x):
+    """A few latents attend to all the positions, or the channels to each other."""
+
+    def pool(self, tokens):
+        key, value = self.project(tokens).unflatten(2, (2, 1, 8)).permute(2, 0, 3, 1, 4)
+        latents = self.latents.expand(len(tokens), -1, -1, -1)
+        pooled = F.scaled_dot_product_attention(latents, key, value, enable_gqa=True)
+        return tokens + pooled.mean((1, 2, 3))[:, None, None]
+
+    def across_channels(y):
+        rows = y.flatten(2)[:, None]
+        return F.scaled_dot_product_attention(rows, rows, rows, scale=1 / rows.shape[3]).view_as(y)
+
+    if rng.random() < 0.5:
+        return Function(across_channels)
+    latents = nn.Parameter(torch.randn(2, 3, 8))
+    return _on_tokens(pool, project=nn.Linear(x.shape[1], 16), latents=latents)
+
+
+def merged_rows(rng, x):
+    """Works on rows that merge the batch with the positions, as a loss does."""
+    width = rng.choice((7, 61))
+    labels = nn.Buffer(torch.randint(width, (x[:, 0].numel(),)))
+    functions = (
+        lambda self, y: y * F.cross_entropy(y, self.labels, reduction="none")[:, None],
+        lambda _, y: y - y.mean(0),
+        lambda _, y: y @ (y.T @ y).tanh() / width,
+        lambda _, y: torch.cat([y[:, 3:], y[:, :3].cumsum(1)], 1),
+    )
+    function = rng.choice(functions)
+
+    def forward(self, y):
+        rows = y.movedim(1, -1)
+        mixed = self.down(function(self, self.up(rows).reshape(-1, width)))
+        return mixed.view(rows.shape).movedim(-1, 1)
+
+    up, down = nn.Linear(x.shape[1], width), nn.Linear(width, x.shape[1])
+    return Function(forward, up=up, down=down, labels=labels)
+
+
+def windows(rng, x):
+    """Splits axes and merges them again: groups of channels, and overlapping frames."""
+    groups, size, step = rng.choice((1, 2, 4)), rng.choice((2, 5)), rng.choice((1, 2, 3))
+    if x[0, 0].numel() < 16 or x.shape[1] % groups or rng.random() < 0.5:
+        dim = rng.randrange(2, x.dim())
+        return Function(lambda y: y.unfold(dim, size, step).tanh().mean(-1))
+    return Function(lambda y: F.instance_norm(y.reshape(len(y), groups, -1)).view(y.shape))
+
+
+def selection(rng, x):
+    """Along all the positions, which may make a line long enough to be cut into runs."""
+    count = min(rng.choice((1, 3, 20)), x[0, 0].numel())
+    functions = (
+        lambda y: y - y.topk(count).values.mean(2, keepdim=True) / 2,
+        lambda y: y + y.topk(count, largest=False).values[..., -1:] / 2,
+        lambda y: y - y.gather(2, y.argmax(2, keepdim=True)) / 2,
+        lambda y: y + y.cumsum(2) / y.shape[2],
+        lambda y: y + y.cummax(2).values,
+    )
+    function = rng.choice(functions)
+    # Without the ramp, equal elements would share a gradient in another way than PyTorch's.
+    ramp = nn.Buffer(torch.rand(x[0, 0].numel()) / 100)
+    return Function(lambda self, y: function(y.flatten(2) + self.ramp).view(y.shape), ramp=ramp)
+
+
+def scatter(rng, x):
+    dim, size = rng.randrange(1, x.dim()), rng.choice((3, 16))
+    index = torch.randint(size, x.shape if rng.random() < 0.5 else (x.shape[dim],))
+
+    def forward(self, y):
+        total = y.new_ones(*y.shape[:dim], size, *y.shape[dim + 1 :])
+        add = total.index_add if self.index.dim() == 1 else total.scatter_add
+        return add(dim, self.index, y / y.shape[dim])
+
+    return Function(forward, index=nn.Buffer(index))
 
 
 def lines(rng, x):
@@ -201,6 +282,7 @@ def fork(rng, x):
 MAKERS = (
     *(conv, conv, causal_conv, transposed_conv, pool, resize, pixel_shuffle, norm, norm),
     *(activation, reduction, mixing, feed_forward, attention, lines, rearrange, fork, fork),
+    *(lopsided_attention, merged_rows, windows, selection, scatter),
 )
 
 

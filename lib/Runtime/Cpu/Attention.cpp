@@ -105,7 +105,9 @@ public:
              problem.headSize);
     Real *scores = getTile<Real>(TileSlot::Scores, queries.size * kKeys);
     int64_t visible =
-        problem.causal ? std::min(problem.keys, queries.end()) : problem.keys;
+        problem.causal
+            ? std::min(problem.keys, problem.getDiagonal() + queries.end())
+            : problem.keys;
     for (int64_t begin = 0; begin < visible; begin += kKeys) {
       Range keys{begin, std::min(kKeys, visible - begin)};
       Matrix<Real> key = load(TileSlot::Rhs, operands.key, problem.keyStrides,
@@ -138,9 +140,11 @@ private:
   /// Turns one query's products with `keys` into the weights of their values.
   void weigh(Real *scores, int64_t row, Range keys) {
     int64_t query = queries.begin + row;
-    int64_t count = problem.causal ? std::clamp<int64_t>(query + 1 - keys.begin,
-                                                         0, keys.size)
-                                   : keys.size;
+    int64_t count =
+        problem.causal
+            ? std::clamp<int64_t>(
+                  problem.getDiagonal() + query + 1 - keys.begin, 0, keys.size)
+            : keys.size;
     std::fill(scores + count, scores + keys.size, 0);
     scale(scores, count, static_cast<Real>(problem.scale));
     for (int i = 0; i < problem.numBiases; ++i) {

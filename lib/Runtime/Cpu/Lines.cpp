@@ -10,9 +10,11 @@
 #include "Runtime/Tensors/Elements.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <numeric>
+#include <span>
 
 namespace autochunk::rt::cpu {
 
@@ -75,8 +77,44 @@ static bool isLess(const void *elements, int64_t lhs, int64_t rhs) {
   return a < b || (std::isnan(b) && !std::isnan(a));
 }
 
+/// Keeps the best positions so far in a heap, with the worst of them on top.
+/// Most elements are then dropped after one comparison.
+template <typename T>
+static void selectFirst(const ArgsortProblem &problem, int64_t count,
+                        const T *input, int64_t *output) {
+  const int64_t length = problem.length, inner = problem.inner;
+  forEachLine(problem.outer, length, inner, [&](int64_t o, int64_t i) {
+    const T *line = input + o * length * inner + i;
+    auto beats = [&](int64_t a, int64_t b) {
+      return problem.descending ? isLess<T>(line, b * inner, a * inner)
+                                : isLess<T>(line, a * inner, b * inner);
+    };
+    auto precedes = [&](int64_t a, int64_t b) {
+      return a < b ? !beats(b, a) : beats(a, b);
+    };
+    std::array<int64_t, ArgsortProblem::kMaxCount> room;
+    std::span heap(room.data(), count);
+    std::iota(heap.begin(), heap.end(), 0);
+    std::ranges::make_heap(heap, precedes);
+    for (int64_t position = count; position < length; ++position)
+      if (beats(position, heap.front())) {
+        std::ranges::pop_heap(heap, precedes);
+        heap.back() = position;
+        std::ranges::push_heap(heap, precedes);
+      }
+    std::ranges::sort_heap(heap, precedes);
+    for (int64_t rank = 0; rank < count; ++rank)
+      output[(o * count + rank) * inner + i] = heap[rank];
+  });
+}
+
 void argsort(const ArgsortProblem &problem, const void *input, void *output,
              Workspace workspace) {
+  if (std::optional<int64_t> count = problem.count)
+    return visitElement(problem.type, [&]<typename T>(T) {
+      selectFirst(problem, *count, static_cast<const T *>(input),
+                  static_cast<int64_t *>(output));
+    });
   auto *less =
       visitElement(problem.type, []<typename T>(T) { return &isLess<T>; });
   const int64_t length = problem.length, inner = problem.inner;
@@ -110,22 +148,32 @@ void scatter(const ScatterProblem &problem, const ScatterOperands &operands) {
     std::memcpy(operands.output, operands.input,
                 problem.outer * length * inner * byteWidth(problem.type));
   const auto *indices = static_cast<const int64_t *>(operands.indices);
+  // A thread takes neighbouring lines together, if they share their indices.
+  constexpr int64_t kMostLines = 64;
+  const bool movesRows = problem.movesRows.value_or(false);
+  const int64_t lines = movesRows ? std::min(inner, kMostLines) : 1;
   visitElement(problem.type, [&]<typename T>(T) {
-    const auto *updates = static_cast<const T *>(operands.updates);
-    auto *output = static_cast<T *>(operands.output);
-    forEachLine(
-        problem.outer, problem.updates, inner, [&](int64_t o, int64_t i) {
-          for (int64_t update = 0; update < problem.updates; ++update) {
-            int64_t at = (o * problem.updates + update) * inner + i;
-            int64_t index =
-                indices[at] < 0 ? indices[at] + length : indices[at];
-            if (index < 0 || index >= length)
-              continue;
-            T &element = output[(o * length + index) * inner + i];
-            element = narrow<T>(
-                combine(problem.combiner, widen(element), widen(updates[at])));
-          }
-        });
+    auto scatterLines = [&](int64_t o, int64_t group) {
+      const int64_t i = group * lines, count = std::min(lines, inner - i);
+      for (int64_t row = o * problem.updates; row < (o + 1) * problem.updates;
+           ++row) {
+        int64_t index = indices[movesRows ? row : row * inner + i];
+        index += index < 0 ? length : 0;
+        if (index < 0 || index >= length)
+          continue;
+        const T *from =
+            static_cast<const T *>(operands.updates) + row * inner + i;
+        T *to = static_cast<T *>(operands.output) +
+                (o * length + index) * inner + i;
+        std::transform(to, to + count, from, to,
+                       [combiner = problem.combiner](T old, T next) {
+                         return narrow<T>(
+                             combine(combiner, widen(old), widen(next)));
+                       });
+      }
+    };
+    forEachLine(problem.outer, problem.updates * lines, ceilDiv(inner, lines),
+                scatterLines);
   });
 }
 

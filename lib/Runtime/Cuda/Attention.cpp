@@ -10,6 +10,17 @@
 namespace autochunk::rt::cuda {
 namespace {
 
+/// The tiles of one causal attention share a plan, which is told at each launch
+/// how many keys the first query sees.
+struct TileOperands : AttentionOperands {
+  AttentionProblem place(AttentionProblem p) const {
+    p.seeing = seeing;
+    return p;
+  }
+
+  std::optional<int64_t> seeing;
+};
+
 /// The bytes to which every token of every head is aligned.
 int64_t getAlignment(const AttentionProblem &p, const AttentionOperands &o) {
   int64_t strides = p.headSize | p.valueSize;
@@ -32,8 +43,12 @@ constexpr int64_t kMaxCudnnHead = 256;
 /// gains nothing on small heads, where exponentials bound the time.
 bool suitsCudnn(const AttentionProblem &p, int64_t minScores = 1 << 26) {
   int64_t features = std::max(p.headSize, p.valueSize);
+  // It aligns the last query of a tile with the last key that counts.
+  if (p.seeing && p.getDiagonal() + p.queries > p.keys)
+    return false;
   return features > 32 && features <= kMaxCudnnHead &&
-         p.batch * p.heads * p.queries * p.keys >= minScores;
+         p.batch * p.heads * (p.seeing ? p.keys : p.queries) * p.keys >=
+             minScores;
 }
 
 bool suitsWideKernel(const AttentionProblem &p) {
@@ -42,10 +57,52 @@ bool suitsWideKernel(const AttentionProblem &p) {
          getComputeCapability() == 90;
 }
 
+using Tensor = CudnnGraph::Tensor;
+
+/// Hides the keys after each query's own. The `lengths` of a tile are how many
+/// queries it has, and how many keys the last of them sees.
+Tensor maskCausally(CudnnGraph &graph, Tensor scores,
+                    std::span<const Tensor> lengths) {
+  constexpr cudnnDataType_t kInteger = CUDNN_DATA_INT32,
+                            kBool = CUDNN_DATA_BOOLEAN;
+  auto apply = [&](cudnnPointwiseMode_t mode, const Tensor &a, const Tensor &b,
+                   cudnnDataType_t precision, cudnnDataType_t type) {
+    return graph.apply({.mode = mode, .inputs = {a, b}, .precision = precision},
+                       type);
+  };
+  auto indices = [&](int64_t axis) {
+    return graph.apply(
+        {CUDNN_POINTWISE_GEN_INDEX,
+         {scores},
+         1,
+         axis,
+         lengths.empty() ? std::nullopt : std::optional(kInteger)},
+        kInteger);
+  };
+  auto keep = [&](const Tensor &visible) {
+    return graph.apply(
+        {CUDNN_POINTWISE_BINARY_SELECT, {scores, graph.scalar(4), visible}});
+  };
+  if (!lengths.empty()) {
+    auto isWithin = [&](int64_t axis) {
+      return apply(CUDNN_POINTWISE_CMP_LT, indices(axis), lengths[axis - 2],
+                   kInteger, kBool);
+    };
+    Tensor isQuery = isWithin(2), isKey = isWithin(3);
+    scores =
+        keep(apply(CUDNN_POINTWISE_LOGICAL_AND, isQuery, isKey, kBool, kBool));
+  }
+  Tensor last = indices(2);
+  if (!lengths.empty()) {
+    last = apply(CUDNN_POINTWISE_ADD, last, lengths[1], kInteger, kInteger);
+    last = apply(CUDNN_POINTWISE_SUB, last, lengths[0], kInteger, kInteger);
+  }
+  return keep(apply(CUDNN_POINTWISE_CMP_GE, last, indices(3), kBool, kBool));
+}
+
 /// cuDNN recognises attention in this spelling of it.
 auto listCudnnPlans(Solver &solver, const AttentionProblem &p,
                     Workspace workspace, const std::string &wanted) {
-  using Tensor = CudnnGraph::Tensor;
   CudnnGraph graph(solver, DType::F32);
   auto declare = [&](int64_t heads, int64_t tokens, int64_t features,
                      const int64_t *strides) {
@@ -67,18 +124,20 @@ auto listCudnnPlans(Solver &solver, const AttentionProblem &p,
   Tensor value = declare(p.keyHeads, p.keys, p.valueSize, p.valueStrides);
   Tensor output = declare(p.heads, p.queries, p.valueSize, outputStrides);
 
-  Tensor scores = graph.multiply(query, key, perQuery(p.keys));
-  scores = graph.apply({CUDNN_POINTWISE_MUL, {scores, graph.scalar(4)}});
-  if (p.causal) {
-    auto indices = [&](int64_t axis) {
-      return graph.apply({CUDNN_POINTWISE_GEN_INDEX, {scores}, 1, axis},
-                         CUDNN_DATA_INT32);
-    };
-    Tensor visible = graph.apply(
-        {CUDNN_POINTWISE_CMP_GE, {indices(2), indices(3)}}, CUDNN_DATA_BOOLEAN);
-    scores = graph.apply(
-        {CUDNN_POINTWISE_BINARY_SELECT, {scores, graph.scalar(4), visible}});
+  std::vector<Tensor> lengths;
+  CudnnGraph::Lengths ofScores{}, ofOutput{};
+  if (p.seeing) {
+    while (lengths.size() < 2)
+      lengths.push_back(graph.operand(DType::I32, {p.batch, 1, 1, 1},
+                                      {1, 1, 1, 1}, kVectorBytes));
+    ofScores.rows = ofOutput.rows = lengths[0].descriptor;
+    ofScores.columns = ofOutput.depth = lengths[1].descriptor;
   }
+
+  Tensor scores = graph.multiply(query, key, perQuery(p.keys), ofScores);
+  scores = graph.apply({CUDNN_POINTWISE_MUL, {scores, graph.scalar(4)}});
+  if (p.causal)
+    scores = maskCausally(graph, scores, lengths);
   Tensor maxima = graph.reduce(CUDNN_REDUCE_TENSOR_MAX, scores, perQuery(1));
   Tensor weights =
       graph.apply({CUDNN_POINTWISE_EXP,
@@ -89,22 +148,35 @@ auto listCudnnPlans(Solver &solver, const AttentionProblem &p,
                {maxima, graph.apply({CUDNN_POINTWISE_LOG, {totals}})}});
   weights =
       graph.apply({CUDNN_POINTWISE_DIV, {weights, totals}}, toCudnn(p.type));
-  graph.multiply(weights, value, output);
+  graph.multiply(weights, value, output, ofOutput);
 
-  return graph.listPlans<AttentionOperands>(
-      {.workspaceBytes = workspace.bytes,
+  return graph.listPlans<TileOperands>(
+      {.workspaceBytes = workspace.bytes - 2 * lengthsBytes(p),
        .allowTensorCores = true,
        .allowReference = true,
        .allowCompiling = true},
-      wanted, [p](const CudnnGraph::Launch &launch) {
-        return [p, launch](const AttentionOperands &o, Workspace workspace) {
+      wanted, [p, &solver](const CudnnGraph::Launch &launch) {
+        return [p, launch, &solver](const TileOperands &o, Workspace room) {
+          std::vector<const void *> addresses{o.query, o.key, o.value,
+                                              o.output};
+          if (o.seeing) {
+            room.bytes -= 2 * lengthsBytes(p);
+            auto *queries = static_cast<int32_t *>(
+                advance(room.data, room.bytes, DType::U8));
+            int32_t *keys = queries + lengthsBytes(p) / sizeof(int32_t);
+            check(launchFillLengths(
+                      queries, static_cast<int32_t>(p.queries), keys,
+                      static_cast<int32_t>(*o.seeing - 1 + p.queries), p.batch,
+                      solver.getStream()),
+                  "compute attention");
+            addresses.insert(addresses.end(), {queries, keys});
+          }
           auto scale = static_cast<float>(p.scale);
           float masked = -std::numeric_limits<float>::infinity();
-          std::vector<const void *> addresses{o.query, o.key, o.value, o.output,
-                                              &scale};
-          if (p.causal)
-            addresses.push_back(&masked);
-          launch(addresses, workspace);
+          addresses.push_back(&scale);
+          addresses.insert(addresses.end(), p.causal + o.seeing.has_value(),
+                           &masked);
+          launch(addresses, room);
         };
       });
 }
@@ -141,7 +213,8 @@ void attendToAllKeys(Solver &solver, const AttentionProblem &p,
   Gemm::Layout scores{block.scorePitch, at.queries * block.scorePitch};
   Gemm::Layout sums{block.sumPitch, at.queries * block.sumPitch};
 
-  int64_t visible = p.causal ? std::min(p.keys, at.query + at.queries) : p.keys;
+  int64_t visible =
+      p.causal ? std::min(p.keys, at.diagonal + at.query + at.queries) : p.keys;
   for (at.key = 0; at.key < visible; at.key += block.keys) {
     at.keys = std::min(block.keys, visible - at.key);
     multiply(at.keys, p.headSize, query, key, scores,
@@ -171,6 +244,7 @@ void attendInBlocks(Solver &solver, const AttentionProblem &p,
   // The heads of a block have their own keys, or all the same ones.
   int64_t group = p.keyHeads == p.heads ? p.heads : p.heads / p.keyHeads;
   BlockPosition at{};
+  at.diagonal = p.getDiagonal();
   for (at.batch = 0; at.batch < p.batch; ++at.batch) {
     for (at.head = 0; at.head < p.heads; at.head += at.heads) {
       at.heads = std::min(block.heads, group - at.head % group);
@@ -193,6 +267,8 @@ Key getKey(const AttentionProblem &p, const AttentionOperands &o) {
       .add("cudnn", isPlain(p, o) && suitsCudnn(p))
       .addSizes("size", p.batch, p.heads, p.keyHeads, p.queries, p.keys)
       .addSizes("scale", std::bit_cast<int64_t>(p.scale));
+  if (p.seeing)
+    key.add("tile", true);
   for (const int64_t *s : {p.queryStrides, p.keyStrides, p.valueStrides})
     key.addSizes("strides", s[0], s[1], s[2]);
   for (const int64_t *s : std::span(p.biasStrides, p.numBiases))
@@ -204,10 +280,10 @@ Key getKey(const AttentionProblem &p, const AttentionOperands &o) {
 
 void run(Solver &solver, const AttentionProblem &p, const AttentionOperands &o,
          Workspace workspace) {
-  auto propose = [&](Contest<AttentionOperands> &contest) {
+  auto propose = [&](Contest<TileOperands> &contest) {
     auto enterKernel = [&](const char *name, auto launch) {
-      contest.enter(name, [=, &solver](const AttentionOperands &o, Workspace) {
-        check(launch(p, o, solver.getStream()), "compute attention");
+      contest.enter(name, [=, &solver](const TileOperands &o, Workspace) {
+        check(launch(o.place(p), o, solver.getStream()), "compute attention");
       });
     };
     // Where lengths vary, each is met too seldom to repay a compilation so
@@ -219,6 +295,9 @@ void run(Solver &solver, const AttentionProblem &p, const AttentionOperands &o,
       contest.enterFamily("cudnn", 1, [&](const std::string &wanted) {
         return listCudnnPlans(solver, p, workspace, wanted);
       });
+    // The first tile, which would be timed, has next to no work.
+    if (p.seeing && !contest.empty())
+      return;
     if (canStream(p))
       return enterKernel("streaming", launchStreamingAttention);
     if (!contest.empty())
@@ -226,9 +305,11 @@ void run(Solver &solver, const AttentionProblem &p, const AttentionOperands &o,
     if (isPlain(p, o) && suitsWideKernel(p))
       enterKernel("wide", launchWideAttention);
     contest.enter("blocks",
-                  std::bind_front(attendInBlocks, std::ref(solver), p));
+                  [p, &solver](const TileOperands &o, Workspace room) {
+                    attendInBlocks(solver, o.place(p), o, room);
+                  });
   };
-  solver.solve(getKey(p, o), o, workspace, propose);
+  solver.solve(getKey(p, o), TileOperands{o, p.seeing}, workspace, propose);
 }
 
 } // namespace autochunk::rt::cuda

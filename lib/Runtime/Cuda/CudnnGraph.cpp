@@ -30,6 +30,8 @@ cudnnDataType_t toCudnn(DType type) {
     return CUDNN_DATA_BFLOAT16;
   case DType::F64:
     return CUDNN_DATA_DOUBLE;
+  case DType::I32:
+    return CUDNN_DATA_INT32;
   default:
     return CUDNN_DATA_FLOAT;
   }
@@ -222,17 +224,25 @@ Tensor CudnnGraph::correlate(const Tensor &input, const Tensor &gradient,
 }
 
 Tensor CudnnGraph::multiply(const Tensor &lhs, const Tensor &rhs,
-                            const Tensor &result) {
+                            const Tensor &result, Lengths lengths) {
   Raw settings = state->finalize([&]() -> Descriptor & {
     return state->create(CUDNN_BACKEND_MATMUL_DESCRIPTOR)
         .set(CUDNN_ATTR_MATMUL_COMP_TYPE, state->computeType);
   });
   state->operations.push_back(state->finalize([&]() -> Descriptor & {
-    return state->create(CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR)
-        .set(CUDNN_ATTR_OPERATION_MATMUL_ADESC, lhs.descriptor)
-        .set(CUDNN_ATTR_OPERATION_MATMUL_BDESC, rhs.descriptor)
-        .set(CUDNN_ATTR_OPERATION_MATMUL_CDESC, result.descriptor)
-        .set(CUDNN_ATTR_OPERATION_MATMUL_DESC, settings);
+    Descriptor &op =
+        state->create(CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR)
+            .set(CUDNN_ATTR_OPERATION_MATMUL_ADESC, lhs.descriptor)
+            .set(CUDNN_ATTR_OPERATION_MATMUL_BDESC, rhs.descriptor)
+            .set(CUDNN_ATTR_OPERATION_MATMUL_CDESC, result.descriptor)
+            .set(CUDNN_ATTR_OPERATION_MATMUL_DESC, settings);
+    if (lengths.rows)
+      op.set(CUDNN_ATTR_OPERATION_MATMUL_GEMM_M_OVERRIDE_DESC, lengths.rows);
+    if (lengths.columns)
+      op.set(CUDNN_ATTR_OPERATION_MATMUL_GEMM_N_OVERRIDE_DESC, lengths.columns);
+    if (lengths.depth)
+      op.set(CUDNN_ATTR_OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC, lengths.depth);
+    return op;
   }));
   return result;
 }
@@ -255,12 +265,11 @@ Tensor CudnnGraph::reduce(cudnnReduceTensorOp_t combiner, const Tensor &input,
 
 Tensor CudnnGraph::apply(const Pointwise &pointwise, const Tensor &result) {
   Raw settings = state->finalize([&]() -> Descriptor & {
-    bool compares = pointwise.mode == CUDNN_POINTWISE_CMP_GE;
     Descriptor &descriptor =
         state->create(CUDNN_BACKEND_POINTWISE_DESCRIPTOR)
             .set(CUDNN_ATTR_POINTWISE_MODE, pointwise.mode)
             .set(CUDNN_ATTR_POINTWISE_MATH_PREC,
-                 compares ? CUDNN_DATA_BOOLEAN : state->computeType);
+                 pointwise.precision.value_or(state->computeType));
     return pointwise.axis < 0
                ? descriptor
                : descriptor.set(CUDNN_ATTR_POINTWISE_AXIS, pointwise.axis);

@@ -34,6 +34,13 @@ public:
     double secondScale = 1;
     /// The dimension whose indices GEN_INDEX gives.
     int64_t axis = -1;
+    /// The type in which it computes, if that is not the graph's.
+    std::optional<cudnnDataType_t> precision = {};
+  };
+
+  /// Operands that say how much of a product counts, for each of its batch.
+  struct Lengths {
+    cudnnBackendDescriptor_t rows, columns, depth;
   };
 
   /// Where to look for engines, from the cheapest to the dearest.
@@ -79,7 +86,8 @@ public:
   /// The gradient of a convolution's filter.
   Tensor correlate(const Tensor &input, const Tensor &gradient, const Window &,
                    const Tensor &result);
-  Tensor multiply(const Tensor &lhs, const Tensor &rhs, const Tensor &result);
+  Tensor multiply(const Tensor &lhs, const Tensor &rhs, const Tensor &result,
+                  Lengths = {});
   Tensor reduce(cudnnReduceTensorOp_t, const Tensor &input,
                 const Tensor &result);
   Tensor apply(const Pointwise &, const Tensor &result);

@@ -13,6 +13,9 @@ int64_t *findSize(Problem &problem, std::string_view field) {
     if constexpr (std::is_same_v<T, int64_t>)
       if (name == field)
         found = &value;
+    if constexpr (std::is_same_v<T, std::optional<int64_t>>)
+      if (name == field && value)
+        found = &*value;
   };
   std::visit([&](auto &record) { forEachField(record, consider); }, problem);
   return found;

@@ -39,17 +39,28 @@ static void addWeight(WeightOp weight, ScheduleState &state) {
   }
 }
 
-static rt::Call getCall(Operation *step, ScheduleState &state) {
+static FailureOr<rt::Call> getCall(Operation *step, ScheduleState &state) {
   Rule rule = cast<RuleOpInterface>(step).getRule();
   SmallVector<Shape> strides;
   for (Value operand : step->getOperands())
-    strides.push_back(state.buffers.getView(operand).strides);
-  auto [problem, operands] =
+    if (!operand.getType().isIndex())
+      strides.push_back(state.buffers.getView(operand).strides);
+  auto [problem, operands, bindings] =
       LibraryCall::of(step, {rule, rule.wholeLoops(), state.target.convTF32,
                              state.target.matmulTF32, strides});
   operands.resize(rt::countOperands(problem).first);
 
   rt::Call call{problem, {}, {}, {}, state.getWorkspace(step)};
+  for (auto [field, index] : bindings) {
+    std::optional<LoopOffset> size = LoopOffset::of(index);
+    if (!size || size->getRange().first < 1)
+      return step->emitOpError("needs a positive size, linear in the loops");
+    *rt::findSize(call.problem, field) = size->getRange().second;
+    rt::Affine value(size->constant);
+    for (Value loop : state.loops)
+      value.factors.push_back(size->factors.lookup(loop));
+    call.bindings.push_back({field.str(), std::move(value)});
+  }
   for (Value operand : operands)
     call.operands.push_back(state.getAddress(operand));
   for (Value result : step->getResults())
@@ -123,8 +134,10 @@ static LogicalResult addSteps(llvm::iterator_range<Block::iterator> ops,
       if (failed(scheduleKernel(kernel, state, steps)))
         return failure();
     } else {
-      steps.push_back(
-          {path, op.getName().stripDialect().str(), getCall(&op, state)});
+      FailureOr<rt::Call> call = getCall(&op, state);
+      if (failed(call))
+        return failure();
+      steps.push_back({path, op.getName().stripDialect().str(), *call});
     }
   }
   return success();

@@ -218,8 +218,9 @@ static Value recogniseAttention(MatmulOp op, GraphBuilder &b) {
   }
   Shape shape(shapeOf(query));
   shape.back() = shapeOf(value).back();
-  Value attention = b.create<AttentionOp>(shape, element, query, key, value,
-                                          biases, APFloat(scores->scale));
+  Value attention =
+      b.create<AttentionOp>(shape, element, query, key, value, biases, Value(),
+                            APFloat(scores->scale));
   Value result = b.reshape(b.transpose(attention, {0, 2, 1, 3}), shapeOf(op));
   return cleared
              ? b.map(Function::Select, {cleared, b.scalar(0, element), result})
@@ -283,6 +284,8 @@ static Value dropCausalMask(Value bias, AttentionOp op, GraphBuilder &b) {
 }
 
 static Value simplifyBiases(AttentionOp op, GraphBuilder &b) {
+  if (rankOf(op) != 4)
+    return {};
   SmallVector<Value> biases;
   bool isCausal = op.getCausal();
   for (Value bias : op.getBiases()) {
@@ -300,8 +303,50 @@ static Value simplifyBiases(AttentionOp op, GraphBuilder &b) {
   if (llvm::equal(biases, op.getBiases()))
     return {};
   return b.create<AttentionOp>(shapeOf(op), elementOf(op), op.getQuery(),
-                               op.getKey(), op.getValue(), biases,
+                               op.getKey(), op.getValue(), biases, Value(),
                                op.getScale(), isCausal, op.getZeroMasked());
+}
+
+/// If the `[batch, token, head, feature]` tensor repeats each of fewer heads,
+/// returns how often, and a way to build those.
+static std::pair<int64_t, std::function<Value(GraphBuilder &)>>
+findRepeatedHeads(Value value) {
+  auto transpose = value.getDefiningOp<TransposeOp>();
+  Shape order =
+      transpose ? Shape(transpose.getPermutation()) : Shape{0, 1, 2, 3};
+  auto reshape =
+      (transpose ? transpose.getInput() : value).getDefiningOp<ReshapeOp>();
+  auto broadcast =
+      reshape ? reshape.getInput().getDefiningOp<BroadcastOp>() : nullptr;
+  if (!broadcast || rankOf(broadcast.getInput()) != 5)
+    return {1, nullptr};
+  int64_t head = order[2], repeats = shapeOf(broadcast)[head + 1];
+  Shape fewer(shapeOf(broadcast)), once = fewer;
+  fewer.erase(fewer.begin() + head + 1);
+  once[head + 1] = 1;
+  Shape merged = fewer;
+  merged[head] *= repeats;
+  if (ArrayRef(once) != shapeOf(broadcast.getInput()) ||
+      ArrayRef(merged) != shapeOf(reshape))
+    return {1, nullptr};
+  return {repeats, [=, source = broadcast.getInput()](GraphBuilder &b) {
+            return b.transpose(b.reshape(source, fewer), order);
+          }};
+}
+
+/// Models repeat their keys for each query head as soon as there is a mask.
+static Value shareKeyHeads(AttentionOp op, GraphBuilder &b) {
+  if (rankOf(op) != 4)
+    return {};
+  auto [ofKey, buildKey] = findRepeatedHeads(op.getKey());
+  auto [ofValue, buildValue] = findRepeatedHeads(op.getValue());
+  if (ofKey <= 1 || ofKey != ofValue)
+    return {};
+  Value key = buildKey(b), value = buildValue(b);
+  auto shared = cast<AttentionOp>(b.builder.clone(*op));
+  shared.getKeyMutable().assign(key);
+  shared.getValueMutable().assign(value);
+  return shared;
 }
 
 /// Whether a cast to `element` plainly loses nothing, as that of a mask.
@@ -342,5 +387,6 @@ void autochunk::addAttentionRewrites(RewritePatternSet &patterns) {
   addRewrite(patterns, foldComparison);
   addRewrite(patterns, recogniseAttention);
   addRewrite(patterns, simplifyBiases);
+  addRewrite(patterns, shareKeyHeads);
   addRewrite(patterns, unifyTypes);
 }

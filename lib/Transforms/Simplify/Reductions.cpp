@@ -95,6 +95,26 @@ static Value lowerNorm(NormOp op, GraphBuilder &b) {
   return mapLike(op, Function::Mul, {b.sub(input, perChannel(mean)), scale}, b);
 }
 
+/// A norm of `[batch, groups, all the rest]` is a group norm, as ONNX spells
+/// one before it has the op. It then keeps its image's dimensions and layout.
+static Value recogniseGroupNorm(NormOp op, GraphBuilder &b) {
+  auto reshape = op.getInput().getDefiningOp<ReshapeOp>();
+  if (!reshape || op.getRms() || op.getGroups() || rankOf(op) != 3 ||
+      op.getDims() != ArrayRef<int64_t>{2})
+    return {};
+  ArrayRef<int64_t> image = shapeOf(reshape.getInput());
+  int64_t groups = shapeOf(op)[1];
+  if (image.size() < 3 || sizeOf(op) == 0 || image[0] != shapeOf(op)[0] ||
+      image[1] % groups != 0)
+    return {};
+  Shape dims = llvm::to_vector<5>(llvm::seq<int64_t>(1, std::ssize(image)));
+  Value norm =
+      b.create<NormOp>(image, elementOf(op), reshape.getInput(), dims,
+                       op.getEpsilon(), b.builder.getI64IntegerAttr(groups),
+                       b.builder.getI64IntegerAttr(1), /*rms=*/false);
+  return b.reshape(norm, shapeOf(op));
+}
+
 static Value lowerBatchNorm(BatchNormOp op, GraphBuilder &b) {
   auto wide = [&](Value x) { return b.cast(x, computeType(elementOf(op))); };
   Value scale = toScale(wide(op.getVariance()), op.getEpsilon(), b);
@@ -156,6 +176,7 @@ static Value reduceEachPart(ReduceOp op, GraphBuilder &b) {
 void autochunk::addStatisticsRewrites(RewritePatternSet &patterns) {
   addRewrite(patterns, lowerMoments);
   addRewrite(patterns, lowerBatchNorm);
+  addRewrite(patterns, recogniseGroupNorm);
 }
 
 void autochunk::addReductionRewrites(RewritePatternSet &patterns) {

@@ -29,6 +29,21 @@ void addAlignmentRewrites(mlir::RewritePatternSet &patterns);
 /// Splits norms and softmax into statistics and their application.
 void addReductionRewrites(mlir::RewritePatternSet &patterns);
 
+/// Writes out the attention that should be chunked along its keys or features.
+void addLopsidedAttentionRewrites(mlir::RewritePatternSet &patterns);
+/// Spares sorts and scatters the work that their uses do not need.
+void addLineRewrites(mlir::RewritePatternSet &patterns);
+/// Collects the rows that a circular padding repeats, as a reduction.
+void addWrapRewrites(mlir::RewritePatternSet &patterns);
+
+/// Cuts the long lines of scans and selections into runs, once.
+void cutLongLines(mlir::Block &body);
+/// Moves the reshapes that merge a short dimension with a long one past all the
+/// work on the merged rows.
+void postponeMerges(mlir::Block &body);
+/// Notes on each gather where its known indices stay. No rewrite may follow.
+void noteGatherWindows(mlir::Block &body);
+
 /// Moves each transpose down the graph until it cancels or meets a library.
 void sinkTransposes(mlir::Block &body);
 

@@ -172,7 +172,8 @@ static Value gatherAlong(ResampleOp op, Term indices, GraphBuilder &b) {
   Value clamped =
       indices.toIndex(static_cast<double>(shapeOf(op.getInput())[dim] - 1));
   return b.create<GatherOp>(shape, elementOf(op), op.getInput(),
-                            ValueRange(clamped), dims, /*clamped=*/true);
+                            ValueRange(clamped), dims, /*clamped=*/true,
+                            /*windows=*/nullptr);
 }
 
 /// The arithmetic of graph.resize may pick other elements at ties, so each way
@@ -340,7 +341,7 @@ static Term sumTaps(GridSampleOp op, ArrayRef<Taps> taps,
     dims.append(indices.size(), -1);
     Value samples =
         b.create<GatherOp>(shapeOf(op), elementOf(op), op.getInput(), indices,
-                           dims, /*clamped=*/true);
+                           dims, /*clamped=*/true, /*windows=*/nullptr);
     return Term(samples, b).cast(computeType(elementOf(op)));
   }
   Value sum;

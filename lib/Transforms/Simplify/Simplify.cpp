@@ -78,7 +78,9 @@ struct Simplify : autochunk::impl::SimplifyPassBase<Simplify> {
       return signalPassFailure();
     }
     rewrite(*body, {addSamplingRewrites, addStatisticsRewrites});
-    rewrite(*body, {addAttentionRewrites, addLibraryRewrites});
+    rewrite(*body, {addAttentionRewrites, addLibraryRewrites, addLineRewrites});
+    cutLongLines(*body);
+    rewrite(*body, addLopsidedAttentionRewrites);
     if (Target::of(getOperation()).isCuda() && !keepWeightLayout)
       reorderFilters(*body);
     sinkTransposes(*body);
@@ -90,6 +92,9 @@ struct Simplify : autochunk::impl::SimplifyPassBase<Simplify> {
     if (Target::of(getOperation()).isCuda() && isTrainingStep(*body))
       rewrite(*body, addAlignmentRewrites);
     rewrite(*body, addReductionRewrites);
+    postponeMerges(*body);
+    rewrite(*body, addWrapRewrites);
+    noteGatherWindows(*body);
     setPhase(getOperation(), Phase::Simplified);
   }
 };

@@ -30,6 +30,22 @@ func.func @movement(%x: tensor<4x6xf32>, %ids: tensor<3x1xi64>) {
   return
 }
 
+func.func @lookups(%x: tensor<9x6xf32>, %ids: tensor<4x1xi64>, %rows: tensor<4x6xf32>) {
+  // expected-remark @+1 {{(d0: 4, d1: 6) #0[d0*2{0..2}, d1] #1[d0, 0:1]}}
+  %0 = graph.gather %x[%ids] dims [-1, 1] windows [0, 2, 1, 0, 2] : (tensor<9x6xf32>, tensor<4x1xi64>) -> tensor<4x6xf32>
+  // expected-remark @+1 {{(d0: 9 blocked, d1: 6, d2: 4 reduced) #0[0:9, d1] #1[d2, 0:1] #2[d2, d1]}}
+  %1 = graph.scatter sum %x[%ids], %rows dim 0 : (tensor<9x6xf32>, tensor<4x1xi64>, tensor<4x6xf32>) -> tensor<9x6xf32>
+  // expected-remark @+1 {{(d0: 2 blocked, d1: 6) #0[0:9, d1]}}
+  %2 = graph.argsort %x dim 0 : (tensor<9x6xf32>) -> tensor<2x6xi64>
+  return
+}
+
+func.func @contraction(%x: tensor<2x7x3xf32>, %y: tensor<2x7x5xf32>) {
+  // expected-remark @+1 {{(d0: 3, d1: 5, d2: 2 reduced, d3: 7 reduced) #0[d2, d3, d0] #1[d2, d3, d1]}}
+  %0 = graph.contract %x, %y : (tensor<2x7x3xf32>, tensor<2x7x5xf32>) -> tensor<3x5xf32>
+  return
+}
+
 func.func @reductions(%x: tensor<4x6xf32>, %y: tensor<6x5xf32>) {
   // expected-remark @+1 {{(d0: 3 blocked, d1: 1, d2: 6, d3: 4 reduced) #0[d3, d2]}}
   %0 = graph.reduce moments %x dims [0] : (tensor<4x6xf32>) -> tensor<3x1x6xf32>
@@ -51,7 +67,7 @@ func.func @windows(%x: tensor<2x16x8xf32>, %w: tensor<6x3x4xf32>) {
 }
 
 func.func @attention(%q: tensor<2x9x4x8xf32>, %k: tensor<2x7x2x8xf32>) {
-  // expected-remark @+1 {{(d0: 2, d1: 9 blocked, d2: 4 by 2, d3: 8 blocked) #0[d0, d1, d2, 0:8] #1[d0, 0:7, d2/2, 0:8]}}
+  // expected-remark @+1 {{(d0: 2, d1: 9, d2: 4 by 2, d3: 8 blocked) #0[d0, d1, d2, 0:8] #1[d0, 0:7, d2/2, 0:8]}}
   %0 = graph.attention %q, %k, %k scale 1.0 causal : (tensor<2x9x4x8xf32>, tensor<2x7x2x8xf32>, tensor<2x7x2x8xf32>) -> tensor<2x9x4x8xf32>
   return
 }

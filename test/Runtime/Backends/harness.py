@@ -37,6 +37,11 @@ def only_on(device):
     return pytest.mark.parametrize("device", [device], indirect=True)
 
 
+def optional(ctype, name):
+    """The groups of fields of a std::optional: its value, and whether it has one."""
+    return (ctype, name), (flag, f"{name}IsSet")
+
+
 def struct(kind, *groups):
     fields = [(name, ctype) for ctype, names in groups for name in names.split()]
     return type("Problem", (ctypes.Structure,), {"_fields_": fields, "kind": kind})
@@ -72,10 +77,19 @@ Attention = struct(
     (i64 * 4 * 2, "biasStrides"),
     (ctypes.c_double, "scale"),
     (flag, "causal zeroMaskedRows allowTF32"),
+    *optional(i64, "seeing"),
 )
 Scan = struct(3, (i32, "type"), (i64, "outer length inner"), (i32, "combiner"))
-Argsort = struct(4, (i32, "type"), (i64, "outer length inner"), (flag, "descending"))
-Scatter = struct(5, (i32, "type"), (i64, "outer length updates inner"), (i32, "combiner"))
+Argsort = struct(
+    4, (i32, "type"), (i64, "outer length inner"), (flag, "descending"), *optional(i64, "count")
+)
+Scatter = struct(
+    5,
+    (i32, "type"),
+    (i64, "outer length updates inner"),
+    (i32, "combiner"),
+    *optional(flag, "movesRows"),
+)
 FilterGradient = struct(6, (Conv, "conv"), (i32, "outputType"), (flag, "hasAccumulator"))
 FilterGradient.allowTF32 = property(lambda self: self.conv.allowTF32)
 Header = struct(None, (i32, "problemKind"), (ctypes.c_void_p, "problem"), (i64, "workspaceBytes"))
@@ -270,7 +284,7 @@ def matmul(dtype, lhs, rhs, *, transposed="", output_type=None, bias=False, resi
 
 def attention(dtype, batch, heads, queries, size, *, keys=None, key_heads=None, value_size=None,
               biases=(), scale=None, causal=False, zero_masked=False, tf32=False,
-              offset=0):  # fmt: skip
+              offset=0, seeing=None):  # fmt: skip
     """Query, key and value are slices of one projection. A bias is a tensor or a shape."""
     keys, key_heads, value_size = keys or queries, key_heads or heads, value_size or size
     scale = size**-0.5 if scale is None else scale
@@ -285,7 +299,7 @@ def attention(dtype, batch, heads, queries, size, *, keys=None, key_heads=None, 
         k, v = (x.repeat_interleave(heads // key_heads, 2) for x in (k, v))
         scores = sum(biases, torch.einsum("bqhd,bkhd->bhqk", q, k) * scale)
         if causal:
-            hidden = torch.ones(queries, keys, dtype=torch.bool).triu(1)
+            hidden = torch.ones(queries, keys, dtype=torch.bool).triu(seeing or 1)
             scores = scores.masked_fill(hidden, -math.inf)
         weights = scores.softmax(-1)
         if zero_masked:
@@ -295,7 +309,7 @@ def attention(dtype, batch, heads, queries, size, *, keys=None, key_heads=None, 
     problem = Attention(
         DTYPES.index(dtype), batch, heads, key_heads, queries, keys, size, value_size,
         *(x.stride()[:3] for x in (q, k, v)), len(biases), tuple(b.stride() for b in biases),
-        scale, causal, zero_masked, tf32,
+        scale, causal, zero_masked, tf32, seeing or 0, seeing is not None,
     )  # fmt: skip
     output = random((batch, queries, heads, value_size), dtype, offset)
     return Call(problem, [q, k, v, *biases], output, reference)

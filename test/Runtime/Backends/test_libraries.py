@@ -210,6 +210,11 @@ ATTENTIONS = {
     "causal": case(2, 2, 333, 64, causal=True),
     "causal with more keys": case(1, 2, 70, 32, keys=200, causal=True),
     "causal with fewer keys": case(1, 2, 200, 32, keys=70, causal=True),
+    "causal tile": case(2, 2, 70, 32, keys=700, causal=True, seeing=334),
+    "causal tile with a bias": case(
+        1, 2, 9, 200, keys=2300, causal=True, seeing=2100, biases=[(9, 2300)]
+    ),
+    "causal tile past the keys": case(1, 2, 70, 32, keys=90, causal=True, seeing=71),
     "grouped queries": case(2, 6, 77, 32, keys=91, key_heads=2, value_size=24),
     "two biases": case(3, 4, 136, 32, biases=[(3, 1, 1, 136), (1, 4, 136, 136)]),
     "two full biases": case(1, 2, 131, 64, biases=[(1, 2, 131, 131)] * 2, causal=True),
@@ -251,6 +256,18 @@ def test_attention_in_several_blocks(dtype, tf32, args, options):
 @only_on("cuda")
 def test_attention_large_enough_for_cudnn(dtype, size, causal):
     assert_matches(attention(dtype, 2, 4, 3001, size, keys=3077, key_heads=2, causal=causal))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(f16, 64), (bf16, 128), (bf16, 256)], ids=str)
+@pytest.mark.parametrize("queries", [5, 384, 1001])
+@only_on("cuda")
+def test_causal_tiles_share_a_plan_of_cudnn(dtype, size, queries):
+    shape = {"keys": 3077, "key_heads": 2, "causal": True}
+    first = attention(dtype, 2, 4, queries, size, seeing=1, **shape)
+    for seeing in (1, 130, 3078 - queries):
+        tile = attention(dtype, 2, 4, queries, size, seeing=seeing, **shape)
+        first.problem.seeing, first.inputs, first.reference = seeing, tile.inputs, tile.reference
+        assert_matches(first)
 
 
 @each_precision

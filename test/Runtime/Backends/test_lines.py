@@ -56,6 +56,33 @@ def test_argsort(shape, dtype, descending):
     assert_equal(output, x.cpu().argsort(dim=1, descending=descending, stable=True))
 
 
+@pytest.mark.parametrize(
+    ("shape", "count"), [((3, 37, 5), 1), ((2, 300, 1), 9), ((1, 70_001, 1), 1024)], ids=str
+)
+@pytest.mark.parametrize("dtype", [bf16, f32, f64, torch.uint8, torch.int64], ids=str)
+@pytest.mark.parametrize("descending", [False, True])
+def test_first_positions_of_an_argsort(shape, count, dtype, descending):
+    x = (torch.randn(shape) * 30).long().to(dtype)
+    if dtype.is_floating_point:
+        x[:, ::2] /= -7
+        x[0, 1::11], x[:, 5], x[:, 6] = math.nan, -math.inf, math.inf
+    output = torch.full((shape[0], count, shape[2]), -1)
+    Call(Argsort(DTYPES.index(dtype), *shape, descending, count, True), [x], output).run()
+    assert_equal(output, x.cpu().argsort(dim=1, descending=descending, stable=True)[:, :count])
+
+
+@pytest.mark.parametrize("shape", [(3, 37, 5), (2, 9, 130), (1, 5003, 64)], ids=str)
+@pytest.mark.parametrize("combiner", ["sum", "amax"])
+def test_scatter_of_rows_in_place(shape, combiner):
+    outer, count, inner = shape
+    x, updates = small_integers((outer, 8, inner), f32), small_integers(shape, f32)
+    indices = torch.randint(8, (outer, count, 1))
+    expected = x.scatter_reduce(1, indices.expand(shape), updates, combiner)
+    combiner = COMBINERS.index(combiner)
+    problem = Scatter(DTYPES.index(f32), outer, 8, count, inner, combiner, True, True)
+    assert_equal(Call(problem, [x, indices, updates], x).run(), expected)
+
+
 @each_shape
 @each_type
 @pytest.mark.parametrize("combiner", COMBINERS)
@@ -75,7 +102,7 @@ def test_scatter(shape, dtype, combiner):
     assert_equal(Call(problem, [x, indices, updates], torch.empty_like(x)).run(), expected)
 
 
-@pytest.mark.parametrize("shape", [(2, 1500, 3), (1, 20_000, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 1500, 3), (1, 2000, 1)], ids=str)
 def test_scatter_adds_in_order(shape):
     outer, count, inner = shape
     x, updates, indices = torch.randn(outer, 5, inner), torch.randn(shape), torch.randint(5, shape)

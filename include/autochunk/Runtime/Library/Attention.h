@@ -31,19 +31,27 @@ struct AttentionProblem {
   /// A row whose scores are all -inf gives zeros, and not NaN.
   bool zeroMaskedRows;
   bool allowTF32;
+  /// Set for a tile of causal queries: the first sees this many keys, and
+  /// not 1.
+  std::optional<int64_t> seeing = {};
+
+  /// The last key that the first causal query sees.
+  constexpr int64_t getDiagonal() const { return seeing.value_or(1) - 1; }
 
   AUTOCHUNK_FIELDS(type, batch, heads, keyHeads, queries, keys, headSize,
                    valueSize, queryStrides, keyStrides, valueStrides, numBiases,
-                   biasStrides, scale, causal, zeroMaskedRows, allowTF32)
+                   biasStrides, scale, causal, zeroMaskedRows, allowTF32,
+                   seeing)
   static constexpr std::string_view kName = "attention";
   using Operands = AttentionOperands;
 };
 
 constexpr Arithmetic getArithmetic(const AttentionProblem &p) {
+  int64_t visible = p.getDiagonal() + (p.queries + 1) / 2;
   return {p.batch * p.heads,
           p.queries,
           p.headSize + p.valueSize,
-          p.causal ? (p.keys + 1) / 2 : p.keys,
+          p.causal ? std::min(visible, p.keys) : p.keys,
           p.type,
           p.allowTF32,
           1 + p.numBiases};
@@ -84,8 +92,14 @@ struct AttentionBlock {
   }
 };
 
+/// cuDNN reads from memory how many queries and keys a causal tile has, for
+/// each of the batch. This is the size of each of the two arrays.
+constexpr int64_t lengthsBytes(const AttentionProblem &p) {
+  return p.seeing ? roundUp(p.batch * byteWidth(DType::I32), 256) : 0;
+}
+
 constexpr int64_t workspaceBytes(const AttentionProblem &p) {
-  return canStream(p) ? kKiB : AttentionBlock(p).end;
+  return (canStream(p) ? kKiB : AttentionBlock(p).end) + 2 * lengthsBytes(p);
 }
 
 } // namespace cuda

@@ -7,6 +7,7 @@
 #include "autochunk/Runtime/Types.h"
 
 #include <algorithm>
+#include <optional>
 
 namespace autochunk::rt {
 

@@ -37,8 +37,12 @@ struct ArgsortProblem {
   DType type;
   int64_t outer, length, inner;
   bool descending;
+  /// If set, the output is [outer, count, inner]: just the first positions.
+  std::optional<int64_t> count = {};
 
-  AUTOCHUNK_FIELDS(type, outer, length, inner, descending)
+  static constexpr int64_t kMaxCount = 1024;
+
+  AUTOCHUNK_FIELDS(type, outer, length, inner, descending, count)
   static constexpr std::string_view kName = "argsort";
   using Operands = LineOperands;
 };
@@ -48,8 +52,10 @@ constexpr Arithmetic getArithmetic(const ArgsortProblem &) {
 }
 
 /// A GPU merges into a second copy of the positions. The CPU sorts a strided
-/// line in a packed copy.
+/// line in a packed copy. Neither needs one to find just the first few.
 constexpr int64_t workspaceBytes(const ArgsortProblem &p, Device device) {
+  if (p.count)
+    return 0;
   int64_t lines = device == Device::Cuda ? p.outer * p.inner : p.inner != 1;
   return lines * p.length * byteWidth(DType::I64);
 }
@@ -63,13 +69,16 @@ struct ScatterOperands {
 /// output = input, then output[o, indices[o, u, i], i] is combined with
 /// updates[o, u, i]. Input and output are packed [outer, length, inner]; the
 /// I64 indices and the updates are packed [outer, updates, inner]. A negative
-/// index counts from the end, and one out of range is skipped.
+/// index counts from the end, and one out of range is skipped. The output may
+/// be the input.
 struct ScatterProblem {
   DType type;
   int64_t outer, length, updates, inner;
   Combiner combiner;
+  /// Whether the indices are [outer, updates] instead, one for each whole row.
+  std::optional<bool> movesRows = {};
 
-  AUTOCHUNK_FIELDS(type, outer, length, updates, inner, combiner)
+  AUTOCHUNK_FIELDS(type, outer, length, updates, inner, combiner, movesRows)
   static constexpr std::string_view kName = "scatter";
   using Operands = ScatterOperands;
 };

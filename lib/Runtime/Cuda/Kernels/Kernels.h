@@ -77,6 +77,8 @@ cudaError_t launchWideAttention(const AttentionProblem &,
 struct BlockPosition {
   int64_t batch, head, query, key;
   int64_t heads, queries, keys;
+  /// That of the whole problem.
+  int64_t diagonal;
 };
 
 /// Turns the block's scores into weights, and rescales the sums and totals of
@@ -99,6 +101,10 @@ cudaError_t launchArgsort(const ArgsortProblem &, const void *input,
 /// order.
 cudaError_t launchScatter(const ScatterProblem &, const ScatterOperands &,
                           bool inOrder, cudaStream_t);
+
+/// Sets `count` integers at `first`, and as many at `second`.
+cudaError_t launchFillLengths(int32_t *first, int32_t ofFirst, int32_t *second,
+                              int32_t ofSecond, int64_t count, cudaStream_t);
 
 /// Keeps the stream busy, so that work queued behind starts without gaps.
 cudaError_t launchDelay(int microseconds, cudaStream_t);

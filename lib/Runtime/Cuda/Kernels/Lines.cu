@@ -102,6 +102,89 @@ __global__ void mergeRuns(ArgsortProblem p, const T *values,
   to[start + merged * p.inner] = position;
 }
 
+/// A number of `sizeof(T)` bytes that is in the order of the values. NaN is the
+/// largest, and the two zeros are equal.
+template <typename T>
+__device__ uint64_t getOrdinal(T value) {
+  constexpr uint64_t kSign = uint64_t{1} << (8 * sizeof(T) - 1);
+  constexpr uint64_t kAll = kSign | (kSign - 1);
+  uint64_t bits = 0;
+  memcpy(&bits, &value, sizeof(T));
+  if constexpr (std::is_integral_v<T>) {
+    return std::is_signed_v<T> ? bits ^ kSign : bits;
+  } else {
+    if (auto wide = Wide<T>(value); wide != wide)
+      return kAll;
+    return bits > kSign ? bits ^ kAll : bits | kSign;
+  }
+}
+
+/// What sorts an element: its value, and then its position. The least is first.
+using SortKey = unsigned __int128;
+
+/// A block finds the first `count` positions of one line. It learns the key of
+/// the last of them a byte at a time, from histograms, and then ranks the few
+/// that are no later.
+template <typename T>
+__global__ void selectFirst(ArgsortProblem p, int count, int positionBytes,
+                            const T *values, int64_t *output) {
+  static_assert(kBlockThreads == 256, "a thread for each value of a byte");
+  using Count = unsigned long long;
+  __shared__ Count histogram[kBlockThreads], before;
+  __shared__ SortKey chosen[ArgsortProblem::kMaxCount];
+  __shared__ unsigned digit, numChosen;
+  values += lineStart(blockIdx.x, p.length, p.inner);
+  auto forEachKey = [&](auto visit) {
+    uint64_t flip = p.descending ? ~uint64_t{0} >> (64 - 8 * sizeof(T)) : 0;
+    for (int64_t i = threadIdx.x; i < p.length; i += kBlockThreads)
+      visit(SortKey(getOrdinal(values[i * p.inner]) ^ flip)
+                << 8 * positionBytes |
+            i);
+  };
+
+  // The keys whose bytes above `shift` are below `prefix` are all wanted, and
+  // `missing` of those in which they equal it.
+  SortKey prefix = 0;
+  int shift = 8 * (sizeof(T) + positionBytes);
+  for (Count missing = count, equal = p.length; missing < equal;) {
+    shift -= 8;
+    histogram[threadIdx.x] = 0;
+    __syncthreads();
+    forEachKey([&](SortKey key) {
+      if (key >> shift >> 8 == prefix)
+        atomicAdd(&histogram[unsigned(key >> shift) % kBlockThreads], Count{1});
+    });
+    __syncthreads();
+    Count below = 0;
+    for (unsigned other = 0; other < threadIdx.x; ++other)
+      below += histogram[other];
+    if (below < missing && missing <= below + histogram[threadIdx.x]) {
+      digit = threadIdx.x;
+      before = below;
+      numChosen = 0;
+    }
+    __syncthreads();
+    prefix = prefix << 8 | digit;
+    missing -= before;
+    equal = histogram[digit];
+    __syncthreads();
+  }
+
+  forEachKey([&](SortKey key) {
+    if (key >> shift <= prefix)
+      chosen[atomicAdd(&numChosen, 1U)] = key;
+  });
+  __syncthreads();
+  output += lineStart(blockIdx.x, count, p.inner);
+  for (int i = threadIdx.x; i < count; i += kBlockThreads) {
+    int rank = 0;
+    for (int other = 0; other < count; ++other)
+      rank += chosen[other] < chosen[i];
+    output[rank * p.inner] =
+        int64_t(chosen[i] & ((SortKey(1) << 8 * positionBytes) - 1));
+  }
+}
+
 /// Replaces `*address` by `update(*address)`, atomically. A narrow element is
 /// swapped as part of the aligned word around it.
 template <typename T, typename Update>
@@ -125,24 +208,39 @@ __device__ void updateAtomically(T *address, Update update) {
   } while (seen != expected);
 }
 
+/// The indices of a scatter, which neighbouring lines may share.
+struct Indices {
+  __device__ int64_t at(const ScatterProblem &p, int64_t line,
+                        int64_t update) const {
+    int64_t row = line / p.inner * p.updates + update;
+    return data[moveRows ? row : row * p.inner + line % p.inner];
+  }
+
+  const int64_t *data;
+  bool moveRows;
+};
+
 /// A thread applies, in order, one run of the updates of one line.
 template <typename T>
-__global__ void scatter(ScatterProblem p, const int64_t *indices,
-                        const T *updates, T *output, int64_t run) {
+__global__ void scatter(ScatterProblem p, Indices indices, const T *updates,
+                        T *output, int64_t run) {
   int64_t rest = globalThread(), line = peel(rest, p.outer * p.inner);
   int64_t from = lineStart(line, p.updates, p.inner);
   output += lineStart(line, p.length, p.inner);
 #pragma unroll 1
   for (int64_t u = rest * run; u < min((rest + 1) * run, p.updates); ++u) {
-    int64_t index = indices[from + u * p.inner];
+    int64_t index = indices.at(p, line, u);
     if (index < -p.length || index >= p.length)
       continue;
     T *element = output + (index < 0 ? index + p.length : index) * p.inner;
-    auto update = [&, value = Wide<T>(updates[from + u * p.inner])](T old) {
+    auto value = Wide<T>(updates[from + u * p.inner]);
+    auto update = [&](T old) {
       return T(combine(p.combiner, Wide<T>(old), value));
     };
     if (run >= p.updates || p.combiner == Combiner::Replace)
       *element = update(*element);
+    else if (std::is_same_v<T, float> && p.combiner == Combiner::Sum)
+      atomicAdd(reinterpret_cast<float *>(element), float(value));
     else
       updateAtomically(element, update);
   }
@@ -153,7 +251,7 @@ constexpr int kLanes = 32;
 /// A warp applies all the updates of one line, in order. Of the lanes that meet
 /// at an element, the first combines the updates of all.
 template <typename T>
-__global__ void scatterByWarp(ScatterProblem p, const int64_t *indices,
+__global__ void scatterByWarp(ScatterProblem p, Indices indices,
                               const T *updates, T *output) {
   __shared__ Wide<T> staged[kBlockThreads];
   int64_t line = globalThread() / kLanes;
@@ -167,7 +265,7 @@ __global__ void scatterByWarp(ScatterProblem p, const int64_t *indices,
   for (int64_t u = lane; u - lane < p.updates; u += kLanes) {
     int64_t index = p.length;
     if (u < p.updates) {
-      index = indices[from + u * p.inner];
+      index = indices.at(p, line, u);
       index += index < 0 ? p.length : 0;
       values[lane] = Wide<T>(updates[from + u * p.inner]);
     }
@@ -181,6 +279,14 @@ __global__ void scatterByWarp(ScatterProblem p, const int64_t *indices,
       output[index * p.inner] = element;
     }
     __syncwarp();
+  }
+}
+
+__global__ void fillLengths(int32_t *first, int32_t ofFirst, int32_t *second,
+                            int32_t ofSecond, int64_t count) {
+  if (int64_t index = globalThread(); index < count) {
+    first[index] = ofFirst;
+    second[index] = ofSecond;
   }
 }
 
@@ -203,6 +309,12 @@ cudaError_t launchScan(const ScanProblem &p, const void *input, void *output,
 
 cudaError_t launchArgsort(const ArgsortProblem &p, const void *input,
                           void *output, void *workspace, cudaStream_t stream) {
+  if (std::optional<int64_t> count = p.count)
+    return launchForType(p.type, [&]<typename T>(T) {
+      selectFirst<<<p.outer * p.inner, kBlockThreads, 0, stream>>>(
+          p, *count, ceilDiv(std::bit_width<uint64_t>(p.length), 8),
+          static_cast<const T *>(input), static_cast<int64_t *>(output));
+    });
   int passes = std::max<int>(std::bit_width<uint64_t>(p.length - 1), 1);
   unsigned blocks = blocksFor(p.outer * p.length * p.inner);
   return launchForType(p.type, [&]<typename T>(T) {
@@ -227,14 +339,18 @@ cudaError_t launchScatter(const ScatterProblem &p, const ScatterOperands &o,
             cudaMemcpyDeviceToDevice, stream))
       return status;
 
-  // A thread or a warp to a line gives a repeatable result. Only a few very
-  // long lines are worth giving that up for.
-  int64_t run =
-      std::max<int64_t>(ceilDiv(p.updates, ceilDiv(kManyThreads, lines)), 1024);
-  bool byWarp = lines < kManyThreads && p.updates >= kLanes &&
-                (inOrder || p.updates / kLanes <= 2 * run);
+  // A thread or a warp to a line gives a repeatable result. Only a few long
+  // lines are worth giving that up for.
+  constexpr int64_t kFewLines = 512, kLongLine = 2048, kRun = 4;
+  bool sharesLines =
+      !inOrder && lines < kFewLines &&
+      p.updates >
+          (p.combiner == Combiner::Replace ? 32 * kLongLine : kLongLine);
+  bool byWarp = !sharesLines && lines < kManyThreads && p.updates >= kLanes;
+  int64_t run = sharesLines ? kRun : p.updates;
   return launchForType(p.type, [&]<typename T>(T) {
-    auto *indices = static_cast<const int64_t *>(o.indices);
+    Indices indices{static_cast<const int64_t *>(o.indices),
+                    p.movesRows.value_or(false)};
     auto *updates = static_cast<const T *>(o.updates);
     auto *output = static_cast<T *>(o.output);
     if (byWarp)
@@ -244,6 +360,14 @@ cudaError_t launchScatter(const ScatterProblem &p, const ScatterOperands &o,
       scatter<<<blocksFor(lines * ceilDiv(p.updates, run)), kBlockThreads, 0,
                 stream>>>(p, indices, updates, output, run);
   });
+}
+
+cudaError_t launchFillLengths(int32_t *first, int32_t ofFirst, int32_t *second,
+                              int32_t ofSecond, int64_t count,
+                              cudaStream_t stream) {
+  fillLengths<<<blocksFor(count), kBlockThreads, 0, stream>>>(
+      first, ofFirst, second, ofSecond, count);
+  return cudaGetLastError();
 }
 
 } // namespace autochunk::rt::cuda

@@ -70,7 +70,8 @@ __global__ void onlineSoftmax(AttentionProblem p, AttentionOperands operands,
   __shared__ W maxima[kBlockThreads / 32], totals[kBlockThreads / 32];
   Row<T> row(block, at, workspace, blockIdx.x);
   int first = threadIdx.x * kKeysPerThread;
-  int visible = p.causal ? min(at.keys, row.query + 1 - at.key) : at.keys;
+  int visible =
+      p.causal ? min(at.keys, at.diagonal + row.query + 1 - at.key) : at.keys;
   W before = at.key == 0 ? -INFINITY : *row.maximum;
 
   Vector<W, kKeysPerThread> scores{};

@@ -226,7 +226,8 @@ template <typename Tiles, bool Plain>
 __global__ void __launch_bounds__(kThreads, Tiles::minBlocks(Plain))
     streamingAttention(const __grid_constant__ AttentionProblem p,
                        const __grid_constant__ AttentionOperands operands,
-                       const __grid_constant__ Vectorizable vectorizable) {
+                       const __grid_constant__ Vectorizable vectorizable,
+                       int diagonal) {
   using T = typename Tiles::Element;
   constexpr int kKeys = Tiles::kKeys, kQueries = Tiles::kQueries;
   constexpr int kFeatures = Tiles::kFeatures, kPitch = Tiles::kPitch;
@@ -296,7 +297,7 @@ __global__ void __launch_bounds__(kThreads, Tiles::minBlocks(Plain))
   Warp<Tiles> warp(stage(1) + warpIndex * kWarpQueries * kPitch);
 
   float scale = p.scale, factor = Plain ? scale * kLog2E : kLog2E;
-  int visibleKeys = p.causal ? min(keys, top + kQueries) : keys;
+  int visibleKeys = p.causal ? min(keys, diagonal + top + kQueries) : keys;
   for (int tile = 0, left = 0; left < visibleKeys; ++tile, left += kKeys) {
     bool isLast = left + kKeys >= visibleKeys;
     awaitStage<Tiles, 2 * kKeys>(stage(tile));
@@ -304,7 +305,7 @@ __global__ void __launch_bounds__(kThreads, Tiles::minBlocks(Plain))
       fetchKeys(tile + 1);
 
     auto end = [&](int row) {
-      return (p.causal ? min(keys, warpTop + row + 1) : keys) - left;
+      return (p.causal ? min(keys, diagonal + warpTop + row + 1) : keys) - left;
     };
     const T *values = stage(tile) + kKeys * kPitch;
     // After the first tile, plain scores seldom need a new maximum.
@@ -385,7 +386,8 @@ cudaError_t launch(const AttentionProblem &p, const AttentionOperands &operands,
   int biasRows = Tiles::biasRows(p, 0) + Tiles::biasRows(p, 1);
   if (allowSharedBytes(kernel, sharedBytes(2 * Tiles::kWarpQueries)))
     kernel<<<blocks, kThreads, sharedBytes(biasRows), stream>>>(
-        p, operands, findVectorizable(p, operands));
+        p, operands, findVectorizable(p, operands),
+        std::min(p.getDiagonal(), p.keys));
   return cudaGetLastError();
 }
 
