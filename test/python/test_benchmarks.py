@@ -139,3 +139,13 @@ def test_a_worker_survives_an_error_and_a_crash():
         assert worker.call("divide", 6, 3) == 2
     finally:
         worker.close()
+
+
+@pytest.mark.slow
+def test_models_beside_their_loops(device, tmp_path):
+    options = ["ChamferDistance", "WideVocabulary", "--scale", "1", "--device", device]
+    command = [sys.executable, "-m", "benchmarks.by_hand", *options, "--output", tmp_path]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    figures = json.loads((tmp_path / "by_hand.json").read_text())
+    assert len(figures) == 2
+    assert all(x["least_bytes"] < x["loop_bytes"] < x["eager_bytes"] for x in figures.values())

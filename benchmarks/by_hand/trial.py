@@ -1,0 +1,84 @@
+"""Measures one model: in eager, in its loop, and compiled."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import autochunk
+from benchmarks import measure
+from benchmarks.by_hand import images, sound, structures, text  # noqa: F401
+from benchmarks.by_hand.case import Case
+
+TOLERANCE = 1e-3
+
+
+def _error(results: object, expected: object) -> float:
+    """The relative L2 error, or of positions and labels the share that differ."""
+    errors = [
+        measure.relative_error([ours], [theirs])
+        if theirs.is_floating_point()
+        else float((ours != theirs).double().mean())
+        for ours, theirs in zip(*map(measure.tensors_in, (results, expected)), strict=True)
+    ]
+    return float(torch.tensor(errors).max())
+
+
+class Trial:
+    """One model, in a process of its own. Gradients of weights lie outside each peak."""
+
+    def __init__(self, name: str, device: str, scale: int) -> None:
+        torch.manual_seed(0)
+        kind = Case.all[name]
+        torch.set_grad_enabled(kind.trains)
+        torch.backends.cudnn.allow_tf32 = False
+        self._model = kind(scale).train(kind.trains).to(device)
+        self._inputs = [x.to(device) for x in self._model.inputs()]
+        self._device = device
+
+    def release_memory(self) -> None:
+        if self._device == "cuda":
+            torch.cuda.empty_cache()
+
+    def _call(self, function: Callable[..., Any]) -> object:
+        result = function(*self._inputs)
+        if not self._model.trains:
+            return result
+        weights: list[Tensor] = [x for x in self._model.parameters() if x.requires_grad]
+        return measure.Step([result.detach()], list(torch.autograd.grad(result, weights)))
+
+    def _compile(self, limit: int) -> Callable[[], object]:
+        model = self._model
+        fast = autochunk.compile(model, self._inputs, max_memory=limit, training=model.trains)
+        return functools.partial(self._call, fast)
+
+    def prepare(self) -> dict[str, float]:
+        """Compiles at the loop's peak, or at our smallest limit if that is larger."""
+        self._loop = functools.partial(self._call, self._model.by_hand)
+        eager = functools.partial(self._call, self._model)
+        expected = eager()
+        if (error := _error(self._loop(), expected)) > TOLERANCE:
+            raise ValueError(f"the loop is wrong by {error:.1e}")
+        eager_bytes, loop_bytes = (
+            measure.step_bytes(f, self._device)[0] for f in (eager, self._loop)
+        )
+        least = 1
+        try:
+            self._compile(least)
+        except autochunk.MemoryLimitError as refusal:
+            least = refusal.minimum_bytes
+        limit = max(least, loop_bytes)
+        self._ours = self._compile(limit)
+        return {
+            "eager_bytes": eager_bytes,
+            "loop_bytes": loop_bytes,
+            "least_bytes": least,
+            "error": _error(self._ours(), expected),
+            "bytes_over_limit": measure.step_bytes(self._ours, self._device)[0] - limit,
+        }
+
+    def time(self) -> dict[str, float]:
+        calls = {"loop_ms": self._loop, "our_ms": self._ours}
+        return {name: measure.median_ms(call, self._device, 3) for name, call in calls.items()}
