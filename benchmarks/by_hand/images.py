@@ -218,7 +218,7 @@ class GlobalMatching(Case, field="optical flow", check=True):
 
     def by_hand(self, first: Tensor, second: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
         def flow(a: Tensor, b: Tensor) -> Tensor:
-            def part(r: slice) -> Tensor:
+            def part(r: slice) -> Any:
                 return (a[r] @ b.T / 32**0.5).softmax(1) @ grid - grid[r]
 
             return fill(torch.empty_like(grid), 0, self.chunks(len(a), 64), part)
@@ -234,7 +234,7 @@ class PlaneSweep(Case, field="optical flow", check=True):
         grid = torch.rand(1, height, 48, 96, 2) * 2 - 1
         return torch.randn(1, 16, height, 96), torch.randn(1, 16, height, 96), grid
 
-    def forward(self, view: Tensor, other: Tensor, grid: Tensor) -> Tensor:
+    def forward(self, view: Tensor, other: Tensor, grid: Tensor) -> Any:
         warped = F.grid_sample(other, grid.flatten(1, 2), align_corners=False)
         cost = (warped.unflatten(2, (-1, 48)) * view[:, :, :, None]).mean(1)
         return (cost.softmax(2) * positions(48, view)[:, None]).sum(2)
@@ -259,11 +259,11 @@ class DiceLoss(Case, field="medical volumes", trains=True, check=True):
         truth = torch.zeros_like(shares).scatter(1, labels, 1.0)
         return torch.stack([(shares * truth).sum((2, 3, 4)), (shares + truth).sum((2, 3, 4))])
 
-    def forward(self, features: Tensor, labels: Tensor) -> Tensor:
+    def forward(self, features: Tensor, labels: Tensor) -> Any:
         overlap, total = self.sums(features, labels)
         return (1 - 2 * overlap / total).mean()
 
-    def by_hand(self, features: Tensor, labels: Tensor) -> Tensor:
+    def by_hand(self, features: Tensor, labels: Tensor) -> Any:
         chunks = self.chunks(features.shape[2], 2)
         parts = [recomputed(self.sums, features[:, :, r], labels[:, :, r]) for r in chunks]
         overlap, total = torch.stack(parts).sum(0)

@@ -80,5 +80,5 @@ class Trial:
         }
 
     def time(self) -> dict[str, float]:
-        calls = {"loop_ms": self._loop, "our_ms": self._ours}
+        calls: dict[str, Callable[[], object]] = {"loop_ms": self._loop, "our_ms": self._ours}
         return {name: measure.median_ms(call, self._device, 3) for name, call in calls.items()}
