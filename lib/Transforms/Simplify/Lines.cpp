@@ -148,7 +148,14 @@ holdTwoRounds(Value input, Runs runs, Value loser,
               function_ref<Value(Value, int64_t)> select, GraphBuilder &b) {
   int64_t dim = runs.dim;
   Value split = runs.split(input, loser, b), local = select(split, dim + 1);
-  Value values = runs.join(takeAlong(split, dim + 1, local, b), b);
+  // A gather would be fused into a second reduction, which needs all the runs.
+  auto finder = local.getDefiningOp<ReduceOp>();
+  Reducer extreme = finder && finder.getReducer() == Reducer::ArgMax
+                        ? Reducer::Max
+                        : Reducer::Min;
+  Value values = runs.join(finder ? b.reduce(extreme, split, dim + 1)
+                                  : takeAlong(split, dim + 1, local, b),
+                           b);
   Value winners = select(values, dim);
   Value kept = b.scalarFor(static_cast<double>(shapeOf(local)[dim + 1]), local);
   Value start = b.mul(b.div(winners, kept),
