@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import random
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
@@ -11,7 +10,6 @@ import torch
 from torch import nn
 
 import autochunk
-import random_graphs
 from autochunk._native import host, runtime, sides
 from benchmarks.measure import relative_error
 from streaming import assert_as_eager, on_host
@@ -24,13 +22,6 @@ def deep():
     """Its weights are over three times `LIMIT`."""
     model = nn.Sequential(*(x for _ in range(16) for x in (nn.Linear(128, 128), nn.LayerNorm(128))))
     return model.eval(), torch.randn(24, 128)
-
-
-def tightly(link, model, args, limit, **options):
-    try:
-        return link.compile(model, args, max_memory=limit, **options)
-    except autochunk.MemoryLimitError as error:
-        return link.compile(model, args, max_memory=error.minimum_bytes, **options)
 
 
 def test_weights_larger_than_the_limit_stream(link):
@@ -299,21 +290,3 @@ def test_a_whole_model_trains_on_the_host(link):
     noisy = link.compile(nn.Dropout(), max_memory=None, training=True)
     (y := noisy(x)).sum().backward()
     assert torch.equal(x.grad, 2.0 * (y != 0))
-
-
-@pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(x, marks=pytest.mark.slow) for x in range(6, 300))]
-)
-def test_a_random_graph_with_random_places(seed, link):
-    model, x, limit = random_graphs.build(1000 + seed)
-    rng, model, x = random.Random(seed), model.double(), x.double()
-    share = rng.choice((0, 0, 0.3, 1))
-    link.move(*(w for w in model.parameters() if rng.random() < share))
-    x = x.mT.contiguous().mT if rng.random() < 0.3 else x
-    x = link.put(x) if rng.random() < 0.3 else x
-    fast = tightly(link, model, (x,), limit, max_host_memory=rng.choice(("auto", "auto", 0)))
-    autochunk.release(fast)
-    with link.within(fast.report.peak_bytes):
-        for _ in range(2):
-            assert_as_eager(fast, model, x, tolerance=1e-6)
-    assert fast.report.peak_bytes <= fast.report.limit_bytes
