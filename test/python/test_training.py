@@ -256,3 +256,13 @@ def test_distributed_data_parallel_on_two_ranks(tmp_path):
 def test_the_example_of_sharded_inference():
     example = Path(__file__).parents[2] / "examples/sharded_inference.py"
     subprocess.run([*TWO_RANKS, example], check=True)
+
+
+def test_attention_beside_a_hook_on_a_gradient(device):
+    def forward(x):
+        (y := x.sin()).register_hook(torch.neg)
+        return torch.nn.functional.scaled_dot_product_attention(y, y, y)
+
+    model, x = Function(forward), torch.randn(1, 2, 5, 4, dtype=torch.float64, device=device)
+    with torch.enable_grad():
+        assert_same_step(autochunk.compile(model, training=True), model, [x.requires_grad_()])

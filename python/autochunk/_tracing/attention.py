@@ -67,7 +67,8 @@ def _written_out(
             for x in (key, value)
         )
     multiply: Callable[..., Tensor] = _Product.apply
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    # A tracer may leave the size open, and does not see the backward pass that uses this.
+    scale = float(query.shape[-1] ** -0.5 if scale is None else scale)
     scores = multiply(query, key.mT, scale, compute_type(query.dtype))
     if causal:
         queries, keys = (torch.arange(n, device=query.device) for n in scores.shape[-2:])
