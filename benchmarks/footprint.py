@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 import autochunk
-from autochunk._native import compiler, sides
+from autochunk._native import compiler, runtime, sides
 from autochunk._native.options import automatic_limit
 from autochunk._native.progress import Progress
 from autochunk._streaming.pinning import Pins
@@ -301,6 +301,9 @@ def main() -> int:
     if not cases:
         parser.error(f"no row matches {' or '.join(options.rows)}")
     options.output.mkdir(parents=True, exist_ok=True)
+    if options.device == "cuda":  # The GPU is measured while it is idle.
+        torch.cuda.init()
+        print(json.dumps(json.loads(runtime.describe_machine(torch.device("cuda", 0)))), flush=True)
     rows = {}
     for row in run(cases, options):
         rows[row["row"]] = row

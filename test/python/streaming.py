@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import weakref
 
 import pytest
@@ -37,6 +38,8 @@ class Link:
                 stack.enter_context(sides.simulation())
                 patch = stack.enter_context(pytest.MonkeyPatch.context())
                 patch.setattr(sides, "put_on_device", counted)
+            else:
+                gc.collect()
             yield link
 
     def compile(self, model, *args, **options):

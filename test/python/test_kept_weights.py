@@ -89,6 +89,8 @@ def test_another_model_does_not_hide_a_change(link):
 
 def test_only_what_has_changed_is_uploaded(link, uploads):
     model, x = layers()
+    model[0].register_buffer("view", torch.randn(1, 64)[0])
+    model[0].register_forward_hook(lambda self, _, y: y * self.view)
     state = model.state_dict()
     fast = link.compile(model, (x,), max_memory=None)
     assert sorted(uploads) == sorted(state)
@@ -170,6 +172,7 @@ def test_a_mapping_stays_if_the_host_has_no_room(link, tmp_path, monkeypatch):
     assert sides.address_of(model[0].weight) == address
 
 
+@pytest.mark.slow
 def test_a_pretrained_models_weights_are_kept(link, uploads, tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.BertConfig(vocab_size=32, num_hidden_layers=1, **sizes)

@@ -28,6 +28,7 @@ def test_the_other_fields_are_none(make, name):
     assert_matches(fast(x), make(None, -x))
 
 
+@pytest.mark.slow
 def test_a_step_never_holds_the_logits():
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     config = transformers.LlamaConfig(vocab_size=4096, num_hidden_layers=1, **sizes)

@@ -34,6 +34,7 @@ def test_float8_streams_in_slices(link, tmp_path):
     assert_matches(autochunk.load(tmp_path / "saved")(x), model(x))
 
 
+@pytest.mark.slow
 def test_layerwise_casting(link):
     model, args = small_unet()
     model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)

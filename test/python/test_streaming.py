@@ -153,6 +153,7 @@ def test_export_marks_what_is_on_the_host(link, tmp_path):
     assert text.count("graph.host") == text.count("graph.name")
 
 
+@pytest.mark.slow
 def test_the_backend_streams(link):
     def forward(self, x):
         x = self.first(x)
@@ -210,6 +211,7 @@ def test_a_refusal_to_pin_is_told_once(link, monkeypatch):
     assert sum("weights" in str(x.message) for x in heard) == 1
 
 
+@pytest.mark.slow
 def test_a_skip_spills_within_the_hosts_limit(link):
     def forward(self, x):
         skip = self.first(x).cumsum(0)
@@ -262,7 +264,7 @@ def assert_same_gradients(fast, model, args):
 
 
 @torch.enable_grad()
-@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize("on_device", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_lora_trains_on_a_model_larger_than_the_limit(on_device, link):
     config = peft.LoraConfig(r=2, target_modules=["0", "14", "30"], init_lora_weights=False)
     model, x = peft.get_peft_model(deep()[0], config), torch.randn(8, 128)
@@ -282,6 +284,7 @@ def test_a_lora_trains_on_a_model_larger_than_the_limit(on_device, link):
 
 
 @torch.enable_grad()
+@pytest.mark.slow
 def test_a_whole_model_trains_on_the_host(link):
     model, x = convnet()
     model[0].bias = None  # Its gradient cancels out.

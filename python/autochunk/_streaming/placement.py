@@ -41,6 +41,7 @@ def find_device(device: Device) -> torch.device | None:
     if (device.index or 0) >= torch.cuda.device_count():
         count = torch.cuda.device_count()
         raise AutoChunkError(f"the device is {device}, but PyTorch sees {count} GPUs")
+    torch.cuda.init()  # Only then does its allocator tell its settings.
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 

@@ -74,8 +74,13 @@ class Watcher:
         storage = x.untyped_storage()
         if _is_alone(x):
             return True
-        # NumPy makes a storage fixed. DLPack's tensor is not Python's alone, as a state_dict's is.
-        return storage.resizable() and self._held_by_python[storage._cdata] == _count_tensors(x)
+        if not storage.resizable():  # As NumPy makes it.
+            return False
+        # DLPack's tensor is not Python's alone, as a state_dict's is. Nor is the base of a view.
+        others = _count_tensors(x) - (x._base is not None and _count_owners(x._base) == 2)
+        return bool(
+            others == _count_owners(x) == 1 or others == self._held_by_python[storage._cdata]
+        )
 
     @functools.cached_property
     def _held_by_python(self) -> collections.Counter[int]:
