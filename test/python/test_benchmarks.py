@@ -63,6 +63,14 @@ def test_the_footprint_of_models_on_the_host(device, tmp_path):
         assert max(row["error"], row["error_held"]) < 1e-2
 
 
+@pytest.mark.slow
+def test_a_pipeline_on_the_host(device):
+    lines = benchmark("pipeline", "--tiny", "--max-memory=8MiB", "--device", device).splitlines()
+    ours = json.loads(lines[1])
+    assert ours["runner"] == "autochunk"
+    assert ours["error"] < 1e-2
+
+
 def read_table(path):
     with path.open() as file:
         return list(csv.DictReader(file))

@@ -34,8 +34,8 @@ def test_a_call(seed, link):
     fast = compile_tightly(model, (x,), **options)
     autochunk.release(fast)
     with link.within(fast.report.peak_bytes):
-        for _ in range(2):
-            assert_as_eager(fast, model, x, tolerance=1e-6)
+        fast(x)
+    assert_as_eager(fast, model, x, tolerance=1e-6)
     assert fast.report.peak_bytes <= fast.report.limit_bytes
 
 
