@@ -58,6 +58,8 @@ def build(device: str, *, tiny: bool) -> Any:
                 scaling_factor=0.3611,
             ),
         }
+    # Offloading hooks only one of two modules that share a weight.
+    models["text_encoder_2"].encoder.embed_tokens = models["text_encoder_2"].shared
     pipeline = diffusers.FluxPipeline(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
         tokenizer=tokenizer(77),
