@@ -25,7 +25,7 @@ from autochunk._native import compiler, runtime, sides
 from autochunk._native.options import automatic_limit
 from autochunk._native.progress import Progress
 from autochunk._streaming.pinning import Pins
-from benchmarks.measure import bytes_outside_allocator, median_ms, relative_error
+from benchmarks.measure import bytes_outside_allocator, median_ms, relative_error, tf32
 from benchmarks.results import markdown
 from benchmarks.workloads import DTYPES, Workload
 
@@ -219,7 +219,7 @@ def serve(case: Case, options: argparse.Namespace, parent: Connection) -> None:
     """Says when it is ready, waits for its turn, and sends its rows."""
     simulation = sides.simulation() if options.device == "cpu" else contextlib.nullcontext()
     try:
-        with torch.no_grad(), simulation:
+        with torch.no_grad(), tf32(True), simulation:
             session = Session(case, options)
             parent.send(None)
             parent.recv()

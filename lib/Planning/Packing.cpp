@@ -39,13 +39,17 @@ public:
 private:
   /// An output that can hold blocks.
   struct Room {
-    int64_t space, base;
+    int64_t space, base, end;
     /// The bytes of the largest up to this one.
     int64_t mostBytes;
   };
 
   int64_t align(int64_t address) const {
     return static_cast<int64_t>(llvm::alignTo(address, alignment));
+  }
+  /// For an address below the arena.
+  const Room &findRoom(int64_t address) const {
+    return std::ranges::upper_bound(rooms, address, {}, &Room::base)[-1];
   }
   void wallOutputs();
   llvm::SmallVector<Occupancy::Shared, 2> getShared(size_t block) const;
@@ -74,7 +78,8 @@ Packer::Packer(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
     if (output.first == 0 || output.bytes == 0)
       continue;
     mostBytes = std::max(mostBytes, output.bytes);
-    rooms.push_back({static_cast<int64_t>(space), arenaBase, mostBytes});
+    rooms.push_back({static_cast<int64_t>(space), arenaBase,
+                     arenaBase + output.bytes, mostBytes});
     lives.push_back({output.bytes, output.first, end});
     arenaBase = align(arenaBase + output.bytes + 1);
   }
@@ -99,9 +104,8 @@ Packer::Packer(ArrayRef<Lifetime> blocks, ArrayRef<Lifetime> outputs,
 void Packer::wallOutputs() {
   for (auto [room, output] :
        llvm::zip(rooms, ArrayRef(lives).take_back(rooms.size()))) {
-    int64_t end = room.base + output.bytes;
-    occupancy->take({end, align(end + 1)}, 0, steps - 1);
-    occupancy->take({room.base, align(end)}, output.first, steps - 1);
+    occupancy->take({room.end, align(room.end + 1)}, 0, steps - 1);
+    occupancy->take({room.base, align(room.end)}, output.first, steps - 1);
   }
 }
 
@@ -111,11 +115,15 @@ llvm::SmallVector<Occupancy::Shared, 2> Packer::getShared(size_t block) const {
   // `block` must begin `below` under the other, or `above` over it.
   auto add = [&](size_t other, int64_t below, int64_t above) {
     const Lifetime &life = lives[other];
-    if (std::optional<int64_t> at = addresses[other])
-      shared.push_back({{*at, align(*at + life.bytes)},
-                        {*at - below, align(*at + above)},
-                        std::max(own.first, life.first),
-                        std::min(own.last, life.last)});
+    std::optional<int64_t> at = addresses[other];
+    if (!at)
+      return;
+    // The padding after it may be an output's wall, which is not shared.
+    int64_t wall = *at < arenaBase ? findRoom(*at).end : INT64_MAX;
+    shared.push_back({{*at, std::min(align(*at + life.bytes), wall)},
+                      {*at - below, align(*at + above)},
+                      std::max(own.first, life.first),
+                      std::min(own.last, life.last)});
   };
   if (const Slide *slide = slideOfResult[block])
     add(slide->input, slide->lead, lives[slide->input].bytes);
@@ -161,8 +169,7 @@ Packing Packer::place(ArrayRef<size_t> order) {
           std::max(packing.arenaBytes, address - arenaBase + bytes);
       continue;
     }
-    const Room &room =
-        std::ranges::upper_bound(rooms, address, {}, &Room::base)[-1];
+    const Room &room = findRoom(address);
     packing.places[block] = {room.space, address - room.base};
   }
   return packing;

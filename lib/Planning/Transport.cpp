@@ -13,7 +13,7 @@ void LinkUse::add(const LinkUse &other, double times) {
 }
 
 /// The copy engine pauses between the rows of a strided transfer.
-constexpr double kSecondsPerRun = 11e-9;
+constexpr double kSecondsPerRun = 2e-9;
 
 double Link::getSeconds(int64_t bytes, int64_t runs, double rate) const {
   return transferSeconds + static_cast<double>(bytes) / rate +

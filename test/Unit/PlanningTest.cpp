@@ -120,6 +120,15 @@ TEST(Packing, AnOutputHoldsBlocksUntilItIsWritten) {
   EXPECT_EQ(pack({{1024, 0, 2}}, output, 64).arenaBytes, 1024);
 }
 
+TEST(Packing, ASlideStaysWithinTheOutputThatHoldsIt) {
+  std::vector<Lifetime> blocks = {{1552, 0, 1}, {1552, 1, 2}};
+  Lifetime output{1568, 3, 4};
+  Packing packing = pack(blocks, output, 256, Slide{1, 0, 100});
+  for (auto [block, place] : llvm::zip(blocks, packing.places))
+    EXPECT_LE(place.offset + block.bytes,
+              place.space == Place::kArena ? packing.arenaBytes : output.bytes);
+}
+
 TEST(Packing, TinyBlocksThatLiveInTurnShareAPlace) {
   EXPECT_EQ(pack({{1 << 20, 0, 1999}, {64, 0, 999}, {64, 1000, 1999}}, {}, 64)
                 .arenaBytes,

@@ -54,10 +54,13 @@ public:
     // A model sustains only a share of the rate of one large product. These are
     // about the defaults over that rate on an H100, where convolutions in f64
     // have no tensor cores.
-    machine.halfFlops = 0.85 * getFlops(DType::BF16, /*allowTF32=*/false);
-    machine.tf32Flops = 0.8 * getFlops(DType::F32, /*allowTF32=*/true);
-    machine.floatFlops = 0.7 * getFlops(DType::F32, /*allowTF32=*/false);
-    machine.doubleFlops = 0.22 * getFlops(DType::F64, /*allowTF32=*/false);
+    double tf32Share = machine.tf32Flops / machine.halfFlops;
+    machine.halfFlops = 0.8 * getFlops(DType::BF16);
+    // A product that fits this little memory says nothing of convolutions in
+    // TF32.
+    machine.tf32Flops = tf32Share * machine.halfFlops;
+    machine.floatFlops = 0.7 * getFlops(DType::F32);
+    machine.doubleFlops = 0.22 * getFlops(DType::F64);
   }
 
   void measureLink(Machine &machine) {
@@ -115,7 +118,7 @@ private:
   }
 
   /// Of a product that gives each multiprocessor a whole number of blocks.
-  double getFlops(DType type, bool allowTF32) {
+  double getFlops(DType type) {
     Stopwatch stopwatch("measuring a product");
     constexpr int64_t kBlock = 128, kDepthBytes = 8192;
     int64_t width = byteWidth(type), k = kDepthBytes / width;
@@ -125,12 +128,17 @@ private:
     int64_t m = 12 * kBlock,
             n = std::clamp<int64_t>(blocks / 12 * kBlock, kBlock,
                                     kOperandBytes / kDepthBytes);
-    Gemm product{type,     type,
-                 1,        m,
-                 n,        k,
-                 {k},      {k, 0, /*columnMajor=*/true},
-                 {n},      Activation::None,
-                 allowTF32};
+    Gemm product{type,
+                 type,
+                 1,
+                 m,
+                 n,
+                 k,
+                 {k},
+                 {k, 0, /*columnMajor=*/true},
+                 {n},
+                 Activation::None,
+                 /*allowTF32=*/false};
     MatmulOperands operands{device.get(), device.get(), nullptr, nullptr,
                             getResult()};
     return static_cast<double>(2 * m * n * k) /
