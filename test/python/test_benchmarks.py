@@ -54,6 +54,14 @@ def benchmark(name, *arguments, launcher=(sys.executable,)):
 
 
 @pytest.mark.slow
+def test_generation_beside_the_static_cache(device, tmp_path):
+    benchmark("generation", "--tiny", "--new", "4", "--device", device, "--output", tmp_path)
+    eager, ours, static = json.loads((tmp_path / "generation.json").read_text())
+    assert ours["as_eager"] == static["as_eager"] == 4
+    assert ours["mib"] <= 2 < eager["mib"]
+
+
+@pytest.mark.slow
 def test_the_footprint_of_models_on_the_host(device, tmp_path):
     benchmark("footprint", "--tiny", "--held", "--device", device, "--output", tmp_path)
     rows = json.loads((tmp_path / "footprint.json").read_text())

@@ -32,6 +32,14 @@ autochunk_status autochunk_python_automatic_limit(int64_t freeBytes,
   return guard([&] { *limit = autochunk::getAutomaticLimit(freeBytes); });
 }
 
+/// Gives 0 for a limit that is no size, such as `40%`.
+autochunk_status autochunk_python_size_bytes(const char *limit, double *bytes) {
+  return guard([&] {
+    auto size = autochunk::Quantity::parse(limit);
+    *bytes = size ? size->number * size->getUnitBytes() : 0;
+  });
+}
+
 /// Also refuses a bad bound, before any work is done.
 autochunk_status autochunk_python_cache_folder(const char **path) {
   return guard([&] {

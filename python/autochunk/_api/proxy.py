@@ -18,6 +18,7 @@ from autochunk._api.function import CompiledFunction, parameter_names
 from autochunk._api.module import CompiledModule
 from autochunk._api.pieces import Pieces
 from autochunk._calls.programs import Entry, Programs, is_traced_now
+from autochunk._generation import loop_of
 from autochunk._native.files import StrPath
 from autochunk._state.code import traced_by
 from autochunk._state.snapshot import Wrapper
@@ -115,6 +116,18 @@ class _Method(_Forward):
             warnings.warn(message, stacklevel=5)
 
 
+class _Generate(_Method):
+    """transformers' `generate`, whose loop runs in Python around compiled steps."""
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        loop = loop_of(self._entry.function)
+        if loop is None or "adapter_names" in kwargs:  # For those, peft hooks each layer.
+            return super()._run(args, kwargs)
+        from autochunk._generation.loop import generate  # It imports transformers.
+
+        return generate(self._programs, loop, self._give_up, args, kwargs)
+
+
 class _Parts(nn.Module):
     """What a proxy has of its own. Hooks on it run around the program, and are not traced."""
 
@@ -133,7 +146,7 @@ class _Parts(nn.Module):
 
     def compiled(self, name: str, function: Callable[..., Any]) -> CompiledFunction:
         if name not in self.methods or self.methods[name].__wrapped__ != function:
-            cls = _Forward if name == "forward" else _Method
+            cls = {"forward": _Forward, "generate": _Generate}.get(name, _Method)
             self.methods[name] = cls(
                 self.programs, Entry(name, function, parameter_names(function))
             )

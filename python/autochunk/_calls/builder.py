@@ -84,9 +84,17 @@ class Builder:
         self._identity = object()
 
     def instantiate(
-        self, recorded: Recorded, target: Target, placement: Placement | None, progress: Progress
+        self,
+        recorded: Recorded,
+        target: Target,
+        placement: Placement | None,
+        taken: int,
+        progress: Progress,
     ) -> Instance:
-        """`target` has the flags to compile under, but not always the device."""
+        """`target` has the flags to compile under, but not always the device.
+
+        The program is to leave `taken` bytes of the limit to its caller.
+        """
         request, trace, recording, binding, _ = recorded
         with TRACING_LOCK:
             capture = Capture(self.subject, request, trace, recording)
@@ -109,7 +117,7 @@ class Builder:
         job = Job(
             text="",
             target=Target(device) if device.type == "cpu" else target._replace(device=device),
-            budget=self.budget._replace(reserve=reserve, host_reserve=host_reserve),
+            budget=self.budget.less(taken)._replace(reserve=reserve, host_reserve=host_reserve),
             keep_weight_layout=not self._may_restride(recorded, capture.filters, device),
             has_host=bool(layout) or device.type == "cuda",
         )

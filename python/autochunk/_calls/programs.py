@@ -50,6 +50,8 @@ class Entry(NamedTuple):
     function: Any
     #: Those that can be passed by position.
     parameters: tuple[str, ...]
+    #: Set for a step of a loop in Python: the bytes of the limit that the loop holds meanwhile.
+    held: int | None = None
 
 
 class _Key(NamedTuple):
@@ -58,6 +60,7 @@ class _Key(NamedTuple):
     target: Target
     #: Set if the model is compiled for a device that has a host.
     placement: Placement | None
+    held: int | None
 
 
 class _Example(NamedTuple):
@@ -150,7 +153,7 @@ class Programs:
         if self.subject.outputs and entry.method in ("", "forward"):
             request = request._replace(outputs=self.subject.outputs)
         target = Target.current(device or device_of(request.inputs) or _ANY_GPU)
-        key = _Key(entry.method, request, target, placement)
+        key = _Key(entry.method, request, target, placement, entry.held)
         values = entry.function, *call.holes
         if (match := self._match(key, values)) is None:
             check_inputs(entry.parameters, call, device)
@@ -200,7 +203,9 @@ class Programs:
             progress.stage("tracing")
             recorded = self._record(key, values)
             with internal_errors():
-                instance = self.builder.instantiate(recorded, key.target, key.placement, progress)
+                instance = self.builder.instantiate(
+                    recorded, key.target, key.placement, key.held or 0, progress
+                )
         numbers = instance.numbers_for(tuple(recorded.numbers))
         assert numbers
         instance.last_use = next(self._clock)
@@ -209,7 +214,7 @@ class Programs:
                 self._put_first(key, instance)
             self._drop_oldest()
             constants = (x if type(x) in (int, float) else id(x) for x in values[1:])
-            if key.placement is None or key.placement.follows_strides:
+            if key.held is None and (key.placement is None or key.placement.follows_strides):
                 example = _Example(key, values, weakref.ref(instance.trace))
                 self._examples[key, repr(list(constants))] = example
             if len(self._examples) > _REMEMBERED:

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Iterator
-from ctypes import byref, c_char_p, c_int64, c_void_p
+from ctypes import byref, c_char_p, c_double, c_int64, c_void_p
 from pathlib import Path
 
 import torch
@@ -52,6 +52,12 @@ def automatic_limit(free: int) -> int:
     """What "auto" stands for on a device with `free` bytes."""
     _call("automatic_limit", c_int64(free), byref(limit := c_int64()))
     return limit.value
+
+
+def size_bytes(limit: str) -> int | None:
+    """None for a limit that is no size, such as "40%"."""
+    _call("size_bytes", limit.encode(), byref(size := c_double()))
+    return int(size.value) or None
 
 
 def cache_folder() -> Path | None:

@@ -58,6 +58,16 @@ class Budget(NamedTuple):
             _spell("max_host_memory", max_host_memory, '"32GiB" or "auto"'),
         )
 
+    @property
+    def limit_bytes(self) -> int | None:
+        """The limit, if it is a size."""
+        return host.size_bytes(self.limit) if self.limit else None
+
+    def less(self, held: int) -> "Budget":
+        """What is left for a program while its caller holds `held` bytes on the device."""
+        size = held and self.limit_bytes
+        return self._replace(limit=str(max(size - held, 1))) if size else self
+
 
 def _spell(option: str, limit: MemoryLimit, examples: str) -> str | None:
     if limit is None:

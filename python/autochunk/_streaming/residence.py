@@ -133,6 +133,12 @@ class Residence:
             self._blocks.append(own := own or Block(program, contents))
         return own
 
+    def shrink(self, size: int) -> None:
+        """Gives back blocks until the others take at most `size` bytes."""
+        with LOCK:
+            while self._blocks and sum(x.charged_bytes for x in self._blocks) > size:
+                del self._blocks[0]
+
     def admit_to_host(self, program: Program) -> None:
         """Has other programs free as much of the host's memory as `program` needs of its limit."""
         if not program.host_bytes:

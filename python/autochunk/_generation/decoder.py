@@ -1,0 +1,280 @@
+"""Turns the calls that one run of the loop makes of its model into calls of a few programs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from types import MethodType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
+
+from autochunk._calls.programs import Entry, Programs
+from autochunk._generation import steps
+from autochunk._generation.cache import FixedCache
+from autochunk._generation.sizes import Sizes, padded, size_class
+from autochunk._generation.steps import Inputs
+from autochunk._native import sides
+from autochunk._native.options import automatic_limit
+from autochunk._state.structure import Call
+from autochunk.errors import AutoChunkError, MemoryLimitError
+
+#: The inputs that have an element for each new token, and the dimension in which they do.
+_PER_TOKEN = {
+    **dict.fromkeys(("input_ids", "inputs_embeds", "decoder_input_ids"), 1),
+    **dict.fromkeys(("position_ids", "decoder_position_ids", "token_type_ids"), -1),
+}
+_KNOWN = {*_PER_TOKEN, "attention_mask", "decoder_attention_mask"}
+#: An encoder-decoder's prompt is mostly a few special tokens, which are not worth a program.
+_FEW_TOKENS = 8
+#: The most copies of its logits, in f32, that the loop holds. Top-p sorts them, for example.
+_GREEDY_LOGITS, _OTHER_LOGITS = 6, 16
+#: The same for tensors with an integer for each token: sequences, masks and positions.
+_GREEDY_SEQUENCES, _OTHER_SEQUENCES = 10, 24
+#: What an allocator may add to each tensor: PyTorch's does not split off a rest of under 1 MiB.
+_ROUNDING, _UNSPLIT = 512, 2**20
+
+Type = tuple[tuple[int, ...], torch.dtype]
+
+#: The sizes, with the bytes that they hold, beside which some program has not fitted.
+_REFUSED: WeakKeyDictionary[Programs, set[tuple[Sizes, int]]] = WeakKeyDictionary()
+
+
+class _Types(NamedTuple):
+    """What `steps.measure` gives."""
+
+    logits: int
+    own: Sequence[Type]
+    cross: Sequence[Type]
+
+
+class _Step(NamedTuple):
+    function: Callable[..., Any]
+    #: Its first token among those of the call, and how many it has.
+    first: int
+    tokens: int
+    #: How many it is padded to, and how many of the cache it sees.
+    width: int
+    span: int
+
+
+def source_length(model: Any, tokens: int) -> int:
+    """What the input of an encoder is padded to."""
+    if model.main_input_name != "input_ids":
+        return tokens
+    return max(min(size_class(tokens, 64), _positions(model)), tokens)
+
+
+def _positions(model: Any) -> int:
+    """How many positions a model may have embeddings for."""
+    names = "max_target_positions", "max_position_embeddings"
+    return min(getattr(model.config, name, None) or 2**62 for name in names)
+
+
+def _allocated(size: int, device: torch.device) -> int:
+    return size + (_UNSPLIT if size > _UNSPLIT and device.type == "cuda" else _ROUNDING)
+
+
+def _bytes(types: Sequence[Type], device: torch.device) -> int:
+    return sum(_allocated(math.prod(shape) * dtype.itemsize, device) for shape, dtype in types)
+
+
+def _stand_ins(types: Sequence[Type], device: torch.device) -> list[Tensor]:
+    """Tensors that take no memory, for a plan that will only say how much it needs."""
+    return [torch.zeros((), dtype=dtype, device=device).expand(shape) for shape, dtype in types]
+
+
+class Decoder:
+    def __init__(self, programs: Programs, model: Any, config: Any, tokens: int) -> None:
+        """`config` is the run's `GenerationConfig`, under which it caches up to `tokens`."""
+        self._programs, self._model, self._config, self._tokens = programs, model, config, tokens
+        self._choices = Sizes.choices(tokens, config.prefill_chunk_size)
+        self._sizes = self._choices[0]
+        self._has_encoder = model.config.is_encoder_decoder
+        self._prefix = "decoder_" * self._has_encoder
+        #: The inputs that come from the encoder, padded.
+        self._encoded: Inputs = {}
+        #: Both are set by the first call.
+        self.cache: FixedCache | None = None
+        self.held = 0
+
+    def __call__(self, past_key_values: Any, **inputs: Any) -> Any:
+        if self.cache is None:
+            self.cache = self._start(past_key_values, inputs)
+        cache, start = self.cache, past_key_values.get_seq_length()
+        for step in self._steps(inputs, start):
+            call = self._call(step, inputs, start, cache.own, cache.cross)
+            logits, added = self._programs.run(self._entry(step.function, self.held), call)
+            cache.store(added, start + step.first, step.tokens)
+            del added
+        tokens = self._new_tokens(inputs)
+        cache.show(start + tokens.shape[1])
+        return CausalLMOutputWithPast(logits=logits.to(tokens.device), past_key_values=cache.shown)
+
+    def _entry(self, function: Callable[..., Any], held: int) -> Entry:
+        name = f"generate.{function.__name__}"
+        return Entry(name, MethodType(function, self._model), (), held)
+
+    def _new_tokens(self, inputs: Inputs) -> Tensor:
+        ids = inputs.get(f"{self._prefix}input_ids")
+        tokens: Tensor = inputs["inputs_embeds"] if ids is None else ids
+        return tokens
+
+    def _steps(self, inputs: Inputs, start: int) -> Iterator[_Step]:
+        """The last token goes alone, so no chunk needs logits, and any may end in padding."""
+        last, (capacity, chunk) = self._new_tokens(inputs).shape[1] - 1, self._sizes
+        if start + last >= capacity:
+            raise AutoChunkError(f"its cache has room for {capacity} tokens, and no more")
+        counts_positions = inputs.get(f"{self._prefix}position_ids") is None
+        first = 0
+        while last - first > _FEW_TOKENS * self._has_encoder:
+            if counts_positions and start + first + chunk > _positions(self._model):
+                break
+            tokens = min(chunk, last - first)
+            span = self._sizes.span(start + first + tokens)
+            yield _Step(steps.prefill, first, tokens, chunk, span)
+            first += tokens
+        yield from (_Step(steps.decode, i, 1, 1, capacity) for i in range(first, last + 1))
+
+    def _inputs(self, step: _Step, inputs: Inputs, start: int) -> Inputs:
+        """Padding repeats the last token, and the mask hides it."""
+        tokens = self._new_tokens(inputs)
+        result = {name: x for name, x in inputs.items() if x is not None} | self._encoded
+        if step.width == tokens.shape[1] == 1:
+            taken = None
+        else:
+            taken = torch.arange(step.first, step.first + step.width, device=tokens.device)
+            taken.clamp_(max=step.first + step.tokens - 1)
+        for name in result.keys() & _PER_TOKEN:
+            x = (
+                result[name]
+                if taken is None
+                else result[name].index_select(_PER_TOKEN[name], taken)
+            )
+            result[name] = x.reshape(-1).view(x.shape)  # A dimension of 1 may have had any stride.
+        name, end = f"{self._prefix}attention_mask", start + step.first + step.tokens
+        mask = tokens.new_zeros((len(tokens), step.span), dtype=torch.long)
+        mask[:, :end] = result[name][:, :end] if name in result else 1
+        return dict(sorted((result | {name: mask}).items()))  # Another order is another program.
+
+    def _call(
+        self, step: _Step, inputs: Inputs, start: int, own: list[Tensor], cross: list[Tensor]
+    ) -> Call:
+        position = self._new_tokens(inputs).new_full((), start + step.first, dtype=torch.long)
+        seen = own if step.span == self._sizes.capacity else [x[: step.span] for x in own]
+        return Call((), (self._inputs(step, inputs, start), position, seen, cross), {})
+
+    def _start(self, shown: Any, inputs: Inputs) -> FixedCache:
+        """Chooses the sizes, and compiles all that the run needs before any of it has run."""
+        self._check_can_split(inputs)
+        sources = self._pad_encoded(inputs) if self._has_encoder else 0
+        first = self._inputs(_Step(steps.measure, 0, 1, 1, 1), inputs, 0)
+        limit = self._programs.builder.budget.limit_bytes or math.inf
+        # Measuring takes a few bytes, which are not to be named as the least limit.
+        measure = self._entry(steps.measure, int(min(limit - _UNSPLIT, 0)))
+        types = _Types(*self._programs.run(measure, Call((), (first,), {}))[0])
+        refused = _REFUSED.setdefault(self._programs, set())
+        for sizes in self._choices:
+            self._sizes = sizes
+            self.held = self._held_bytes(inputs, types)
+            is_promising = self.held <= limit / 2 and (sizes, self.held) not in refused
+            if is_promising or sizes is self._choices[-1]:
+                own, cross, needed = self._prepare(inputs, first, shown.get_seq_length(), types)
+                if not needed:
+                    return FixedCache(shown, own, cross, sources)
+                refused.add((sizes, self.held))
+                del own, cross
+        raise MemoryLimitError(
+            f"generating needs {needed:,} bytes, over the limit of {limit:,}; the cache for "
+            f"{self._sizes.capacity:,} tokens and the loop's own tensors take {self.held:,}",
+            needed,
+        )
+
+    def _check_can_split(self, inputs: Inputs) -> None:
+        known = _KNOWN | {"encoder_outputs"} if self._has_encoder else _KNOWN
+        others = [name for name in inputs.keys() - known if Call((), [inputs[name]], {}).tensors]
+        kinds = inputs.get("token_type_ids")
+        # In a model with masks of its own, they mark blocks whose tokens all see each other.
+        if hasattr(self._model, "create_masks_for_generate") and kinds is not None and kinds.any():
+            others.append("token_type_ids")
+        if others:
+            raise AutoChunkError(f"its input {min(others)} cannot be split into chunks of tokens")
+
+    def _pad_encoded(self, inputs: Inputs) -> int:
+        """Returns the length before padding."""
+        states, mask = inputs["encoder_outputs"][0], inputs.get("attention_mask")
+        length = source_length(self._model, states.shape[1])
+        self._encoded = {"encoder_outputs": BaseModelOutput(padded(states, length))}
+        if self._model.main_input_name == "input_ids":
+            mask = states.new_ones(states.shape[:2]) if mask is None else mask
+            self._encoded["attention_mask"] = padded(mask.long(), length)
+        return int(states.shape[1])
+
+    def _device(self, inputs: Inputs) -> torch.device:
+        return self._programs.subject.device or self._new_tokens(inputs).device
+
+    def _own_types(self, types: _Types) -> list[Type]:
+        return [((self._sizes.capacity, *shape[1:]), dtype) for shape, dtype in types.own]
+
+    def _held_bytes(self, inputs: Inputs, types: _Types) -> int:
+        """All that lies on the device beside a program. It depends only on classes of sizes."""
+        config, tokens, device = self._config, self._new_tokens(inputs), self._device(inputs)
+        own = self._own_types(types)
+        held = _bytes([*own, *types.cross], device)
+        if config.num_beams > 1:  # They are reordered one tensor at a time.
+            held += max(_bytes([x], device) for x in own)
+        if self._programs.subject.device and sides.has_host(device) and sides.is_on_host(tokens):
+            return held
+        is_greedy = config.num_beams == 1 and not config.do_sample
+        logits = _GREEDY_LOGITS if is_greedy else _OTHER_LOGITS
+        if config.return_dict_in_generate:
+            kept = bool(config.output_scores) + bool(config.output_logits)
+            logits += kept * size_class(max(self._tokens - tokens.shape[1], 0) + 1)
+        sequence = len(tokens), self._sizes.capacity
+        loop: list[Type] = [((types.logits,), torch.float32)] * logits
+        loop += [(sequence, torch.long)] * (_GREEDY_SEQUENCES if is_greedy else _OTHER_SEQUENCES)
+        if tokens.ndim > 2:  # Embeddings are repeated for each row, and then copied.
+            loop += [((*sequence, tokens.shape[2]), tokens.dtype)] * 2
+        if self._has_encoder:  # As it gave them, for each row, and padded.
+            states = self._encoded["encoder_outputs"][0]
+            loop += [(states.shape, states.dtype)] * 3
+        return held + _bytes(loop, device)
+
+    def _prepare(
+        self, inputs: Inputs, first: Inputs, start: int, types: _Types
+    ) -> tuple[list[Tensor], list[Tensor], int]:
+        """The tensors of the cache, and 0 if every program fits, or else a limit that they do."""
+        builder, device, needs = self._programs.builder, self._device(inputs), [0]
+        limit, own_types = builder.budget.limit_bytes, self._own_types(types)
+        if limit:
+            builder.residence.shrink(limit - self.held)
+        elif self._programs.subject.device and automatic_limit(device) < self.held:
+            builder.residence.shrink(0)
+        if limit and self.held >= limit:
+            own = _stand_ins(own_types, device)
+        else:
+            own = [
+                sides.put_on_device(torch.zeros(s, dtype=t, device=device)) for s, t in own_types
+            ]
+
+        def find(function: Callable[..., Any], call: Call, held: int) -> Any:
+            try:
+                return self._programs.find(self._entry(function, held), call)
+            except MemoryLimitError as error:
+                if not limit:
+                    raise
+                needs.append(held + error.minimum_bytes)
+                return None
+
+        cross = _stand_ins(types.cross, device)
+        if cross:
+            call = Call((), (first, own[0][:1]), {})
+            match = find(steps.project, call, self.held - _bytes(types.cross, device))
+            cross = match.run(call) if match and self.held < (limit or math.inf) else cross
+        distinct = {(x.function, x.span): x for x in self._steps(inputs, start)}
+        for step in distinct.values():
+            find(step.function, self._call(step, inputs, start, own, cross), self.held)
+        return own, cross, max(needs)

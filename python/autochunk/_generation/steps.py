@@ -1,0 +1,115 @@
+"""The functions that are traced: each calls the model once, with a cache of its own making.
+
+A program only reads the cache. It attends over the cached keys with the new ones laid over them,
+one layer at a time, and returns the new ones for the caller to store.
+
+Cached tensors are [token, row, head, feature], so that any first part of one is contiguous. They
+come in lists, with the keys and then the values of each layer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
+
+Inputs = dict[str, Any]
+
+
+def by_head(x: Tensor) -> Tensor:
+    """A cached tensor as transformers has it."""
+    return x.permute(1, 2, 0, 3)
+
+
+def by_token(x: Tensor) -> Tensor:
+    return x.permute(2, 0, 1, 3)
+
+
+def show(layer: Any, keys: Tensor, values: Tensor) -> None:
+    """Makes these the contents of a layer of a `DynamicCache`, without a copy."""
+    layer.keys, layer.values = by_head(keys), by_head(values)
+    layer.dtype, layer.device, layer.is_initialized = keys.dtype, keys.device, True
+
+
+class _Overlay(DynamicLayer):  # type: ignore[misc]
+    """A layer of a cache that has `start` tokens. What is added to it goes to `added`."""
+
+    is_compileable = True
+    keys: Tensor
+    values: Tensor
+
+    def __init__(self, keys: Tensor, values: Tensor, start: Tensor) -> None:
+        super().__init__()
+        show(self, keys, values)
+        self.start = start
+        self.added: list[Tensor] = []
+
+    def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, ...]:
+        self.added = [by_token(keys), by_token(values)]
+        offsets = torch.arange(self.keys.shape[2], device=keys.device) - self.start
+        is_new, nearest = (offsets >= 0)[:, None], offsets.clamp(0, keys.shape[2] - 1)
+        self.keys = keys.index_select(2, nearest).where(is_new, self.keys)
+        self.values = values.index_select(2, nearest).where(is_new, self.values)
+        return self.keys, self.values
+
+    def get_seq_length(self) -> Tensor:
+        return self.start
+
+    def get_mask_sizes(self, _: object) -> tuple[int, int]:
+        return self.keys.shape[2], 0
+
+
+def _contents(cache: Any) -> list[Tensor]:
+    return [by_token(x) for layer in cache.layers for x in (layer.keys, layer.values)]
+
+
+def _first_call(model: Any, inputs: Inputs) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    own, cross = DynamicCache(), DynamicCache()
+    cache = EncoderDecoderCache(own, cross) if model.config.is_encoder_decoder else own
+    return model(**inputs, past_key_values=cache).logits, _contents(own), _contents(cross)
+
+
+def measure(model: Any, inputs: Inputs) -> Any:
+    """The number of logits, and the types of one token's cache.
+
+    It also returns a zero, since a program needs a result.
+    """
+    logits, *caches = _first_call(model, inputs)
+    types = ([(tuple(x.shape), x.dtype) for x in cache] for cache in caches)
+    return (logits.numel(), *types), logits.new_zeros(())
+
+
+def project(model: Any, inputs: Inputs, _beside: Tensor) -> list[Tensor]:
+    """The keys and values of cross-attention, which arrive on the side of the last argument."""
+    return _first_call(model, inputs)[2]
+
+
+def _extend(
+    model: Any, inputs: Inputs, start: Tensor, own: Sequence[Tensor], cross: Sequence[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    layers = [_Overlay(*pair, start) for pair in zip(own[::2], own[1::2], strict=True)]
+    cache = Cache(layers=layers)
+    if cross:
+        encoded = Cache(layers=[DynamicLayer() for _ in cross[::2]])
+        for layer, keys, values in zip(encoded.layers, cross[::2], cross[1::2], strict=True):
+            show(layer, keys, values)
+        cache = EncoderDecoderCache(cache, encoded)
+    logits = model(**inputs, past_key_values=cache).logits
+    return logits, [x for layer in layers for x in layer.added]
+
+
+def prefill(
+    model: Any, inputs: Inputs, start: Tensor, own: Sequence[Tensor], cross: Sequence[Tensor]
+) -> tuple[None, list[Tensor]]:
+    """What a chunk of the prompt adds to the cache."""
+    return None, _extend(model, inputs, start, own, cross)[1]
+
+
+def decode(
+    model: Any, inputs: Inputs, start: Tensor, own: Sequence[Tensor], cross: Sequence[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """The logits after one token, and what it adds to the cache."""
+    return _extend(model, inputs, start, own, cross)
