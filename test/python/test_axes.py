@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
 import autochunk
-from support import Function, assert_matches, assert_same_step, compile_tightly
+from support import Function, assert_matches, assert_same_step, compile_tightly, needs_gpu
 
 MODELS = {}
 
@@ -150,6 +150,20 @@ def test_half_types_sum_their_chunks_in_f32(build, device):
     result = autochunk.compile(module, args, max_memory="30%")(*args)
     exact = module.float()(*(x.float() if x.is_floating_point() else x for x in args))
     assert_matches(result.float(), exact, 1e-2)
+
+
+@needs_gpu
+@pytest.mark.parametrize("size", [64, 256])
+def test_causal_chunks_share_a_plan_of_cudnn(size):
+    def forward(self, x, key):
+        query = self.up(x).unflatten(2, (8, size)).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(query, key, key, is_causal=True, enable_gqa=True)
+        return mixed.square().sum((1, 3))
+
+    args = torch.randn(1, 9001, 8), torch.randn(1, 1, 9001, size)
+    module, args = moved(lambda: (with_layer(forward, 8, 8 * size), *args), "cuda", torch.float16)
+    fast = autochunk.compile(module, args, max_memory="25%")
+    assert_matches(fast(*args), module(*args), 2e-3)
 
 
 def contrastive_pairs():

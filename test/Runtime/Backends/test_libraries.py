@@ -261,13 +261,10 @@ def test_attention_large_enough_for_cudnn(dtype, size, causal):
 @pytest.mark.parametrize(("dtype", "size"), [(f16, 64), (bf16, 128), (bf16, 256)], ids=str)
 @pytest.mark.parametrize("queries", [5, 384, 1001])
 @only_on("cuda")
-def test_causal_tiles_share_a_plan_of_cudnn(dtype, size, queries):
+def test_causal_tiles_large_enough_for_cudnn(dtype, size, queries):
     shape = {"keys": 3077, "key_heads": 2, "causal": True}
-    first = attention(dtype, 2, 4, queries, size, seeing=1, **shape)
     for seeing in (1, 130, 3078 - queries):
-        tile = attention(dtype, 2, 4, queries, size, seeing=seeing, **shape)
-        first.problem.seeing, first.inputs, first.reference = seeing, tile.inputs, tile.reference
-        assert_matches(first)
+        assert_matches(attention(dtype, 2, 4, queries, size, seeing=seeing, **shape))
 
 
 @each_precision
