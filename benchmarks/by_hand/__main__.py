@@ -90,7 +90,10 @@ def main() -> int:
             workers = [Worker(options.timeout, Trial, n, options.device, scale) for n in group]
             for worker in workers:
                 stack.callback(worker.close)
-            list(pool.map(functools.partial(ask, "prepare"), group, workers))
+            # Side by side, their eager runs would not fit a GPU.
+            for name, worker in zip(group, workers, strict=True):
+                ask("run_pytorch", name, worker)
+            list(pool.map(functools.partial(ask, "compile"), group, workers))
             for name, worker in zip(group, workers, strict=True):
                 ask("time", name, worker)
                 print(" | ".join(_row(name, results[name]).values()), file=sys.stderr, flush=True)

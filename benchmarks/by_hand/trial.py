@@ -49,34 +49,36 @@ class Trial:
         weights: list[Tensor] = [x for x in self._model.parameters() if x.requires_grad]
         return measure.Step([result.detach()], list(torch.autograd.grad(result, weights)))
 
+    def _peak(self, call: Callable[[], object]) -> int:
+        return measure.step_bytes(call, self._device)[0]
+
     def _compile(self, limit: int) -> Callable[[], object]:
         model = self._model
         fast = autochunk.compile(model, self._inputs, max_memory=limit, training=model.trains)
         return functools.partial(self._call, fast)
 
-    def prepare(self) -> dict[str, float]:
-        """Compiles at the loop's peak, or at our smallest limit if that is larger."""
+    def run_pytorch(self) -> dict[str, float]:
         self._loop = functools.partial(self._call, self._model.by_hand)
         eager = functools.partial(self._call, self._model)
-        expected = eager()
-        if (error := _error(self._loop(), expected)) > TOLERANCE:
+        self._expected = eager()
+        if (error := _error(self._loop(), self._expected)) > TOLERANCE:
             raise ValueError(f"the loop is wrong by {error:.1e}")
-        eager_bytes, loop_bytes = (
-            measure.step_bytes(f, self._device)[0] for f in (eager, self._loop)
-        )
+        self._loop_bytes = self._peak(self._loop)
+        return {"eager_bytes": self._peak(eager), "loop_bytes": self._loop_bytes}
+
+    def compile(self) -> dict[str, float]:
+        """Compiles at the loop's peak, or at our smallest limit if that is larger."""
         least = 1
         try:
             self._compile(least)
         except autochunk.MemoryLimitError as refusal:
             least = refusal.minimum_bytes
-        limit = max(least, loop_bytes)
+        limit = max(least, self._loop_bytes)
         self._ours = self._compile(limit)
         return {
-            "eager_bytes": eager_bytes,
-            "loop_bytes": loop_bytes,
             "least_bytes": least,
-            "error": _error(self._ours(), expected),
-            "bytes_over_limit": measure.step_bytes(self._ours, self._device)[0] - limit,
+            "error": _error(self._ours(), self._expected),
+            "bytes_over_limit": self._peak(self._ours) - limit,
         }
 
     def time(self) -> dict[str, float]:
