@@ -95,21 +95,13 @@ struct Map {
   AC_INLINE void run(int64_t task) const { body(task); }
 };
 
-/// Reduces vectors from `begin` to `end`, lane by lane. Halving the range keeps
-/// the rounding error from growing with its length.
-template <typename Reducer, bool AlongRows, typename Body>
-void reduceRange(const Body &body, int64_t output, int64_t begin, int64_t end,
-                 Reducer *__restrict states) {
+constexpr int64_t kLongestRun = 128;
+
+/// Reduces a short run of vectors, lane by lane.
+template <bool AlongRows, typename Reducer, typename Body>
+AC_INLINE void reduceRun(const Body &body, int64_t output, int64_t begin,
+                         int64_t end, Reducer *__restrict states) {
   constexpr int N = Body::kLanes;
-  constexpr int64_t kLongestRun = 128;
-  if (end - begin > kLongestRun) {
-    Reducer rest[N];
-    int64_t middle = begin + (end - begin) / 2;
-    reduceRange<Reducer, AlongRows>(body, output, begin, middle, states);
-    reduceRange<Reducer, AlongRows>(body, output, middle, end, rest);
-    AC_FOR_LANES(lane, N) states[lane].merge(rest[lane]);
-    return;
-  }
   for (int64_t step = begin; step < end; ++step) {
     auto value = body(output, step);
     int64_t position = AlongRows ? step * N : step;
@@ -123,6 +115,50 @@ void reduceRange(const Body &body, int64_t output, int64_t begin, int64_t end,
     }
   }
   AC_FOR_LANES(lane, N) states[lane].close(end - begin);
+}
+
+/// With the maxima found first, no exponential waits for another, and they fill
+/// whole vectors however few the lanes are.
+template <bool AlongRows, typename T, typename Body>
+AC_INLINE void reduceRun(const Body &body, int64_t output, int64_t begin,
+                         int64_t end, ExpSum<T> *__restrict states) {
+  constexpr int N = Body::kLanes;
+  const int steps = static_cast<int>(end - begin);
+  T terms[kLongestRun * N], maxima[N], sums[N] = {};
+  AC_FOR_LANES(lane, N) maxima[lane] = -T(kInfinity);
+  for (int step = 0; step < steps; ++step) {
+    auto value = body(output, begin + step);
+    AC_FOR_LANES(lane, N) {
+      T x = terms[step * N + lane] = laneOf(value, lane);
+      maxima[lane] = x > maxima[lane] ? x : maxima[lane];
+    }
+  }
+  for (int step = 0; step < steps; ++step)
+    AC_FOR_LANES(lane, N) {
+      T &x = terms[step * N + lane];
+      x = x == maxima[lane] ? 0 : x - maxima[lane];
+    }
+  AC_FOR_LANES(term, steps * N) terms[term] = libm::exp(terms[term]);
+  for (int step = 0; step < steps; ++step)
+    AC_FOR_LANES(lane, N) sums[lane] += terms[step * N + lane];
+  AC_FOR_LANES(lane, N) states[lane] = {maxima[lane], sums[lane]};
+}
+
+/// Reduces vectors from `begin` to `end`, lane by lane. Halving the range keeps
+/// the rounding error from growing with its length.
+template <typename Reducer, bool AlongRows, typename Body>
+void reduceRange(const Body &body, int64_t output, int64_t begin, int64_t end,
+                 Reducer *__restrict states) {
+  constexpr int N = Body::kLanes;
+  if (end - begin > kLongestRun) {
+    Reducer rest[N];
+    int64_t middle = begin + (end - begin) / 2;
+    reduceRange<Reducer, AlongRows>(body, output, begin, middle, states);
+    reduceRange<Reducer, AlongRows>(body, output, middle, end, rest);
+    AC_FOR_LANES(lane, N) states[lane].merge(rest[lane]);
+    return;
+  }
+  reduceRun<AlongRows>(body, output, begin, end, states);
 }
 
 /// A task is one split of one group of outputs. With `AlongRows` the body's
