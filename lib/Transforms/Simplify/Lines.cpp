@@ -105,8 +105,10 @@ Value Runs::join(Value runs, GraphBuilder &b) const {
 /// Each run is scanned alone, and then combined with the total of those before.
 static Value scanInRuns(ScanOp op, GraphBuilder &b) {
   auto dim = static_cast<int64_t>(op.getDim());
+  // Counts along the tokens feed masks, whose chunks would be whole runs.
+  constexpr int64_t kMostCounts = 1 << 22;
   std::optional<Runs> runs = Runs::of(op.getInput(), dim, 1);
-  if (!runs)
+  if (!runs || (!isa<FloatType>(elementOf(op)) && sizeOf(op) <= kMostCounts))
     return {};
   auto scan = [&](Value input, int64_t along) {
     return b.create<ScanOp>(shapeOf(input), elementOf(input), op.getCombiner(),
