@@ -16,15 +16,13 @@ namespace {
 
 using Numbers = std::vector<int64_t>;
 
-/// Whether graphs are used, and whether the copy streams are delayed.
-class Link : public testing::TestWithParam<std::tuple<bool, bool>> {
+/// Whether the copy streams are delayed.
+class Link : public testing::TestWithParam<bool> {
 protected:
   void SetUp() override {
     if (int count = 0; cudaGetDeviceCount(&count) != cudaSuccess || count == 0)
       GTEST_SKIP() << "needs an NVIDIA GPU";
-    auto [usesGraphs, isDelayed] = GetParam();
-    setenv("AUTOCHUNK_CUDA_GRAPHS", usesGraphs ? "1" : "0", /*replace=*/1);
-    setenv("AUTOCHUNK_CUDA_DELAY_COPIES", isDelayed ? "300" : "0", 1);
+    setenv("AUTOCHUNK_CUDA_DELAY_COPIES", GetParam() ? "300" : "0", 1);
     setenv("AUTOCHUNK_CACHE_DIR", temporary.getPath().c_str(), 1);
     unsetenv("AUTOCHUNK_PINNING");
     streamed.manifest.target = {Device::Cuda, 80, {}};
@@ -71,7 +69,7 @@ protected:
     EXPECT_TRUE(streamed.isRight(lane.x.data(), lane.y.data()));
   }
 
-  /// Enough calls to record a graph and to replay it.
+  /// Several calls, each on other numbers.
   void expectWorks(Lane &lane) {
     for (int call = 0; call < 3; ++call) {
       lane.shuffle();
@@ -84,8 +82,7 @@ protected:
   Streamed streamed{{5, 48, 999}, /*columns=*/8};
 };
 
-INSTANTIATE_TEST_SUITE_P(, Link,
-                         testing::Combine(testing::Bool(), testing::Bool()));
+INSTANTIATE_TEST_SUITE_P(, Link, testing::Bool());
 
 TEST_P(Link, FollowsMemoryAsItIsPinnedAndUnpinned) {
   Model model = streamed.open();
@@ -103,6 +100,14 @@ TEST_P(Link, FollowsMemoryAsItIsPinnedAndUnpinned) {
     model.releaseHostMemory();
   }
   EXPECT_EQ(model.getPinningRefusal(), "");
+}
+
+TEST_P(Link, MemoryAndStreamsMayComeBackAtTheSameAddresses) {
+  Model model = streamed.open();
+  for (int round = 0; round < 4; ++round) {
+    Lane lane(model);
+    expectWorks(lane);
+  }
 }
 
 TEST_P(Link, WorksWithoutPinning) {
@@ -199,7 +204,7 @@ TEST_P(Link, AProfileShowsTheWaits) {
 }
 
 TEST_P(Link, AVeryLongCallTakesLittleDeviceMemory) {
-  if (std::get<1>(GetParam()))
+  if (GetParam())
     GTEST_SKIP() << "it would take long";
   Manifest small = std::exchange(streamed, Streamed({2, 7000, 9}, 1)).manifest;
   streamed.manifest.target = small.target;
@@ -222,7 +227,7 @@ TEST_P(Link, MovesSlicesOfAnyShape) {
   for (const Slice &slice : slices) {
     Rows rows(slice);
     int64_t reach = rows.getReach();
-    if (reach > kMiB && GetParam() != std::tuple(true, false))
+    if (reach > kMiB && GetParam())
       continue;
     HostPages from(reach, "a test"), to(reach, "a test");
     int64_t bytes = rows.getBytes();

@@ -156,14 +156,14 @@ public:
     std::unique_lock lock(mutex);
     solver.setDeterministic(options.isDeterministic);
     arguments.fault = lateFault.get();
-    survey = host.prepare(arguments);
+    host.prepare(arguments);
 
     if (isCapturing(stream)) {
       if (profile)
         throw Error(AUTOCHUNK_INVALID_ARGUMENT,
                     "cannot profile a call on a stream that is capturing");
       retainInCapture(stream, token);
-      auto turn = host.takeTurn(survey, stream);
+      auto turn = host.takeTurn(stream);
       return enqueue(arguments, stream, Tuning::Never);
     }
     if (!options.waitsForFaults)
@@ -198,7 +198,6 @@ public:
     if (!host.isUsed())
       return;
     inFlight.finish();
-    graphs.clear();
     host.release();
   }
 
@@ -217,20 +216,19 @@ private:
   void start(const Arguments &arguments, cudaStream_t stream,
              Profile *profile) {
     auto tracked = inFlight.track(stream);
-    auto turn = host.takeTurn(survey, stream);
+    auto turn = host.takeTurn(stream);
     // Tuning spoils the arena, which one pass alone could not fill again.
     if (bool &isTuned = tuned[solver.isDeterministic()];
         !isTuned && arguments.phase == Phase::Whole) {
       try {
-        if (!profile && replay(arguments, stream, Tuning::Ask)) {
-          isTuned = true;
+        isTuned = !profile && replay(arguments, stream, Tuning::Ask);
+        if (isTuned)
           return;
-        }
+        isTuned = host.isUsed() && knowsEveryProblem(arguments);
       } catch (const Untuned &) {
         log("some problems are new, so their plans are timed");
       }
-      // Finding a call too large to replay took a walk that met nothing new.
-      if (!getGraphs(Phase::Whole).isTooLarge()) {
+      if (!isTuned) {
         Arguments rehearsal = arguments;
         rehearsal.fault = ignoredFault.get();
         rehearsal.isRehearsal = true;
@@ -256,15 +254,21 @@ private:
     return graph != nullptr;
   }
 
-  /// The driver stages pageable memory in the thread that asks for the copy.
-  bool canRecord() const {
-    return usesGraphs && (survey.isPinned || !host.getStaging().up.empty());
+  /// A call with transfers has no graph. The link sets its pace, and a replay
+  /// can crash the driver once the caller has made its stream and memory anew.
+  bool canRecord() const { return usesGraphs && !host.isUsed(); }
+
+  /// Records a call with transfers only to ask, as a rehearsal would double its
+  /// time. Without a ring, the driver's own staging cannot be recorded.
+  bool knowsEveryProblem(const Arguments &arguments) {
+    return usesGraphs && (host.isPinned() || !host.getStaging().up.empty()) &&
+           getGraphs(Phase::Whole).capture([&](cudaStream_t to) {
+             enqueue(arguments, to, Tuning::Ask);
+           });
   }
 
   GraphCache &getGraphs(Phase phase) {
-    return graphs
-        .try_emplace({phase, solver.isDeterministic()}, gate,
-                     /*isFrugal=*/host.isUsed())
+    return graphs.try_emplace({phase, solver.isDeterministic()}, gate)
         .first->second;
   }
 
@@ -312,15 +316,13 @@ private:
   }
 
   /// All that a graph has built in.
-  GraphCache::Addresses getAddresses(const Arguments &arguments) const {
+  static GraphCache::Addresses getAddresses(const Arguments &arguments) {
     GraphCache::Addresses addresses{arguments.arena, arguments.fault};
     std::ranges::copy(arguments.outputs, back_inserter(addresses));
     std::ranges::copy(arguments.inputs, back_inserter(addresses));
     std::ranges::copy(arguments.weights, back_inserter(addresses));
     for (int64_t value : arguments.values)
       addresses.push_back(std::bit_cast<const void *>(value));
-    for (uint64_t id : survey.ids)
-      addresses.push_back(std::bit_cast<const void *>(id));
     return addresses;
   }
 
@@ -340,8 +342,6 @@ private:
   std::vector<FaultWords::Word> idleWords;
   Solver solver;
   HostMemory host;
-  /// Of the call at hand.
-  HostMemory::Survey survey;
   LinkResources linkResources;
   /// Deterministic calls have plans and graphs of their own.
   std::array<bool, 2> tuned = {};

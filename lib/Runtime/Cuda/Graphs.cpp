@@ -7,11 +7,8 @@
 namespace autochunk::rt::cuda {
 
 constexpr size_t kGraphsPerStream = 3, kMaxGraphs = 8 * kGraphsPerStream;
-constexpr size_t kMostFrugalNodes = 6000;
 
 Graph GraphCache::capture(const Enqueue &enqueue) {
-  if (tooLarge)
-    return nullptr;
   std::unique_lock pass = gate.tryToPass();
   if (!pass)
     return nullptr;
@@ -37,11 +34,7 @@ Graph GraphCache::capture(const Enqueue &enqueue) {
   if (failure)
     std::rethrow_exception(failure);
   check(status, "capture a call");
-  size_t nodes = 0;
-  check(cudaGraphGetNodes(graph.get(), nullptr, &nodes), "capture a call");
-  log("recorded ", nodes, " nodes");
-  tooLarge = isFrugal && nodes > kMostFrugalNodes;
-  return tooLarge ? nullptr : std::move(graph);
+  return graph;
 }
 
 void retainInCapture(cudaStream_t stream, std::shared_ptr<void> token) {
@@ -78,21 +71,11 @@ void GraphCache::grow(const Graph &graph, cudaStream_t stream) {
   streams.insert(stream);
 }
 
-bool GraphCache::hasComeBack(const Addresses &addresses) {
-  if (strangers.remove(addresses) > 0)
-    return true;
-  strangers.push_front(addresses);
-  strangers.resize(kGraphsPerStream);
-  return false;
-}
-
 cudaGraphExec_t GraphCache::get(const Addresses &addresses, cudaStream_t stream,
                                 const Enqueue &enqueue) try {
   auto entry = std::ranges::find(entries, addresses, &Entry::addresses);
   bool grows = entries.size() < kMaxGraphs && !streams.contains(stream);
   bool isNew = entry == entries.end();
-  if (isFrugal && isNew && !grows && !hasComeBack(addresses))
-    return nullptr;
   Graph graph = grows || isNew ? capture(enqueue) : nullptr;
   if (isNew && !graph)
     return nullptr;

@@ -29,22 +29,14 @@ void retainInCapture(cudaStream_t stream, std::shared_ptr<void> token);
 ///
 /// An executable graph takes device memory. So a stream's first call makes all
 /// that the stream adds, and later calls only update the least recently used.
-///
-/// A program with transfers gets a frugal cache. Its limit is for the whole
-/// device, so it has no graph of very many nodes. And its steps wait for the
-/// link anyway, so addresses are recorded only once they have come back.
 class GraphCache {
 public:
   using Addresses = std::vector<const void *>;
 
-  GraphCache(CaptureGate &gate, bool isFrugal)
-      : gate(gate), isFrugal(isFrugal) {}
-
-  /// Whether a call has been recorded, and had too many nodes to keep.
-  bool isTooLarge() const { return tooLarge; }
+  explicit GraphCache(CaptureGate &gate) : gate(gate) {}
 
   /// Records what `enqueue` does, and runs none of it. Null if another thread
-  /// waits for the device, or if it is too large.
+  /// waits for the device.
   Graph capture(const Enqueue &enqueue);
 
   /// Returns the graph of the call with these addresses, to run on `stream`.
@@ -54,7 +46,6 @@ public:
 
 private:
   void grow(const Graph &graph, cudaStream_t stream);
-  bool hasComeBack(const Addresses &addresses);
 
   struct Entry {
     /// Empty until the entry is used.
@@ -62,9 +53,6 @@ private:
     ExecutableGraph graph;
   };
   CaptureGate &gate;
-  bool isFrugal, tooLarge = false;
-  /// The latest addresses that had no graph.
-  std::list<Addresses> strangers;
   /// The most recently used is first.
   std::list<Entry> entries;
   std::set<cudaStream_t> streams;

@@ -33,15 +33,13 @@ void HostMemory::allocateArena() {
   }
 }
 
-HostMemory::Survey HostMemory::prepare(Arguments &arguments) {
-  Survey survey;
+void HostMemory::prepare(Arguments &arguments) {
+  hasPageable = false;
   auto add = [&](const void *memory, int64_t bytes) {
     // One pass of a training step leaves out some tensors.
-    if (memory &&
-        !isPinned(static_cast<const char *>(memory), bytes, &survey.ids)) {
-      survey.isPinned = false;
-      survey.ids.push_back(0);
-    }
+    hasPageable =
+        hasPageable ||
+        (memory && !cuda::isPinned(static_cast<const char *>(memory), bytes));
   };
   for (auto [number, bytes] : needs.inputs)
     add(arguments.inputs[number], bytes);
@@ -57,19 +55,17 @@ HostMemory::Survey HostMemory::prepare(Arguments &arguments) {
 
   // With less, the driver's own staging is as fast.
   constexpr int64_t kLeastStaging = 64 << 10;
-  if (!survey.isPinned && !staging && needs.stagingBytes >= kLeastStaging) {
+  if (hasPageable && !staging && needs.stagingBytes >= kLeastStaging) {
     void *memory = nullptr;
     if (cudaMallocHost(&memory, needs.stagingBytes) == cudaSuccess)
       staging.reset(memory);
     else
       cudaGetLastError();
   }
-  return survey;
 }
 
-std::shared_ptr<void> HostMemory::takeTurn(const Survey &survey,
-                                           cudaStream_t stream) {
-  if (!arena && survey.isPinned)
+std::shared_ptr<void> HostMemory::takeTurn(cudaStream_t stream) {
+  if (!arena && !hasPageable)
     return nullptr;
   if (!endOfTurn)
     endOfTurn = createMarker();

@@ -25,20 +25,15 @@ public:
   /// Whether the program can have transfers.
   bool isUsed() const;
 
-  /// How one call's host memory lies now.
-  struct Survey {
-    /// Of the mappings of each tensor, which a graph has built in.
-    std::vector<uint64_t> ids;
-    bool isPinned = true;
-  };
-
   /// Sets `arguments.hostArena`, and allocates what the call needs.
-  Survey prepare(Arguments &arguments);
+  void prepare(Arguments &arguments);
+  /// Whether all the host memory of that call is pinned.
+  bool isPinned() const { return !hasPageable; }
 
   /// If the call needs what is here, has `stream` wait for the last that did.
   /// Its own turn ends where the stream has got to when the result is
   /// destroyed.
-  std::shared_ptr<void> takeTurn(const Survey &survey, cudaStream_t stream);
+  std::shared_ptr<void> takeTurn(cudaStream_t stream);
 
   Staging getStaging() const;
   const std::string &getPinningRefusal() const { return refusal; }
@@ -53,6 +48,7 @@ private:
   std::optional<HostPages> arena;
   Pin arenaPin;
   std::string refusal;
+  bool hasPageable = false;
   Owned<void *, cudaFreeHost> staging;
   Event endOfTurn;
 };

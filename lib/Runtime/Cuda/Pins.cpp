@@ -20,11 +20,11 @@ std::optional<Mapping> findMapping(const char *address) {
           "query the driver");
     return reinterpret_cast<decltype(&cuPointerGetAttributes)>(entry);
   }();
-  CUpointer_attribute attributes[] = {
-      CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE,
-      CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_POINTER_ATTRIBUTE_DEVICE_POINTER};
-  uint64_t start = 0, size = 0, id = 0, alias = 0;
-  void *values[] = {&start, &size, &id, &alias};
+  CUpointer_attribute attributes[] = {CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                                      CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+                                      CU_POINTER_ATTRIBUTE_DEVICE_POINTER};
+  uint64_t start = 0, size = 0, alias = 0;
+  void *values[] = {&start, &size, &alias};
   auto pointer = reinterpret_cast<CUdeviceptr>(address);
   if (query(std::size(attributes), attributes, values, pointer) != CUDA_SUCCESS)
     return std::nullopt;
@@ -33,16 +33,14 @@ std::optional<Mapping> findMapping(const char *address) {
   if (offset >= size)
     return std::nullopt;
   const char *begin = address - offset;
-  return Mapping{begin, begin + size, id};
+  return Mapping{begin, begin + size};
 }
 
-bool isPinned(const char *begin, int64_t bytes, std::vector<uint64_t> *ids) {
+bool isPinned(const char *begin, int64_t bytes) {
   for (const char *end = begin + bytes; begin < end;) {
     std::optional<Mapping> mapping = findMapping(begin);
     if (!mapping)
       return false;
-    if (ids)
-      ids->push_back(mapping->id);
     begin = mapping->end;
   }
   return true;

@@ -13,16 +13,13 @@ namespace autochunk::rt::cuda {
 /// else. A copy must lie within one.
 struct Mapping {
   const char *begin, *end;
-  /// No other mapping ever has the same.
-  uint64_t id;
 };
 
 /// Nothing if the byte is pageable.
 std::optional<Mapping> findMapping(const char *address);
 
-/// Whether mappings cover all these bytes. Appends the id of each to `ids`.
-bool isPinned(const char *begin, int64_t bytes,
-              std::vector<uint64_t> *ids = nullptr);
+/// Whether mappings cover all these bytes.
+bool isPinned(const char *begin, int64_t bytes);
 
 /// Registers the parts of the range that are pageable, and shares those that
 /// other pins have registered. Throws AUTOCHUNK_UNAVAILABLE if that is refused.
