@@ -136,6 +136,25 @@ def test_the_cache_that_comes_back_continues_a_conversation(llama, device):
         assert cache.get_seq_length() == ids.shape[1] + 5
 
 
+@slow
+def test_a_prompt_may_leave_out_the_tokens_that_are_cached(llama, device):
+    model, fast = llama
+    ids = torch.randint(3, 96, (2, 300), device=device)
+    caches = [model(ids[:, :290]).past_key_values for _ in range(2)]
+    options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 4, **WITH_LOGITS}
+    ours = fast.generate(ids[:, 290:], past_key_values=caches[0], **options)
+    theirs = model.generate(ids[:, 290:], past_key_values=caches[1], **options)
+    assert_matches(ours.logits, theirs.logits)
+
+
+@slow
+def test_a_model_that_cannot_be_traced_goes_on_in_pytorch_under_auto(device):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = decoder(device=device, rope_parameters=rope)
+    with pytest.warns(UserWarning, match="runs in PyTorch"):
+        assert_as_eager(autochunk.compile(model), model, **prompts(9, device), num_beams=2)
+
+
 @pytest.mark.parametrize("options", [{}, pytest.param({"num_beams": 3}, marks=slow)])
 def test_the_least_limit_holds_and_has_no_room_for_a_second_cache(device, options):
     model = decoder(device=device, num_hidden_layers=4, head_dim=32)

@@ -91,13 +91,12 @@ class Decoder:
     def __init__(self, programs: Programs, model: Any, config: Any, tokens: int) -> None:
         """`config` is the run's `GenerationConfig`, under which it caches up to `tokens`."""
         self._programs, self._model, self._config, self._tokens = programs, model, config, tokens
-        self._choices = Sizes.choices(tokens, config.prefill_chunk_size)
-        self._sizes = self._choices[0]
+        self._sizes = Sizes(0, 0)
         self._has_encoder = model.config.is_encoder_decoder
         self._prefix = "decoder_" * self._has_encoder
         #: The inputs that come from the encoder, padded.
         self._encoded: Inputs = {}
-        #: Both are set by the first call.
+        #: These and the sizes are set by the first call.
         self.cache: FixedCache | None = None
         self.held = 0
 
@@ -176,13 +175,18 @@ class Decoder:
         # Measuring takes a few bytes, which are not to be named as the least limit.
         measure = self._entry(steps.measure, int(min(limit - _UNSPLIT, 0)))
         types = _Types(*self._programs.run(measure, Call((), (first,), {}))[0])
+        start, most = shown.get_seq_length(), self._config.max_new_tokens
+        if start:  # The loop has not counted these tokens, if the prompt leaves them out.
+            given = self._new_tokens(inputs).shape[1]
+            self._tokens = start + (given + most - 1 if most else self._tokens)
+        choices = Sizes.choices(self._tokens, self._config.prefill_chunk_size)
         refused = _REFUSED.setdefault(self._programs, set())
-        for sizes in self._choices:
+        for sizes in choices:
             self._sizes = sizes
             self.held = self._held_bytes(inputs, types)
             is_promising = self.held <= limit / 2 and (sizes, self.held) not in refused
-            if is_promising or sizes is self._choices[-1]:
-                own, cross, needed = self._prepare(inputs, first, shown.get_seq_length(), types)
+            if is_promising or sizes is choices[-1]:
+                own, cross, needed = self._prepare(inputs, first, start, types)
                 if not needed:
                     return FixedCache(shown, own, cross, sources)
                 refused.add((sizes, self.held))
@@ -232,7 +236,8 @@ class Decoder:
         logits = _GREEDY_LOGITS if is_greedy else _OTHER_LOGITS
         if config.return_dict_in_generate:
             kept = bool(config.output_scores) + bool(config.output_logits)
-            logits += kept * size_class(max(self._tokens - tokens.shape[1], 0) + 1)
+            most = config.max_new_tokens or self._tokens - tokens.shape[1] + 1
+            logits += kept * size_class(most)
         sequence = len(tokens), self._sizes.capacity
         loop: list[Type] = [((types.logits,), torch.float32)] * logits
         loop += [(sequence, torch.long)] * (_GREEDY_SEQUENCES if is_greedy else _OTHER_SEQUENCES)
