@@ -163,7 +163,7 @@ auto listCudnnPlans(Solver &solver, const AttentionProblem &p,
             room.bytes -= 2 * lengthsBytes(p);
             auto *queries = static_cast<int32_t *>(
                 advance(room.data, room.bytes, DType::U8));
-            int32_t *keys = queries + lengthsBytes(p) / sizeof(int32_t);
+            int32_t *keys = queries + lengthsBytes(p) / byteWidth(DType::I32);
             check(launchFillLengths(
                       queries, static_cast<int32_t>(p.queries), keys,
                       static_cast<int32_t>(*o.seeing - 1 + p.queries), p.batch,
