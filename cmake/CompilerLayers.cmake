@@ -21,6 +21,16 @@ function(autochunk_add_layer name)
   if(ARG_DEPENDS)
     add_dependencies(${name} ${ARG_DEPENDS})
   endif()
+  # Reading MLIR's headers is most of the time that a file takes to compile.
+  if(name STREQUAL AutoChunkGraph)
+    target_precompile_headers(
+      ${name} PRIVATE <Graph/Builder.h> <llvm/Support/FormatVariadic.h>
+      <mlir/Dialect/Func/IR/FuncOps.h> <mlir/Dialect/SCF/IR/SCF.h>
+      <mlir/Dialect/Tensor/IR/Tensor.h> <mlir/IR/PatternMatch.h>
+      <mlir/Pass/Pass.h>)
+  else()
+    target_precompile_headers(${name} REUSE_FROM AutoChunkGraph)
+  endif()
 endfunction()
 
 # Runs mlir-tblgen on `source` once for each OUTPUT:FLAG pair, as one target.
