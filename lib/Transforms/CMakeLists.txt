@@ -14,6 +14,7 @@ autochunk_add_layer(
           Chunk/Obstacle.cpp
           Chunk/Program.cpp
           Chunk/Residency.cpp
+          Chunk/TileBuilder.cpp
           Fuse.cpp
           Inspect.cpp
           Pipeline.cpp

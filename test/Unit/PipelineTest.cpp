@@ -67,3 +67,28 @@ TEST_P(Limits, MinKeepsToItsSlowdown) {
 
 INSTANTIATE_TEST_SUITE_P(Devices, Limits,
                          testing::Values(rt::Device::Cpu, rt::Device::Cuda));
+
+using Streaming = WithContext;
+
+/// Between the limits at which all weights stream and all are kept lie those at
+/// which a streaming plan comes to keep them all.
+TEST_F(Streaming, TheReportCountsWhatThePlanKeeps) {
+  for (int percent = 50; percent <= 100; percent += 5) {
+    auto module =
+        mlir::parseSourceFile<mlir::ModuleOp>(EXAMPLES "/unet.mlir", &context);
+    PipelineOptions options;
+    options.maxMemory = std::to_string(percent) + "%";
+    options.onHost = {"weights"};
+    options.device = rt::Device::Cpu;
+    Report report = llvm::cantFail(runPipeline(*module, options));
+    int64_t kept = 0;
+    module->walk([&](graph::WeightOp weight) {
+      if (weight.getHome() == graph::Home::Kept)
+        kept += graph::bytesOf(weight);
+    });
+    EXPECT_GE(report.keptBytes, kept) << percent;
+    EXPECT_EQ(report.peakBytes,
+              report.arenaBytes + report.outputBytes + report.keptBytes);
+    EXPECT_LE(report.peakBytes, report.limitBytes);
+  }
+}

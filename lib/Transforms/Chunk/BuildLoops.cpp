@@ -14,9 +14,9 @@
 //===----------------------------------------------------------------------===//
 
 #include "Iterations.h"
+#include "TileBuilder.h"
 
 #include "Graph/Builder.h"
-#include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -26,30 +26,10 @@ using namespace autochunk;
 using namespace autochunk::graph;
 
 namespace {
-/// A box whose place depends on the induction variables.
-struct MovingBox {
-  /// Where it is in the first iteration of the run.
-  Box first;
-  /// For each loop, how far a trip moves it along each dimension. The inner
-  /// loops in which it stands still may be left out.
-  SmallVector<Shape, 2> steps = {};
-
-  int64_t getStep(size_t loop, size_t dim) const {
-    return loop < steps.size() ? steps[loop][dim] : 0;
-  }
-};
-
-/// A value that holds one box of a tensor.
-struct Piece {
-  Value value;
-  MovingBox box;
-};
-
-class LoopBuilder {
+class LoopBuilder : TileBuilder {
 public:
   LoopBuilder(const Program &program, const Dataflow &dataflow, Block &body)
-      : program(program), dataflow(dataflow), body(body),
-        builder(OpBuilder::atBlockEnd(&body)), stored(dataflow.size()) {}
+      : TileBuilder(program, body), dataflow(dataflow), body(body), stored(dataflow.size()) {}
 
   void build(ArrayRef<Sweep> sweeps);
 
@@ -59,7 +39,6 @@ private:
   }
   Value getStored(NodeId id);
   Piece getPiece(NodeId id);
-  Operation *cloneWith(Operation *op, ValueRange operands);
   Operation *cloneWhole(Operation *op, ArrayRef<NodeId> sources);
 
   void buildPass(ArrayRef<Sweep> sweeps);
@@ -74,31 +53,17 @@ private:
   Piece buildStep(NodeId member, const MovingBox &loops,
                   ArrayRef<MovingBox> &boxes, bool isPartial,
                   Value accumulator);
-  Value buildOperand(Value use, Piece source, ArrayRef<MovingBox> boxes);
-  Value buildTile(Operation *op, ValueRange operands, ArrayRef<MovingBox> boxes,
-                  bool isPartial = false, Value accumulator = {});
 
   Value transfer(Value source, Side to, NodeId tensor);
   void upload(size_t number, const MovingBox &box);
   void store(NodeId target, Value whole);
 
-  AffineExpr getOffset(const MovingBox &part, const MovingBox &in, size_t dim);
-  SmallVector<OpFoldResult> getOffsets(const MovingBox &part,
-                                       const MovingBox &in);
-  Value extract(const Piece &piece, const MovingBox &part);
-  Value insert(const Piece &part, Value whole);
-
-  const Program &program;
   const Dataflow &dataflow;
   Block &body;
-  OpBuilder builder;
   std::vector<Value> stored;
 
-  /// The sweep being built, and its enclosing loops.
+  /// The sweep being built.
   Sweep sweep;
-  std::optional<Location> location;
-  SmallVector<Interval> trips;
-  SmallVector<Value> chunks;
   SmallVector<Upload, 0> uploads;
   /// What the iteration has computed or uploaded so far.
   DenseMap<NodeId, Piece> pieces;
@@ -118,19 +83,9 @@ Value LoopBuilder::getStored(NodeId id) {
                           : builder.clone(*given.getDefiningOp())->getResult(0);
 }
 
-static Piece asWhole(Value value) {
-  return {value, {wholeBox(shapeOf(value))}};
-}
-
 Piece LoopBuilder::getPiece(NodeId id) {
   auto piece = pieces.find(id);
   return piece == pieces.end() ? asWhole(getStored(id)) : piece->second;
-}
-
-Operation *LoopBuilder::cloneWith(Operation *op, ValueRange operands) {
-  Operation *clone = builder.clone(*op);
-  clone->setOperands(operands);
-  return clone;
 }
 
 Operation *LoopBuilder::cloneWhole(Operation *op, ArrayRef<NodeId> sources) {
@@ -142,61 +97,6 @@ Operation *LoopBuilder::cloneWhole(Operation *op, ArrayRef<NodeId> sources) {
       operand = cloneWith(view, operand)->getResult(0);
   }
   return cloneWith(op, operands);
-}
-
-//===----------------------------------------------------------------------===//
-// Slices
-//===----------------------------------------------------------------------===//
-
-AffineExpr LoopBuilder::getOffset(const MovingBox &part, const MovingBox &in,
-                                  size_t dim) {
-  int64_t constant = part.first[dim].begin - in.first[dim].begin;
-  AffineExpr moving;
-  for (auto [loop, range] : llvm::enumerate(trips)) {
-    int64_t step = part.getStep(loop, dim) - in.getStep(loop, dim);
-    if (step == 0)
-      continue;
-    AffineExpr term = builder.getAffineDimExpr(loop) * step;
-    moving = moving ? moving + term : term;
-    constant -= range.begin * step;
-  }
-  return moving ? moving + constant : builder.getAffineConstantExpr(constant);
-}
-
-SmallVector<OpFoldResult> LoopBuilder::getOffsets(const MovingBox &part,
-                                                  const MovingBox &in) {
-  SmallVector<OpFoldResult> offsets;
-  for (size_t dim = 0; dim < part.first.size(); ++dim) {
-    AffineExpr offset = getOffset(part, in, dim);
-    if (auto constant = dyn_cast<AffineConstantExpr>(offset))
-      offsets.push_back(builder.getIndexAttr(constant.getValue()));
-    else
-      offsets.push_back(affine::AffineApplyOp::create(
-                            builder, *location,
-                            AffineMap::get(chunks.size(), 0, offset), chunks)
-                            .getResult());
-  }
-  return offsets;
-}
-
-Value LoopBuilder::extract(const Piece &piece, const MovingBox &part) {
-  Shape sizes = sizesOf(part.first);
-  if (ArrayRef(sizes) == shapeOf(piece.value))
-    return piece.value;
-  MLIRContext *context = builder.getContext();
-  return tensor::ExtractSliceOp::create(
-      builder, piece.value.getLoc(), piece.value, getOffsets(part, piece.box),
-      getAsIndexOpFoldResult(context, sizes),
-      getAsIndexOpFoldResult(context, Shape(sizes.size(), 1)));
-}
-
-Value LoopBuilder::insert(const Piece &part, Value whole) {
-  MLIRContext *context = builder.getContext();
-  return tensor::InsertSliceOp::create(
-      builder, part.value.getLoc(), part.value, whole,
-      getOffsets(part.box, asWhole(whole).box),
-      getAsIndexOpFoldResult(context, shapeOf(part.value)),
-      getAsIndexOpFoldResult(context, Shape(rankOf(whole), 1)));
 }
 
 //===----------------------------------------------------------------------===//
@@ -260,47 +160,6 @@ std::vector<MovingBox> LoopBuilder::getMovingBoxes() {
         step = to.begin - from.begin;
   }
   return boxes;
-}
-
-/// `boxes` are the op's loops, and then what it reads of each operand.
-Value LoopBuilder::buildTile(Operation *op, ValueRange operands,
-                             ArrayRef<MovingBox> boxes, bool isPartial,
-                             Value accumulator) {
-  const Rule &rule = program.getRule(op);
-  Tile tile{rule, boxes.front().first, {}, chunks, isPartial, accumulator};
-  for (const MovingBox &box : boxes) {
-    MovingBox zero{Box(box.first.size())};
-    SmallVector<AffineExpr> begins;
-    for (size_t dim = 0; dim < box.first.size(); ++dim)
-      begins.push_back(getOffset(box, zero, dim));
-    tile.origins.push_back(
-        AffineMap::get(chunks.size(), 0, begins, builder.getContext()));
-  }
-  Operation *clone = cloneWith(op, operands);
-  Value result = clone->getResult(0);
-  Type element = elementOf(result);
-  result.setType(RankedTensorType::get(
-      sizesOf(ArrayRef(tile.loops).take_front(rule.resultRank)),
-      isPartial ? computeType(element) : element));
-  cast<RuleOpInterface>(clone).adaptToTile(tile);
-  return result;
-}
-
-/// Leads from `source` through the views of `use`, with their `boxes`.
-Value LoopBuilder::buildOperand(Value use, Piece source,
-                                ArrayRef<MovingBox> boxes) {
-  Program::Views views = Program::getViews(use);
-  for (Operation *view : llvm::reverse(views)) {
-    ArrayRef<MovingBox> own = boxes.take_back(2);
-    Value read = extract(source, own.back());
-    // Slicing the source may have done all that the view did.
-    auto slice = dyn_cast<SliceOp>(view);
-    bool isDone = slice && llvm::all_of(slice.getSteps(),
-                                        [](int64_t s) { return s == 1; });
-    source = {isDone ? read : buildTile(view, read, own), own.front()};
-    boxes = boxes.drop_back(2);
-  }
-  return extract(source, boxes.front());
 }
 
 /// Takes those of its operands from the front of `boxes`.

@@ -22,7 +22,7 @@ Planned Residency::finish(Planned planned, int64_t limit) {
   report.unchunkedBytes = getUnchunkedBytes();
   report.unchunkedSeconds = resident.getSeconds({});
   Buffers buffers = layOutPlan(planned.getBody(), target);
-  if (buffers.hasTransfers()) {
+  if (buffers.hasTransfers() || streaming) {
     measure(MemoryEstimate(buffers, target), limit, hostLimit, report);
     report.unchunkedSeconds = std::min(report.unchunkedSeconds, report.seconds);
   }
@@ -79,9 +79,11 @@ Planned Residency::keepSome(Ladder::Rung rung, int64_t limit) {
     Keeping keeping =
         chooseKept(traffic.itinerary, traffic.weightBytes, need, spare, most);
     keep(traffic, keeping.weights);
+    planned.report.seconds = keeping.seconds;
     planned = finish(std::move(planned), limit);
 
     int64_t kept = planned.report.keptBytes;
+    // Half as much again for early uploads, and a little more.
     most = std::max(kept / 8, kept - (spare - kept) / 2 - kept / 16);
     if (planned.report.peakBytes > limit)
       most = std::max<int64_t>(
