@@ -38,8 +38,8 @@ class Case(NamedTuple):
 
     workload: Workload
     limits: tuple[str, ...]
-    #: What gives the expected result, and a time: "eager", diffusers' "offload", or nothing.
-    #: With "tiling", diffusers' inexact tiles are timed after eager.
+    #: What is timed beside it: "eager", or diffusers' "offload" or "tiling". Eager gives the
+    #: expected result, unless there is no peer.
     peer: str | None
     options: Mapping[str, int] = {}
 
@@ -160,8 +160,7 @@ class Session:
         outside, start = bytes_outside_allocator(self._device), time.perf_counter()
         result = call().cpu()
         first = time.perf_counter() - start
-        if first < 1:  # A second call may record a graph, which a long one hides.
-            call()
+        call()  # The first may have left the model in another state, which is traced too.
         ms = median_ms(call, self._device, 1 if first > 3 else None)
         found = {"ms": round(ms, 1), "first_s": round(first, 1)}
         if self._on_gpu:
@@ -200,17 +199,19 @@ class Session:
     def _run_peer(self, figures: Figures) -> Tensor:
         model: Any = self._model
         figures["peer"] = self._case.peer if self._on_gpu else "eager"
+        inputs = [x.to(self._device) for x in self._inputs]
+        model.to(self._device)
+        if figures["peer"] == "eager":
+            return self._measure(lambda: model(*inputs), figures, "peer_")
+        # Tiles are inexact, and offloading on a second stream has given wrong results.
+        exact = self._measure(lambda: model(*inputs), figures, "eager_")
         if figures["peer"] == "offload":
+            model.cpu()
             self._pin()
             options = {"offload_type": "leaf_level", "use_stream": True, "record_stream": True}
             model.model.enable_group_offload(torch.device("cuda"), **options)
         else:
-            model.to(self._device)
-        inputs = [x.to(self._device) for x in self._inputs]
-        if figures["peer"] != "tiling":
-            return self._measure(lambda: model(*inputs), figures, "peer_")
-        exact = self._measure(lambda: model(*inputs), figures, "eager_")
-        model.model.enable_tiling()
+            model.model.enable_tiling()
         self._measure(lambda: model(*inputs), figures, "peer_")
         return exact
 

@@ -129,13 +129,10 @@ TEST_P(Link, ReadsAMappedFileAtAnyAlignment) {
                          lane.x.size() * 8);
   writeFile(temporary.getPath() / "x", "odd" + std::string(bytes));
   MappedFile file(temporary.getPath() / "x");
-  for (bool isPinned : {false, true}) {
-    const char *input = file.getBytes().data() + 3;
-    Pin held = isPinned ? getGpu().pin(input, std::ssize(bytes)) : nullptr;
-    std::ranges::fill(lane.y, 0);
-    lane.enqueue(input);
-    expectRight(lane);
-  }
+  const char *input = file.getBytes().data() + 3;
+  EXPECT_THROW(getGpu().pin(input, std::ssize(bytes)), Error);
+  lane.enqueue(input);
+  expectRight(lane);
 }
 
 TEST_P(Link, TouchesHostMemoryInTheOrderOfTheStream) {

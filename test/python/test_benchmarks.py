@@ -108,13 +108,14 @@ def test_a_model_runs_by_name(runner, device, tmp_path):
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
 
 
+@pytest.mark.slow
 def test_the_zoo_resumes_and_records_what_it_cannot_do(device, tmp_path):
     options = ["--dtypes=f32", "--modes=inference", "--batch=1", "--warmup=1", "--steps=1"]
     options += ["--share=1", f"--device={device}", f"--output={tmp_path}"]
     benchmark("zoo", "squeezenet1_1", *options)
     eager, unchunked, limited = first = read_table(tmp_path / "f32_inference.csv")
     assert float(eager["ms"]) > 0 < float(unchunked["ms"])
-    assert "cannot be met" in limited["note"]
+    assert ("cannot be met" in limited["note"]) == (device == "cpu")  # A GPU can spill.
     assert "0 of 1 models" in benchmark("zoo", "squeezenet1_1", *options)
     assert read_table(tmp_path / "f32_inference.csv") == first
     assert json.loads((tmp_path / "system.json").read_text())["cores"] > 0

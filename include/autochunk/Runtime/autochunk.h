@@ -144,7 +144,7 @@ AUTOCHUNK_API void autochunk_model_close(autochunk_model *model);
  *  own. No call may be in progress.
  *
  *  Weights on the device are copied there. Those on the host stay mapped from
- *  their file, and are pinned in place if they can be. That file may be removed
+ *  their file, read-only, and so on CUDA pass through the ring. That file may be removed
  *  or replaced, but not written to, while the model has them. */
 AUTOCHUNK_API autochunk_status
 autochunk_model_load_weights(autochunk_model *model, const char *path);
@@ -182,9 +182,9 @@ AUTOCHUNK_API const char *
 autochunk_model_pinning_refusal(const autochunk_model *model);
 
 /** Pins host memory in place, so that transfers run at the full rate of the
- *  link. It may be read-only, be mapped from a file, overlap other pins, or be
- *  pinned already. CUDA refuses a copy of the caller's own that lies only
- *  partly in a pinned range, so pin whole allocations.
+ *  link. It must be writable. It may be mapped from a file, overlap other
+ *  pins, or be pinned already. CUDA refuses a copy of the caller's own that
+ * lies only partly in a pinned range, so pin whole allocations.
  *
  *  AUTOCHUNK_UNAVAILABLE means that pinning was refused. Calls still work, more
  *  slowly. The caller owns `*pin`, which is null after a failure. */

@@ -46,17 +46,14 @@ bool isPinned(const char *begin, int64_t bytes) {
   return true;
 }
 
+/// Memory that cannot be written is refused. With cudaHostRegisterReadOnly, the
+/// driver may never return from a large private mapping of a file.
 static void registerRange(const char *begin, const char *end) {
-  // Asking only to read would pin the file's page behind a private mapping,
-  // which a later write by its owner leaves behind. So that is the last resort.
-  cudaError_t status = cudaSuccess;
-  for (unsigned access : {cudaHostRegisterDefault, cudaHostRegisterReadOnly}) {
-    status = cudaHostRegister(const_cast<char *>(begin), end - begin,
-                              cudaHostRegisterPortable | access);
-    if (status == cudaSuccess)
-      return;
-    cudaGetLastError();
-  }
+  cudaError_t status = cudaHostRegister(const_cast<char *>(begin), end - begin,
+                                        cudaHostRegisterPortable);
+  if (status == cudaSuccess)
+    return;
+  cudaGetLastError();
   throw Error(AUTOCHUNK_UNAVAILABLE, "cannot pin ", end - begin,
               " bytes of host memory: ", cudaGetErrorString(status));
 }

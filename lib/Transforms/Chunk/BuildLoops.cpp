@@ -29,7 +29,8 @@ namespace {
 class LoopBuilder : TileBuilder {
 public:
   LoopBuilder(const Program &program, const Dataflow &dataflow, Block &body)
-      : TileBuilder(program, body), dataflow(dataflow), body(body), stored(dataflow.size()) {}
+      : TileBuilder(program, body), dataflow(dataflow), body(body),
+        stored(dataflow.size()) {}
 
   void build(ArrayRef<Sweep> sweeps);
 
