@@ -219,9 +219,8 @@ void Traffic::reorder() const {
   // starts.
   enum Rank : uint8_t { Wait, Start, Own };
   using Key = std::pair<size_t, Rank>;
-  std::vector<Key> keys;
-  for (size_t leg = 0; leg < ops.size(); ++leg)
-    keys.emplace_back(leg, Own);
+  auto keys = llvm::map_to_vector(llvm::seq(ops.size()),
+                                  [](size_t leg) { return Key(leg, Own); });
   for (auto [crossing, start] : llvm::zip(itinerary.crossings, starts)) {
     if (!crossing.isUpload) {
       keys[getLeg(start) + 1] = {crossing.wait, Wait};

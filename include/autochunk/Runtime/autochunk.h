@@ -144,8 +144,8 @@ AUTOCHUNK_API void autochunk_model_close(autochunk_model *model);
  *  own. No call may be in progress.
  *
  *  Weights on the device are copied there. Those on the host stay mapped from
- *  their file, read-only, and so on CUDA pass through the ring. That file may be removed
- *  or replaced, but not written to, while the model has them. */
+ *  their file, read-only, and so on CUDA pass through the ring. That file may
+ * be removed or replaced, but not written to, while the model has them. */
 AUTOCHUNK_API autochunk_status
 autochunk_model_load_weights(autochunk_model *model, const char *path);
 

@@ -150,7 +150,7 @@ Program::Program(Block &body, const Target &target, bool keepsWeights)
     producer.kind = Producer::Kind::Weight;
     producer.isConstant = true;
     producer.isOnHost = originatesOnHost(weight) &&
-                        !(keepsWeights && weight.getHome() == Home::Host);
+                        (!keepsWeights || weight.getHome() != Home::Host);
     add(weight, producer, {});
   }
   for (RuleOpInterface op : body.getOps<RuleOpInterface>()) {
