@@ -36,7 +36,8 @@ def export_chain(count: int, size: int, path: Path) -> None:
 def plan(path: Path, limit: str) -> tuple[float, int]:
     """Processor seconds, and the most resident bytes."""
     command = [str(_native.find("bin/autochunk-compile")), str(path), f"--max-memory={limit}"]
-    flags = ["--target=cuda", "--conv-tf32", "--matmul-tf32", "--plan-only", "--quiet"]
+    flags = ["--arch=sm_90", "--max-host-memory=0", "--conv-tf32", "--matmul-tf32"]
+    flags += ["--plan-only", "--quiet"]
     # A child's peak starts at its parent's size, so a small process goes between.
     between = [sys.executable, "-S", "-c", _REPORT_USAGE]
     seconds, kibibytes = json.loads(subprocess.check_output([*between, *command, *flags]))

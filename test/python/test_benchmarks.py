@@ -16,6 +16,7 @@ from benchmarks.workloads import Workload, find_model
 from support import TWO_RANKS
 
 
+@pytest.mark.slow
 def test_the_ladder_writes_a_table_json_and_a_plot(device, tmp_path):
     options = ["--models", "esmfold", "--sizes", "24", "--shares", "1", "--exact", "last"]
     command = [sys.executable, "-m", "benchmarks.unet_ladder", *options, "--device", device]
