@@ -298,6 +298,17 @@ LogicalResult ConvTransposeOp::verify() {
   return success();
 }
 
+/// A sum of products of `element`s may be kept in f32, and has the type of any
+/// accumulator that it is added to.
+template <typename OpT>
+static LogicalResult expectSum(OpT op, ArrayRef<int64_t> shape, Type element) {
+  Type sum = elementOf(op).isF32() ? computeType(element) : element;
+  return success(succeeded(expectResult(op, shape, sum)) &&
+                 (!op.getAccumulator() ||
+                  succeeded(expectType(op, "accumulator", op.getAccumulator(),
+                                       shape, sum))));
+}
+
 LogicalResult FilterGradientOp::verify() {
   ArrayRef<int64_t> input = shapeOf(getInput()), filter = shapeOf(*this);
   ArrayRef<int64_t> gradient = shapeOf(getGradient());
@@ -320,15 +331,9 @@ LogicalResult FilterGradientOp::verify() {
       return emitOpError("has a window that lies wholly in the padding");
 
   Type element = elementOf(getInput());
-  return success(
-      succeeded(
-          expectType(*this, "gradient", getGradient(), gradient, element)) &&
-      succeeded(expectResult(*this, filter,
-                             elementOf(*this).isF32() ? computeType(element)
-                                                      : element)) &&
-      (!getAccumulator() ||
-       succeeded(expectType(*this, "accumulator", getAccumulator(), filter,
-                            elementOf(*this)))));
+  return success(succeeded(expectType(*this, "gradient", getGradient(),
+                                      gradient, element)) &&
+                 succeeded(expectSum(*this, filter, element)));
 }
 
 LogicalResult MatmulOp::verify() {
@@ -361,14 +366,8 @@ LogicalResult ContractOp::verify() {
   rhs.back() = shapeOf(getRhs()).back();
   Shape shape = {shapeOf(getLhs()).back(), rhs.back()};
   Type element = elementOf(getLhs());
-  return success(
-      succeeded(expectType(*this, "rhs", getRhs(), rhs, element)) &&
-      succeeded(expectResult(*this, shape,
-                             elementOf(*this).isF32() ? computeType(element)
-                                                      : element)) &&
-      (!getAccumulator() ||
-       succeeded(expectType(*this, "accumulator", getAccumulator(), shape,
-                            elementOf(*this)))));
+  return success(succeeded(expectType(*this, "rhs", getRhs(), rhs, element)) &&
+                 succeeded(expectSum(*this, shape, element)));
 }
 
 LogicalResult AttentionOp::verify() {
