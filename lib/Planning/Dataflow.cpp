@@ -48,21 +48,16 @@ std::vector<int64_t> Dataflow::getSpilledBytesAtCuts() const {
   return sumAtCuts(*this, 0, &Node::getSpilledBytes);
 }
 
-/// The bytes that a node reads of its operand of this `number`, if that lies on
-/// the host.
-static int64_t getHostRead(const Dataflow &dataflow, const Node &node,
-                           size_t number) {
-  const Node &operand = dataflow[node.operands[number]];
-  if (!operand->isOnHost || operand->getBytes() == 0)
+int64_t Producer::getUploadBytes(size_t number, const Producer &operand) const {
+  if (!operand.isOnHost || operand.getBytes() == 0)
     return 0;
-  return volume(node->rule.needed(number, node->rule.wholeLoops())) *
-         operand->width;
+  return volume(rule.needed(number, rule.wholeLoops())) * operand.width;
 }
 
 int64_t Dataflow::getUploadBytes(NodeId id) const {
   int64_t bytes = 0;
-  for (size_t number = 0; number < nodes[id].operands.size(); ++number)
-    bytes += getHostRead(*this, nodes[id], number);
+  for (auto [number, operand] : llvm::enumerate(nodes[id].operands))
+    bytes += nodes[id]->getUploadBytes(number, *nodes[operand].producer);
   return bytes;
 }
 
@@ -70,7 +65,7 @@ double Dataflow::getSeconds(NodeId id) const {
   const Node &node = nodes[id];
   double seconds = node->wholeCost.seconds;
   for (auto [number, operand] : llvm::enumerate(node.operands))
-    if (int64_t bytes = getHostRead(*this, node, number);
+    if (int64_t bytes = node->getUploadBytes(number, *nodes[operand].producer);
         bytes > 0 && nodes[operand]->kind != Producer::Kind::Weight)
       seconds += transport->link.upload(bytes).uploadSeconds;
   if (node->isMove() && node->isOnHost)

@@ -60,6 +60,8 @@ struct Producer {
 
   int64_t getBytes() const { return llvm::product_of(shape) * width; }
   bool isMove() const { return kind == Kind::Move; }
+  /// What it uploads, if it runs whole, of the `operand` of this `number`.
+  int64_t getUploadBytes(size_t number, const Producer &operand) const;
 };
 
 using NodeId = unsigned;

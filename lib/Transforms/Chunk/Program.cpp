@@ -101,14 +101,10 @@ void Program::addStep(StepOpInterface step) {
   CostModel model(step, target);
   producer.wholeCost = model.getCost();
   for (auto [number, operand] : llvm::enumerate(operands))
-    if (const Node &weight = dataflow[operand];
-        weight->kind == Producer::Kind::Weight && weight->isOnHost &&
-        weight->getBytes() > 0)
-      producer.wholeCost.seconds +=
-          transport.link
-              .upload(weight->width * volume(producer.rule.needed(
-                                          number, producer.rule.wholeLoops())))
-              .uploadSeconds;
+    if (int64_t bytes =
+            producer.getUploadBytes(number, *dataflow[operand].producer);
+        bytes > 0 && dataflow[operand]->kind == Producer::Kind::Weight)
+      producer.wholeCost.seconds += transport.link.upload(bytes).uploadSeconds;
   producer.getCost = [model](ArrayRef<Interval> loops) {
     return model.getCost(loops);
   };
