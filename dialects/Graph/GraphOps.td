@@ -504,6 +504,21 @@ def Graph_ArgsortOp : Graph_LibraryOp<"argsort", [Ruled<>, Step<>]> {
   let assemblyFormat = "$input `dim` $dim (`descending` $descending^)?" # Types;
 }
 
+def Graph_FftOp : Graph_LibraryOp<"fft", [
+    SameOperandsAndResultElementType, Ruled<>, Step<>]> {
+  let summary = "The discrete Fourier transform of each line, with no scaling";
+  let description = [{
+    A complex signal is `[batch..., n, 2]`, of `f32` or `f64`, and so is its
+    spectrum. A real signal is `[batch..., n, 1]`, and its spectrum
+    `[batch..., n / 2 + 1, 2]`.
+
+    With `inverse`, it takes a spectrum and gives `n` times its signal. For a
+    real signal, it ignores the imaginary parts that symmetry makes zero.
+  }];
+  let arguments = (ins Graph_FloatTensor:$input, UnitAttr:$inverse);
+  let assemblyFormat = "(`inverse` $inverse^)? $input" # Types;
+}
+
 def Graph_ScatterOp : Graph_LibraryOp<"scatter", [
     AllTypesMatch<["input", "result"]>,
     AllElementTypesMatch<["input", "updates"]>, Ruled<["adaptToTile"]>,

@@ -279,6 +279,16 @@ void ArgsortOp::describe(const CallSite &site, LibraryCall &call) {
                          count < length ? std::optional(count) : std::nullopt};
 }
 
+void FftOp::describe(const CallSite &site, LibraryCall &call) {
+  ArrayRef<int64_t> signal =
+      shapeOf(getInverse() ? Value(getResult()) : getInput()).take_back(2);
+  call.problem = rt::FftProblem{.type = getTypeOf(*this),
+                                .lines = volume(site.loops.drop_back(2)),
+                                .length = signal[0],
+                                .inverse = getInverse(),
+                                .isReal = signal[1] == 1};
+}
+
 void ScatterOp::describe(const CallSite &site, LibraryCall &call) {
   auto [outer, length, inner] = getLines(site, getDim());
   bool movesRows = sizeOf(getIndices()) != sizeOf(getUpdates());

@@ -63,6 +63,14 @@ Rule BroadcastOp::getRule() { return alignedRule(*this); }
 Rule ScanOp::getRule() { return ruleBlockedAt(*this, getDim()); }
 Rule ArgsortOp::getRule() { return ruleBlockedAt(*this, getDim()); }
 
+Rule FftOp::getRule() {
+  int64_t parts = rankOf(*this) - 1;
+  Rule rule = ruleBlockedAt(*this, parts - 1);
+  rule.block(parts);
+  rule.reads[0].dims[parts] = Access::whole(shapeOf(getInput())[parts]);
+  return rule;
+}
+
 //===----------------------------------------------------------------------===//
 // Data movement
 //===----------------------------------------------------------------------===//

@@ -426,6 +426,21 @@ LogicalResult ArgsortOp::verify() {
   return expectResult(*this, shape);
 }
 
+LogicalResult FftOp::verify() {
+  Value signal = getInput(), spectrum = getResult();
+  if (getInverse())
+    std::swap(signal, spectrum);
+  Shape shape(shapeOf(signal));
+  if (shape.size() < 2 || shape.back() < 1 || shape.back() > 2 ||
+      shape.end()[-2] < 1)
+    return emitOpError("expects a signal that ends in [n, 1] or [n, 2]");
+  if (!elementOf(signal).isF32() && !elementOf(signal).isF64())
+    return emitOpError("expects elements of f32 or f64");
+  if (std::exchange(shape.back(), 2) == 1)
+    shape.end()[-2] = shape.end()[-2] / 2 + 1;
+  return expectType(*this, "spectrum", spectrum, shape, elementOf(signal));
+}
+
 LogicalResult ScatterOp::verify() {
   if (failed(expectDim(*this, getDim(), *this)) ||
       failed(expectDim(*this, getDim(), getUpdates())))

@@ -26,6 +26,7 @@
 
 #include "autochunk/Runtime/Library/Attention.h"
 #include "autochunk/Runtime/Library/Conv.h"
+#include "autochunk/Runtime/Library/Fft.h"
 #include "autochunk/Runtime/Library/Lines.h"
 #include "autochunk/Runtime/Library/Matmul.h"
 
@@ -34,9 +35,9 @@
 
 namespace autochunk::rt {
 
-using Problem =
-    std::variant<ConvProblem, MatmulProblem, AttentionProblem, ScanProblem,
-                 ArgsortProblem, ScatterProblem, FilterGradientProblem>;
+using Problem = std::variant<ConvProblem, MatmulProblem, AttentionProblem,
+                             ScanProblem, ArgsortProblem, ScatterProblem,
+                             FilterGradientProblem, FftProblem>;
 
 /// How many tensors a call reads, absent ones included, and how many it writes.
 inline std::pair<size_t, size_t> countOperands(const Problem &problem) {

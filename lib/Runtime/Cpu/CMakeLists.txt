@@ -5,6 +5,7 @@ if(NOT DNNL_INCLUDE_DIR OR NOT DNNL_LIBRARY)
   message(FATAL_ERROR "The CPU backend needs oneDNN 2.6 or later; on Debian, "
                       "`apt install libdnnl-dev`.")
 endif()
+find_path(KISSFFT_INCLUDE_DIR kissfft/kissfft.hh REQUIRED)
 
 autochunk_add_backend(
   cpu
@@ -12,16 +13,20 @@ autochunk_add_backend(
   CpuBackend.cpp
   DepthwiseConv.cpp
   DirectConv.cpp
+  Fft.cpp
   FilterGradient.cpp
   Lines.cpp
   Matmul.cpp
   Parallel.cpp
   PatchConv.cpp
   Tiles.cpp)
-target_include_directories(autochunk_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
+target_include_directories(autochunk_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR}
+                                                        ${KISSFFT_INCLUDE_DIR})
 target_compile_options(
   autochunk_cpu PRIVATE $<$<CONFIG:Release>:-O3> -fopenmp-simd -fno-math-errno
                         -fno-trapping-math)
+set_source_files_properties(Fft.cpp PROPERTIES COMPILE_OPTIONS
+                                               -fcx-limited-range)
 target_link_libraries(autochunk_cpu PRIVATE ${DNNL_LIBRARY} :libgomp.so.1)
 # oneDNN may be installed outside the system's folders, or be shipped alongside.
 set_target_properties(autochunk_cpu PROPERTIES INSTALL_RPATH $ORIGIN

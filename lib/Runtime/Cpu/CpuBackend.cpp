@@ -149,6 +149,10 @@ private:
                   Workspace workspace) {
     argsort(problem, operands.input, operands.output, workspace);
   }
+  static void run(const FftProblem &problem, const LineOperands &operands,
+                  Workspace workspace) {
+    fft(problem, operands, workspace);
+  }
   static void run(const ScatterProblem &problem,
                   const ScatterOperands &operands, Workspace) {
     scatter(problem, operands);

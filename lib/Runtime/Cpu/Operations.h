@@ -37,6 +37,8 @@ void attention(const AttentionProblem &problem,
 void scan(const ScanProblem &problem, const void *input, void *output);
 void argsort(const ArgsortProblem &problem, const void *input, void *output,
              Workspace workspace);
+void fft(const FftProblem &problem, const LineOperands &operands,
+         Workspace workspace);
 void scatter(const ScatterProblem &problem, const ScatterOperands &operands);
 
 } // namespace autochunk::rt::cpu

@@ -36,6 +36,7 @@ autochunk_add_backend(
   CudaBackend.cpp
   CudnnGraph.cpp
   Executor.cpp
+  Fft.cpp
   FilterGradient.cpp
   Gemm.cpp
   Generated.cpp
@@ -81,7 +82,8 @@ target_link_libraries(autochunk_cuda PRIVATE AutoChunkHopperKernels)
 
 # cuDNN and cuBLASLt are named by soname, so a process that has loaded them, as
 # PyTorch has, shares its copies. Otherwise the search tries NVIDIA's wheels
-# beside our own, and then the copies that the build used.
+# beside our own, and then the copies that the build used. cuFFT is found in
+# the same way, once a model needs it.
 target_link_libraries(
   autochunk_cuda PRIVATE ${AUTOCHUNK_CUDNN_LIBRARY}
                          ${AUTOCHUNK_CUBLASLT_LIBRARY} ${CMAKE_DL_LIBS})

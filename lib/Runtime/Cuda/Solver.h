@@ -210,6 +210,7 @@ std::string describeLibraries();
 /// The library calls.
 void run(Solver &, const ScanProblem &, const LineOperands &, Workspace);
 void run(Solver &, const ArgsortProblem &, const LineOperands &, Workspace);
+void run(Solver &, const FftProblem &, const LineOperands &, Workspace);
 void run(Solver &, const ScatterProblem &, const ScatterOperands &, Workspace);
 void run(Solver &, const ConvProblem &, const ConvOperands &, Workspace);
 void run(Solver &, const FilterGradientProblem &,

@@ -110,7 +110,7 @@ std::optional<int64_t> MergedRegion::follow(OpOperand &use, int64_t dim) const {
   constexpr int64_t kMaxMatmulRank = std::size(rt::MatmulProblem{}.lhsStrides);
   Operation *op = use.getOwner();
   if (!isa<MapOp, CastOp, ViewOpInterface, ConcatOp, PadOp, GatherOp, ReduceOp,
-           MatmulOp, AttentionOp, ScanOp, ArgsortOp, ScatterOp>(op) ||
+           MatmulOp, AttentionOp, ScanOp, ArgsortOp, ScatterOp, FftOp>(op) ||
       std::max(rankOf(op->getResult(0)), rankOf(use.get())) + added > kMaxRank)
     return std::nullopt;
   Rule rule = cast<RuleOpInterface>(op).getRule();
