@@ -86,7 +86,7 @@ def Graph_Reducer : Graph_Enum<"Reducer", "a reduction", [
 
 def Graph_Combiner : Graph_Enum<"Combiner", "a way to combine two values", [
   ["Replace", "replace"], ["Sum", "sum"], ["Product", "product"],
-  ["Max", "max"], ["Min", "min"]]>;
+  ["Max", "max"], ["Min", "min"], ["LogAddExp", "logaddexp"]]>;
 
 def Graph_Activation : Graph_Enum<"Activation", "an activation", [
   ["None", "none"], ["Relu", "relu"], ["GeluTanh", "gelu_tanh"]]>;

@@ -488,6 +488,7 @@ def Graph_AttentionOp : Graph_LibraryOp<"attention", [
 def Graph_ScanOp : Graph_LibraryOp<"scan", [
     AllTypesMatch<["input", "result"]>, Ruled<>, Step<>]> {
   let summary = "The running `sum`, `product`, `max` or `min` along `dim`";
+  let description = "Floats may also be combined by `logaddexp`.";
   let arguments = (ins Graph_Combiner:$combiner, Graph_Tensor:$input,
                        I64Attr:$dim);
   let assemblyFormat = "$combiner $input `dim` $dim" # ResultType;
@@ -528,12 +529,15 @@ def Graph_ScatterOp : Graph_LibraryOp<"scatter", [
     The updates have the input's shape, but for `dim`. So have the indices, or
     else size 1 in all the dimensions after `dim`, to move whole rows. A negative
     index counts from the end, and one out of range is skipped.
+
+    With `in_order`, the updates of an element are applied in a fixed order even
+    in a call that is not deterministic.
   }];
   let arguments = (ins Graph_Combiner:$combiner, Graph_Tensor:$input,
                        Graph_IndexTensor:$indices, Graph_Tensor:$updates,
-                       I64Attr:$dim);
-  let assemblyFormat =
-      "$combiner $input `[` $indices `]` `,` $updates `dim` $dim" # Types;
+                       I64Attr:$dim, UnitAttr:$in_order);
+  let assemblyFormat = "$combiner $input `[` $indices `]` `,` $updates "
+      "`dim` $dim (`in_order` $in_order^)?" # Types;
 }
 
 //===----------------------------------------------------------------------===//

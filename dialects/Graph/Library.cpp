@@ -13,8 +13,8 @@ using namespace autochunk::graph;
 
 static_assert(static_cast<int>(Activation::GeluTanh) ==
                       static_cast<int>(rt::Activation::GeluTanh) &&
-                  static_cast<int>(Combiner::Min) ==
-                      static_cast<int>(rt::Combiner::Min),
+                  static_cast<int>(Combiner::LogAddExp) ==
+                      static_cast<int>(rt::Combiner::LogAddExp),
               "the dialect's enums are the runtime's");
 
 LibraryCall LibraryCall::of(Operation *step, const CallSite &site) {
@@ -299,5 +299,6 @@ void ScatterOp::describe(const CallSite &site, LibraryCall &call) {
                          site.loops.back().size(),
                          inner,
                          static_cast<rt::Combiner>(getCombiner()),
-                         movesRows ? std::optional(true) : std::nullopt};
+                         movesRows ? std::optional(true) : std::nullopt,
+                         getInOrder() ? std::optional(true) : std::nullopt};
 }

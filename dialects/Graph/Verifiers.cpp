@@ -411,7 +411,9 @@ LogicalResult AttentionOp::verify() {
 
 LogicalResult ScanOp::verify() {
   if (getCombiner() == Combiner::Replace)
-    return emitOpError("takes the sum, product, max or min");
+    return emitOpError("takes the sum, product, max, min or logaddexp");
+  if (getCombiner() == Combiner::LogAddExp && !isa<FloatType>(elementOf(*this)))
+    return emitOpError("needs floats for logaddexp");
   return expectDim(*this, getDim(), *this);
 }
 
@@ -442,6 +444,8 @@ LogicalResult FftOp::verify() {
 }
 
 LogicalResult ScatterOp::verify() {
+  if (getCombiner() == Combiner::LogAddExp)
+    return emitOpError("takes replace, or the sum, product, max or min");
   if (failed(expectDim(*this, getDim(), *this)) ||
       failed(expectDim(*this, getDim(), getUpdates())))
     return failure();

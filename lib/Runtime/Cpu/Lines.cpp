@@ -46,6 +46,10 @@ static T combine(Combiner combiner, T old, T next) {
     return old > next || std::isnan(old) ? old : next;
   case Combiner::Min:
     return old < next || std::isnan(old) ? old : next;
+  case Combiner::LogAddExp:
+    if constexpr (std::is_floating_point_v<T>)
+      return combine(Combiner::Max, old, next) +
+             std::log1p(std::exp(old == next ? 0 : -std::abs(old - next)));
   }
   return next;
 }

@@ -17,8 +17,9 @@ void run(Solver &solver, const ArgsortProblem &p, const LineOperands &o,
 }
 
 void run(Solver &solver, const ScatterProblem &p, const ScatterOperands &o,
-         Workspace) {
-  check(launchScatter(p, o, solver.isDeterministic(), solver.getStream()),
+         Workspace workspace) {
+  check(launchScatter(p, o, workspace.data, solver.isDeterministic(),
+                      solver.getStream()),
         "scatter");
 }
 

@@ -43,10 +43,28 @@ static Value takeAlong(Value input, int64_t dim, Value positions,
                             /*windows=*/nullptr);
 }
 
-static Function getFunction(Combiner combiner) {
+static Value combine(Combiner combiner, Value old, Value next,
+                     GraphBuilder &b) {
   using enum Function;
-  constexpr Function kFunctions[] = {Select, Add, Mul, Max, Min};
-  return kFunctions[static_cast<int>(combiner)];
+  switch (combiner) {
+  case Combiner::Replace:
+    return next;
+  case Combiner::Sum:
+    return b.add(old, next);
+  case Combiner::Product:
+    return b.mul(old, next);
+  case Combiner::Max:
+    return b.map(Max, {old, next});
+  case Combiner::Min:
+    return b.map(Min, {old, next});
+  case Combiner::LogAddExp:
+    break;
+  }
+  // Equal infinities have no difference.
+  Value gap = b.map(Select, {b.map(Eq, {old, next}), b.scalarFor(0, next),
+                             b.map(Abs, b.sub(old, next))});
+  Value most = b.map(Max, {old, next});
+  return b.add(most, b.map(Log1p, b.map(Exp, b.map(Neg, gap))));
 }
 
 //===----------------------------------------------------------------------===//
@@ -122,7 +140,7 @@ static Value scanInRuns(ScanOp op, GraphBuilder &b) {
   Value earlier = b.narrow(b.pad(totals, before, none), dim, 0, runs->count);
   Value number = b.iota(shapeOf(earlier), dim, b.builder.getI64Type());
   Value isFirst = b.map(Function::Eq, {number, b.scalarFor(0, number)});
-  Value combined = b.map(getFunction(op.getCombiner()), {earlier, within});
+  Value combined = combine(op.getCombiner(), earlier, within, b);
   Value whole =
       runs->join(b.map(Function::Select, {isFirst, within, combined}), b);
   return b.cast(b.narrow(whole, dim, 0, shapeOf(op)[dim]), elementOf(op));
@@ -254,8 +272,7 @@ static Value scatterByComparing(ScatterOp op, GraphBuilder &b) {
   index = b.map(Function::Select, {isNegative, fromEnd, index});
   Value isHit =
       b.map(Function::Eq, {b.iota(line, dim, elementOf(index)), index});
-  if (op.getCombiner() != Combiner::Replace)
-    next = b.map(getFunction(op.getCombiner()), {old, next});
+  next = combine(op.getCombiner(), old, next, b);
   return mapLike(op, Function::Select, {isHit, next, old}, b);
 }
 
@@ -272,7 +289,7 @@ static Value scatterRows(ScatterOp op, GraphBuilder &b) {
     return {};
   return b.create<ScatterOp>(shapeOf(op), elementOf(op), op.getCombiner(),
                              op.getInput(), b.broadcast(source, shape),
-                             op.getUpdates(), op.getDim());
+                             op.getUpdates(), op.getDim(), op.getInOrder());
 }
 
 void autochunk::addLineRewrites(RewritePatternSet &patterns) {

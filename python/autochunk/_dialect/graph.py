@@ -486,6 +486,10 @@ def argsort(x: Value, dim: int, *, descending: bool) -> Value:
     return _bounded(order, Bounds(0, x.shape[dim] - 1))
 
 
-def scatter(combiner: str, x: Value, indices: Value, updates: Value, dim: int) -> Value:
+def scatter(
+    combiner: str, x: Value, indices: Value, updates: Value, dim: int, *, in_order: bool = False
+) -> Value:
+    """`in_order` is for the operators whose sums are reproducible in PyTorch."""
     operands = [x, cast(indices, torch.int64), updates]
-    return _op("scatter", f"{combiner} %[%], % dim {dim}", operands, x.shape)
+    order = " in_order" * (in_order and combiner == "sum" and x.dtype.is_floating_point)
+    return _op("scatter", f"{combiner} %[%], % dim {dim}{order}", operands, x.shape)

@@ -168,6 +168,7 @@ def scatter(
     positions: Value,
     updates: Operand,
     reduce: str | None = None,
+    in_order: bool = False,
 ) -> Value:
     if not all(positions.shape):
         return x
@@ -182,7 +183,8 @@ def scatter(
     missing = [a - b for a, b in zip(x.shape, positions.shape, strict=True)]
     low, high = [0] * x.rank, g.resized(missing, dim, 0)
     positions = g.pad(positions, "constant", low, high, x.shape[dim])
-    return g.scatter(_COMBINERS[reduce], x, positions, g.pad(updates, "constant", low, high), dim)
+    updates = g.pad(updates, "constant", low, high)
+    return g.scatter(_COMBINERS[reduce], x, positions, updates, dim, in_order=in_order)
 
 
 lowers("scatter_add")(partial(scatter, reduce="sum"))
@@ -197,11 +199,12 @@ def scatter_reduce(
     updates: Value,
     reduce: str,
     include_self: bool = True,
+    in_order: bool = False,
 ) -> Value:
     if not include_self:
         neutral = {"sum": 0, "mean": 0, "prod": 1}.get(reduce, updates)
         x = scatter(out, x, dim, positions, neutral)
-    result = scatter(out, x, dim, positions, updates, reduce)
+    result = scatter(out, x, dim, positions, updates, reduce, in_order)
     if reduce != "mean":
         return result
     counts = g.splat(int(include_self), g.compute_type(x.dtype), x.shape)
@@ -228,7 +231,12 @@ def index_reduce(
 
 @lowers("index_put", "_unsafe_index_put")
 def index_put(
-    _: Result, x: Value, indices: Sequence[Value | None], updates: Value, accumulate: bool = False
+    _: Result,
+    x: Value,
+    indices: Sequence[Value | None],
+    updates: Value,
+    accumulate: bool = False,
+    in_order: bool = True,
 ) -> Value:
     updates = g.cast(updates, x.dtype)
     given = [(dim, i) for dim, i in enumerate(indices) if i is not None]
@@ -259,15 +267,26 @@ def index_put(
         g.broadcast(g.reshape(rows, (count, 1)), (count, width)),
         g.reshape(updates, (count, width)),
         0,
+        in_order=in_order,
     )
     order = [*picked, *(d for d in range(x.rank) if d not in picked)]
     return g.transpose(g.reshape(matrix, front.shape), [order.index(d) for d in range(x.rank)])
 
 
+@lowers("index_add")
+def index_add(
+    out: Result, x: Value, dim: int, positions: Value, updates: Value, alpha: float = 1
+) -> Value:
+    x = g.with_rank(x, 1)
+    indices = [*[None] * (dim % x.rank), g.with_rank(positions, 1)]
+    updates = updates if alpha == 1 else updates * alpha
+    return index_put(out, x, indices, updates, accumulate=True, in_order=False)
+
+
 @lowers("put")
 def put(out: Result, x: Value, positions: Value, updates: Value, accumulate: bool = False) -> Value:
     x, positions, updates = (g.reshape(v, [math.prod(v.shape)]) for v in (x, positions, updates))
-    return index_put(out, x, [positions], updates, accumulate)
+    return index_put(out, x, [positions], updates, accumulate, in_order=False)
 
 
 @lowers("masked_scatter")
@@ -325,4 +344,5 @@ def embedding_bag(
     is_padding = g.apply("eq", g.reshape(ids, column), padding_id)
     bags = g.broadcast(g.apply("select", is_padding, out.shape[0], bags), rows.shape)
     empty = g.splat(0, rows.dtype, out.shape)
-    return scatter_reduce(out, empty, 0, bags, rows, ("sum", "mean", "amax")[mode], False)
+    reduce = ("sum", "mean", "amax")[mode]
+    return scatter_reduce(out, empty, 0, bags, rows, reduce, include_self=False, in_order=True)

@@ -68,25 +68,12 @@ lowers("any")(partial(_test, "max"))
 lowers("all")(partial(_test, "min"))
 lowers("cumsum")(partial(_scan, "sum"))
 lowers("cumprod")(partial(_scan, "product"))
+lowers("logcumsumexp", "_logcumsumexp")(partial(_scan, "logaddexp"))
 for _name in ("max", "min"):
     lowers(f"a{_name}", f"prims::a{_name}", f"{_name}.default")(partial(_reduce, _name))
     lowers(f"arg{_name}")(partial(_position, _name))
     lowers(f"{_name}.dim")(partial(_extreme, _name))
     lowers(f"cum{_name}")(partial(_running_extreme, _name))
-
-
-@lowers("logcumsumexp", "_logcumsumexp")
-def logcumsumexp(_: Result, x: Value, dim: int) -> Value:
-    """Hillis and Steele's scan, which doubles the distance in each round."""
-    x = g.with_rank(g.widen(x), 1)
-    dim %= x.rank
-    zeros = (0,) * x.rank
-    for distance in (1 << k for k in range((x.shape[dim] - 1).bit_length())):
-        earlier = g.narrow(x, dim, 0, x.shape[dim] - distance)
-        earlier = g.pad(earlier, "constant", g.resized(zeros, dim, distance), zeros, -math.inf)
-        gap = g.apply("select", g.apply("eq", x, earlier), 0, g.apply("abs", x - earlier))
-        x = g.apply("max", x, earlier) + g.apply("log1p", g.apply("exp", -gap))
-    return x
 
 
 @lowers("var_mean.correction")

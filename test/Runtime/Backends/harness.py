@@ -89,6 +89,7 @@ Scatter = struct(
     (i64, "outer length updates inner"),
     (i32, "combiner"),
     *optional(flag, "movesRows"),
+    *optional(flag, "inOrder"),
 )
 FilterGradient = struct(6, (Conv, "conv"), (i32, "outputType"), (flag, "hasAccumulator"))
 FilterGradient.allowTF32 = property(lambda self: self.conv.allowTF32)

@@ -111,6 +111,17 @@ def test_scatter_adds_in_order(shape):
     assert_equal(Call(problem, [x, indices, updates], torch.empty_like(x)).run(), expected)
 
 
+@pytest.mark.parametrize("moves_rows", [False, True])
+@pytest.mark.parametrize("length", [5, 9000])
+def test_scatter_keeps_the_order_of_long_lines_if_asked(length, moves_rows):
+    x, updates = torch.randn(2, length, 3), torch.randn(2, 5003, 3)
+    indices = torch.randint(-length, length, (2, 5003, 1 if moves_rows else 3))
+    expected = x.cpu().scatter_add(1, indices.cpu().expand(-1, -1, 3) % length, updates.cpu())
+    sizes = DTYPES.index(f32), 2, length, 5003, 3
+    problem = Scatter(*sizes, COMBINERS.index("sum"), moves_rows, True, True, True)
+    assert_equal(Call(problem, [x, indices, updates], torch.empty_like(x)).run(), expected)
+
+
 def test_scatter_shares_a_very_long_line():
     x, indices = torch.zeros(8), torch.randint(8, (100_000,))
     problem = Scatter(DTYPES.index(f32), 1, 8, len(indices), 1, COMBINERS.index("sum"))

@@ -7,7 +7,7 @@
 
 namespace autochunk::rt {
 
-AUTOCHUNK_ENUM(Combiner, Replace, Sum, Product, Max, Min)
+AUTOCHUNK_ENUM(Combiner, Replace, Sum, Product, Max, Min, LogAddExp)
 
 struct LineOperands {
   const void *input;
@@ -77,8 +77,11 @@ struct ScatterProblem {
   Combiner combiner;
   /// Whether the indices are [outer, updates] instead, one for each whole row.
   std::optional<bool> movesRows = {};
+  /// Whether the updates keep their order in a call that is not deterministic.
+  std::optional<bool> inOrder = {};
 
-  AUTOCHUNK_FIELDS(type, outer, length, updates, inner, combiner, movesRows)
+  AUTOCHUNK_FIELDS(type, outer, length, updates, inner, combiner, movesRows,
+                   inOrder)
   static constexpr std::string_view kName = "scatter";
   using Operands = ScatterOperands;
 };
@@ -86,7 +89,22 @@ struct ScatterProblem {
 constexpr Arithmetic getArithmetic(const ScatterProblem &) {
   return kNoArithmetic;
 }
-constexpr int64_t workspaceBytes(const ScatterProblem &, Device) { return 0; }
+
+/// Whether a GPU would be mostly idle if it took each line's updates in turn.
+constexpr bool hasFewLongLines(const ScatterProblem &p) {
+  constexpr int64_t kFewLines = 512, kLongLine = 2048;
+  return p.outer * p.inner < kFewLines &&
+         p.updates > (p.combiner == Combiner::Replace ? 32 : 1) * kLongLine;
+}
+
+/// To keep the order of such lines it sorts their indices, in three copies.
+constexpr int64_t workspaceBytes(const ScatterProblem &p, Device device) {
+  if (device != Device::Cuda || !p.inOrder.value_or(false) ||
+      !hasFewLongLines(p))
+    return 0;
+  int64_t lines = p.outer * (p.movesRows.value_or(false) ? 1 : p.inner);
+  return 3 * lines * p.updates * byteWidth(DType::I64);
+}
 
 } // namespace autochunk::rt
 

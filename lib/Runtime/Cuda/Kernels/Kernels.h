@@ -97,10 +97,10 @@ cudaError_t launchScan(const ScanProblem &, const void *input, void *output,
                        cudaStream_t);
 cudaError_t launchArgsort(const ArgsortProblem &, const void *input,
                           void *output, void *workspace, cudaStream_t);
-/// Unless `inOrder` is set, few lines of very many updates get them in any
-/// order.
+/// Unless the problem or the call asks for their order, few lines of very many
+/// updates get them in any.
 cudaError_t launchScatter(const ScatterProblem &, const ScatterOperands &,
-                          bool inOrder, cudaStream_t);
+                          void *workspace, bool isDeterministic, cudaStream_t);
 
 /// Sets `count` integers at `first`, and as many at `second`.
 cudaError_t launchFillLengths(int32_t *first, int32_t ofFirst, int32_t *second,

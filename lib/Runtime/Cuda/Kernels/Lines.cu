@@ -28,6 +28,16 @@ __device__ T combine(Combiner combiner, T a, T b) {
   }
 }
 
+/// Only a scan has this combiner, so a scatter is spared its code.
+template <typename T>
+__device__ T accumulate(Combiner combiner, T total, T next) {
+  if constexpr (std::is_floating_point_v<T>)
+    if (combiner == Combiner::LogAddExp)
+      return combine(Combiner::Max, total, next) +
+             log1p(exp(total == next ? T(0) : -fabs(total - next)));
+  return combine(combiner, total, next);
+}
+
 /// The offset of the first element of a line.
 __device__ int64_t lineStart(int64_t line, int64_t length, int64_t inner) {
   return line / inner * length * inner + line % inner;
@@ -46,7 +56,7 @@ __global__ void scan(ScanProblem p, const T *input, T *output) {
   Wide<T> running{};
   bool empty = true;
   auto absorb = [&](Wide<T> value) {
-    running = empty ? value : combine(p.combiner, running, value);
+    running = empty ? value : accumulate(p.combiner, running, value);
     empty = false;
   };
   if (active && end < p.length) {
@@ -282,6 +292,48 @@ __global__ void scatterByWarp(ScatterProblem p, Indices indices,
   }
 }
 
+__global__ void countFromStart(const int64_t *indices, int64_t *places,
+                               int64_t count, int64_t length) {
+  if (int64_t i = globalThread(); i < count)
+    places[i] = indices[i] + (indices[i] < 0 ? length : 0);
+}
+
+/// `order` sorts each line's updates by their `places`. A thread that finds the
+/// first update of an element applies all of them.
+template <typename T>
+__global__ void scatterSorted(ScatterProblem p, Indices places, Indices order,
+                              const T *updates, T *output) {
+  int64_t rest = globalThread(), line = peel(rest, p.outer * p.inner);
+  int64_t first = rest;
+  auto placeAt = [&](int64_t slot) {
+    return places.at(p, line, order.at(p, line, slot));
+  };
+  if (first >= p.updates)
+    return;
+  int64_t place = placeAt(first);
+  if (place < 0 || place >= p.length ||
+      (first > 0 && placeAt(first - 1) == place))
+    return;
+  // With the end known, the loads of a long run need not wait for each other.
+  auto belongs = [&](int64_t slot) {
+    return slot < p.updates && placeAt(slot) == place;
+  };
+  int64_t last = first, step = 1;
+  for (; belongs(last + step); step *= 2)
+    last += step;
+  while (step /= 2)
+    last += belongs(last + step) ? step : 0;
+
+  updates += lineStart(line, p.updates, p.inner);
+  output += lineStart(line, p.length, p.inner) + place * p.inner;
+  auto total = Wide<T>(*output);
+#pragma unroll 8
+  for (int64_t slot = first; slot <= last; ++slot)
+    total = combine(p.combiner, total,
+                    Wide<T>(updates[order.at(p, line, slot) * p.inner]));
+  *output = T(total);
+}
+
 __global__ void fillLengths(int32_t *first, int32_t ofFirst, int32_t *second,
                             int32_t ofSecond, int64_t count) {
   if (int64_t index = globalThread(); index < count) {
@@ -330,8 +382,30 @@ cudaError_t launchArgsort(const ArgsortProblem &p, const void *input,
   });
 }
 
+static cudaError_t sortAndScatter(const ScatterProblem &p,
+                                  const ScatterOperands &o, void *workspace,
+                                  cudaStream_t stream) {
+  bool movesRows = p.movesRows.value_or(false);
+  ArgsortProblem sort{DType::I64, p.outer, p.updates, movesRows ? 1 : p.inner,
+                      /*descending=*/false};
+  int64_t count = sort.outer * sort.length * sort.inner;
+  int64_t *places = static_cast<int64_t *>(workspace), *order = places + count;
+  countFromStart<<<blocksFor(count), kBlockThreads, 0, stream>>>(
+      static_cast<const int64_t *>(o.indices), places, count, p.length);
+  if (cudaError_t status =
+          launchArgsort(sort, places, order, order + count, stream))
+    return status;
+  return launchForType(p.type, [&]<typename T>(T) {
+    scatterSorted<<<blocksFor(p.outer * p.updates * p.inner), kBlockThreads, 0,
+                    stream>>>(p, {places, movesRows}, {order, movesRows},
+                              static_cast<const T *>(o.updates),
+                              static_cast<T *>(o.output));
+  });
+}
+
 cudaError_t launchScatter(const ScatterProblem &p, const ScatterOperands &o,
-                          bool inOrder, cudaStream_t stream) {
+                          void *workspace, bool isDeterministic,
+                          cudaStream_t stream) {
   int64_t lines = p.outer * p.inner;
   if (o.output != o.input)
     if (cudaError_t status = cudaMemcpyAsync(
@@ -339,13 +413,13 @@ cudaError_t launchScatter(const ScatterProblem &p, const ScatterOperands &o,
             cudaMemcpyDeviceToDevice, stream))
       return status;
 
+  if (workspaceBytes(p, Device::Cuda) > 0)
+    return sortAndScatter(p, o, workspace, stream);
+
   // A thread or a warp to a line gives a repeatable result. Only a few long
   // lines are worth giving that up for.
-  constexpr int64_t kFewLines = 512, kLongLine = 2048, kRun = 4;
-  bool sharesLines =
-      !inOrder && lines < kFewLines &&
-      p.updates >
-          (p.combiner == Combiner::Replace ? 32 * kLongLine : kLongLine);
+  constexpr int64_t kRun = 4;
+  bool sharesLines = !isDeterministic && hasFewLongLines(p);
   bool byWarp = !sharesLines && lines < kManyThreads && p.updates >= kLanes;
   int64_t run = sharesLines ? kRun : p.updates;
   return launchForType(p.type, [&]<typename T>(T) {
