@@ -18,6 +18,9 @@
 
 namespace autochunk::rt::cpu {
 
+/// A thread takes so many neighbouring lines together, where it can.
+static constexpr int64_t kMostLines = 64;
+
 /// Calls `visit(outer, inner)` for each line, which costs `length` steps.
 static void forEachLine(int64_t outer, int64_t length, int64_t inner,
                         const std::function<void(int64_t, int64_t)> &visit) {
@@ -55,21 +58,29 @@ static T combine(Combiner combiner, T old, T next) {
 }
 
 void scan(const ScanProblem &problem, const void *input, void *output) {
+  const int64_t length = problem.length, inner = problem.inner;
   visitElement(problem.type, [&]<typename T>(T) {
     // A long sum in f32 would drift; PyTorch also keeps it in f64.
     using Total = std::conditional_t<std::is_integral_v<T>, T, double>;
-    forEachLine(
-        problem.outer, problem.length, problem.inner,
-        [&](int64_t o, int64_t i) {
-          Total total{};
-          for (int64_t step = 0; step < problem.length; ++step) {
-            int64_t at = (o * problem.length + step) * problem.inner + i;
-            Total next = widen(static_cast<const T *>(input)[at]);
-            total = step == 0 ? next : combine(problem.combiner, total, next);
-            static_cast<T *>(output)[at] =
-                narrow<T>(static_cast<Wide<T>>(total));
-          }
-        });
+    auto scanLines = [&](int64_t o, int64_t group) {
+      const int64_t i = group * kMostLines,
+                    count = std::min(kMostLines, inner - i);
+      std::array<Total, kMostLines> totals{};
+      for (int64_t step = 0; step < length; ++step) {
+        const int64_t at = (o * length + step) * inner + i;
+        const T *from = static_cast<const T *>(input) + at;
+        T *to = static_cast<T *>(output) + at;
+        const Combiner combiner =
+            step == 0 ? Combiner::Replace : problem.combiner;
+        for (int64_t line = 0; line < count; ++line) {
+          totals[line] =
+              combine<Total>(combiner, totals[line], widen(from[line]));
+          to[line] = narrow<T>(static_cast<Wide<T>>(totals[line]));
+        }
+      }
+    };
+    forEachLine(problem.outer, length * std::min(inner, kMostLines),
+                ceilDiv(inner, kMostLines), scanLines);
   });
 }
 
@@ -152,8 +163,6 @@ void scatter(const ScatterProblem &problem, const ScatterOperands &operands) {
     std::memcpy(operands.output, operands.input,
                 problem.outer * length * inner * byteWidth(problem.type));
   const auto *indices = static_cast<const int64_t *>(operands.indices);
-  // A thread takes neighbouring lines together, if they share their indices.
-  constexpr int64_t kMostLines = 64;
   const bool movesRows = problem.movesRows.value_or(false);
   const int64_t lines = movesRows ? std::min(inner, kMostLines) : 1;
   visitElement(problem.type, [&]<typename T>(T) {
