@@ -9,6 +9,7 @@ autochunk_add_layer(
           Chunk/BuildLoops.cpp
           Chunk/Chunk.cpp
           Chunk/Explain.cpp
+          Chunk/Forms.cpp
           Chunk/Iterations.cpp
           Chunk/Ladder.cpp
           Chunk/Obstacle.cpp
@@ -30,6 +31,7 @@ autochunk_add_layer(
           Simplify/Merges.cpp
           Simplify/Projections.cpp
           Simplify/Reductions.cpp
+          Simplify/Renumber.cpp
           Simplify/Sampling.cpp
           Simplify/Simplify.cpp
           Simplify/SinkTransposes.cpp

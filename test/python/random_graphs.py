@@ -231,6 +231,7 @@ def selection(rng, x):
         lambda y: y - y.gather(2, y.argmax(2, keepdim=True)) / 2,
         lambda y: y + y.cumsum(2) / y.shape[2],
         lambda y: y + y.cummax(2).values,
+        lambda y: y - y.logcumsumexp(2),
     )
     function = rng.choice(functions)
     # Without the ramp, equal elements would share a gradient in another way than PyTorch's.
@@ -266,6 +267,21 @@ def rearrange(rng, x):
     return Function(rng.choice(functions))
 
 
+def periodic(rng, x):
+    """Several steps that wrap around, with others between them that commute with a shift or not."""
+
+    def wrap(rng, x):
+        window = _each(rng, x, (1, 3, 3, 4))
+        sizes = x.shape[1], rng.choice((8, 24)), window
+        return _layer("Conv", x)(*sizes, padding="same", padding_mode="circular")
+
+    def roll(rng, x):
+        shifts, dims = _each(rng, x, (0, 1, -2, 5)), tuple(range(2, x.dim()))
+        return Function(lambda y: y.roll(shifts, dims) + y / 2)
+
+    return chain(rng, x, rng.randint(2, 4), (wrap, wrap, roll, resize, pool, norm, pixel_shuffle))
+
+
 def fork(rng, x):
     """A residual connection, or a skip connection around any other steps."""
     if rng.random() < 0.5:
@@ -282,7 +298,7 @@ def fork(rng, x):
 MAKERS = (
     *(conv, conv, causal_conv, transposed_conv, pool, resize, pixel_shuffle, norm, norm),
     *(activation, reduction, mixing, feed_forward, attention, lines, rearrange, fork, fork),
-    *(lopsided_attention, merged_rows, windows, selection, scatter),
+    *(lopsided_attention, merged_rows, windows, selection, scatter, periodic),
 )
 
 

@@ -71,6 +71,15 @@ def attention_along_its_keys():
 
 
 @model
+def causal_attention_along_its_keys():
+    def forward(self, x, q):
+        k = self.up(x).tanh()
+        return F.scaled_dot_product_attention(q, k, k[..., :2], is_causal=True, enable_gqa=True)
+
+    return with_layer(forward, 2, 256), torch.randn(1, 1, 509, 2), torch.randn(1, 2, 509, 256)
+
+
+@model
 def attention_across_channels():
     def forward(self, x):
         q, k, v = self.up(x).mT.chunk(3, 1)
@@ -113,6 +122,26 @@ def circular_padding():
 
 
 @model
+def shifted_windows():
+    def forward(self, x):
+        windows = self.up(x).roll((-2, -2), (0, 1)).view(100, 4, 8, 4, 32).transpose(1, 2)
+        tokens = windows.reshape(800, 1, 16, 32)
+        mixed = F.scaled_dot_product_attention(tokens, tokens, tokens).view(windows.shape)
+        return mixed.transpose(1, 2).reshape(400, 32, 32).roll((2, 2), (0, 1)) @ self.up.weight
+
+    return with_layer(forward, 1, 32), torch.randn(400, 32, 1)
+
+
+@model
+def many_short_scans():
+    def forward(self, x):
+        values, places = self.up(x).softmax(1).logcumsumexp(0).sin().cummax(0)
+        return (values + places / len(x)).softmax(1).amax(1)
+
+    return with_layer(forward, 2, 1100), torch.randn(1024, 2)
+
+
+@model
 def top_of_one_line():
     def forward(self, x):
         scores = self.up(x).flatten()
@@ -141,6 +170,29 @@ def test_an_eighth_of_the_memory_is_enough(build, device):
     module, args = moved(build, device)
     fast = autochunk.compile(module, args, max_memory="12%" if device == "cpu" else "30%")
     assert_matches(fast(*args), module(*args))
+
+
+def test_circular_padding_needs_about_what_zeros_do():
+    def get_minimum(mode):
+        sizes = (1, 32), (32, 32), (32, 32), (32, 1)
+        layers = nn.Sequential(*(nn.Conv2d(*s, 3, padding=1, padding_mode=mode) for s in sizes))
+        with pytest.raises(autochunk.MemoryLimitError) as refusal:
+            autochunk.compile(layers, (torch.randn(1, 1, 100, 150),), max_memory=1)
+        return refusal.value.minimum_bytes
+
+    assert get_minimum("circular") <= 1.2 * get_minimum("zeros")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_sums_that_pytorch_repeats_are_repeated(dtype, device):
+    def forward(updates, at):
+        return updates.new_zeros(50, 8).index_put((at,), updates, accumulate=True)
+
+    args = torch.randn(30_011, 8).to(device, dtype), torch.randint(-50, 50, (30_011,)).to(device)
+    fast = autochunk.compile(Function(forward), args, max_memory=None)
+    assert all(torch.equal(fast(*args), fast(*args)) for _ in range(5))
+    if dtype == torch.float32:
+        assert_matches(fast(*args), forward(*args))
 
 
 @pytest.mark.slow

@@ -1,9 +1,8 @@
 //===- Chunk.cpp - The forms of a limit, and the pass that meets it -------===//
 
 #include "../Allocate.h"
-#include "Residency.h"
+#include "Forms.h"
 
-#include "Graph/Builder.h"
 #include "Graph/Phase.h"
 #include "autochunk/Planning/Limit.h"
 #include "autochunk/Support/Sizes.h"
@@ -162,61 +161,26 @@ llvm::Expected<Report> Chunk::checkChunked(Block &body, const Limit &limit) {
   return report;
 }
 
-/// The caller may change or free a forward pass's results before the backward
-/// pass, so nothing may read them. Fails if one depends on a gradient.
-static LogicalResult separateForwardResults(Block &body) {
-  DenseSet<Value> late;
-  auto isLate = [&](Value value) {
-    return isGradientArgument(value) || late.contains(value);
-  };
-  for (Operation &op : body)
-    if (llvm::any_of(op.getOperands(), isLate))
-      late.insert_range(op.getResults());
-
-  for (OpOperand &use : body.getTerminator()->getOpOperands()) {
-    if (getGradient(body, use.getOperandNumber()) != Gradient::None)
-      continue;
-    if (isLate(use.get()))
-      return failure();
-    if (Program::getStored(use.get()).hasOneUse() &&
-        llvm::all_of(Program::getViews(use.get()),
-                     [](Operation *view) { return view->hasOneUse(); }))
-      continue;
-    OpBuilder builder(use.get().getContext());
-    builder.setInsertionPointAfterValue(use.get());
-    use.set(GraphBuilder(builder, use.get().getLoc()).copy(use.get()));
-  }
-  return success();
-}
-
 llvm::Expected<Report> Chunk::searchAndBuild(Block &body, const Limit &limit) {
-  if (failed(insertCopies(body, target)))
-    return llvm::createStringError("the model cannot be laid out in memory");
-  if (isTrainingStep(body) && failed(separateForwardResults(body)))
-    return llvm::createStringError(
-        "a result of the forward pass depends on a gradient");
-  // An earlier plan without loops has left its choice.
-  for (WeightOp weight : body.getOps<WeightOp>())
-    if (weight.getHome() == Home::Kept)
-      weight.setHome(Home::Host);
-
-  Residency residency(body, target, hostLimit.value_or(0));
+  if (llvm::Error error = Forms::prepare(body, target))
+    return error;
+  Forms forms(getOperation(), target, hostLimit.value_or(0));
   std::optional<int64_t> bytes;
   if (llvm::Error error =
-          resolve(limit, body, residency.getUnchunkedBytes()).moveInto(bytes))
+          resolve(limit, body, forms.getUnchunkedBytes()).moveInto(bytes))
     return error;
-  std::optional<Planned> planned = bytes ? residency.plan(*bytes)
+  std::optional<Planned> planned = bytes ? forms.plan(*bytes)
                                    : limit.kind == Limit::Kind::Min
-                                       ? residency.planSmallest(maxSlowdown)
-                                       : residency.planUnchunked();
+                                       ? forms.planSmallest(maxSlowdown)
+                                       : forms.planUnchunked();
   if (!planned)
     return refuse(body, limit, *bytes, hostLimit.value_or(0),
-                  residency.explainShortfall(*bytes, hostLimit.has_value()));
+                  forms.explainShortfall(*bytes, hostLimit.has_value()));
 
   Report &report = planned->report;
   report.limitBytes = bytes;
   if (surveys)
-    report.survey = residency.survey(*planned);
+    report.survey = forms.survey(*planned);
   bool isPlain = !isTrainingStep(body) && report.regions.empty() &&
                  planned->getBody().getOps<WaitOp>().empty();
   body.getParent()->takeBody(planned->function.get()->getRegion(0));

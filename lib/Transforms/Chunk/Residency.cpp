@@ -29,6 +29,10 @@ Planned Residency::finish(Planned planned, int64_t limit) {
   return planned;
 }
 
+int64_t Residency::getMinimum() {
+  return getLeanest().getNeed(getLeanest().findSmallest(INFINITY));
+}
+
 Planned Residency::planUnchunked() { return finish(resident.take({}), 0); }
 
 /// The search only approximates how transfers overlap, so a plan may turn out
@@ -186,7 +190,8 @@ Timeline Residency::getTimeline(const Planned &planned) const {
   return allocation.getTimeline();
 }
 
-Survey Residency::survey(const Planned &chosen) {
+Survey Residency::survey(const Planned &chosen,
+                         function_ref<std::optional<Planned>(int64_t)> plan) {
   constexpr int kChoices = 16;
   constexpr double kMostSlowdown = 4;
   std::map<int64_t, double, std::greater<>> choices;

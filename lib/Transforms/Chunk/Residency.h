@@ -20,6 +20,12 @@ public:
 
   /// With every weight kept, and no loops.
   int64_t getUnchunkedBytes() { return resident.getNeed({}); }
+  double getUnchunkedSeconds() { return resident.getSeconds({}); }
+  /// With no loops, and no weight kept.
+  double getStreamedSeconds() { return getLeanest().getSeconds({}); }
+  /// The least limit that has a plan.
+  int64_t getMinimum();
+
   Planned planUnchunked();
   std::optional<Planned> plan(int64_t limit);
   /// The plan that needs the least, of those within `slowdown` of one that is
@@ -35,7 +41,9 @@ public:
   /// For a `limit` that has no plan.
   Shortfall explainShortfall(int64_t limit, bool mayRaiseHostLimit);
 
-  Survey survey(const Planned &chosen);
+  /// `plan` is asked for each of the other limits.
+  Survey survey(const Planned &chosen,
+                llvm::function_ref<std::optional<Planned>(int64_t)> plan);
 
 private:
   Ladder &getLeanest() { return streaming ? *streaming : resident; }

@@ -74,9 +74,8 @@ static Value combine(Combiner combiner, Value old, Value next,
 namespace {
 /// The dimension `dim` as `count` runs of `length`, padded at its end.
 struct Runs {
-  /// Nothing if the lines are short, or so many that they make chunks enough.
   /// Each run leaves `kept` elements, and all of those should be about as large
-  /// as one run.
+  /// as one run. Nothing if there would be too few.
   static std::optional<Runs> of(Value input, int64_t dim, int64_t kept);
 
   Value split(Value input, Value fill, GraphBuilder &b) const;
@@ -86,13 +85,17 @@ struct Runs {
 };
 } // namespace
 
-std::optional<Runs> Runs::of(Value input, int64_t dim, int64_t kept) {
-  constexpr int64_t kLongLine = 2048, kLargeTensor = 1 << 16, kLeastRuns = 4;
-  constexpr int64_t kAlignment = 8;
+/// Other lines are short, or so many that they mostly make chunks enough.
+static bool hasFewLongLines(Value input, int64_t dim) {
+  constexpr int64_t kLongLine = 2048, kLargeTensor = 1 << 16;
   int64_t size = shapeOf(input)[dim];
-  if (size < kLongLine || sizeOf(input) < kLargeTensor ||
-      sizeOf(input) / size > size)
-    return std::nullopt;
+  return size >= kLongLine && sizeOf(input) >= kLargeTensor &&
+         sizeOf(input) / size <= size;
+}
+
+std::optional<Runs> Runs::of(Value input, int64_t dim, int64_t kept) {
+  constexpr int64_t kLeastRuns = 4, kAlignment = 8;
+  int64_t size = shapeOf(input)[dim];
   auto ideal = static_cast<int64_t>(
       std::sqrt(static_cast<double>(size) / static_cast<double>(4 * kept)));
   if (ideal < kLeastRuns)
@@ -121,12 +124,10 @@ Value Runs::join(Value runs, GraphBuilder &b) const {
 }
 
 /// Each run is scanned alone, and then combined with the total of those before.
-static Value scanInRuns(ScanOp op, GraphBuilder &b) {
+Value autochunk::scanInRuns(ScanOp op, GraphBuilder &b) {
   auto dim = static_cast<int64_t>(op.getDim());
-  // Counts along the tokens feed masks, whose chunks would be whole runs.
-  constexpr int64_t kMostCounts = 1 << 22;
   std::optional<Runs> runs = Runs::of(op.getInput(), dim, 1);
-  if (!runs || (!isa<FloatType>(elementOf(op)) && sizeOf(op) <= kMostCounts))
+  if (!runs)
     return {};
   auto scan = [&](Value input, int64_t along) {
     return b.create<ScanOp>(shapeOf(input), elementOf(input), op.getCombiner(),
@@ -144,6 +145,19 @@ static Value scanInRuns(ScanOp op, GraphBuilder &b) {
   Value whole =
       runs->join(b.map(Function::Select, {isFirst, within, combined}), b);
   return b.cast(b.narrow(whole, dim, 0, shapeOf(op)[dim]), elementOf(op));
+}
+
+bool autochunk::canScanInRuns(ScanOp op) {
+  return Runs::of(op.getInput(), op.getDim(), 1).has_value();
+}
+
+static Value scanLongLines(ScanOp op, GraphBuilder &b) {
+  // Counts along the tokens feed masks, whose chunks would be whole runs.
+  constexpr int64_t kMostCounts = 1 << 22;
+  if (!hasFewLongLines(op.getInput(), op.getDim()) ||
+      (!isa<FloatType>(elementOf(op)) && sizeOf(op) <= kMostCounts))
+    return {};
+  return scanInRuns(op, b);
 }
 
 /// The number that loses to all others. A tie goes to the earlier one.
@@ -190,6 +204,8 @@ static Value selectInRuns(Operation *op, int64_t dim, bool wantsLargest,
                           function_ref<Value(Value, int64_t)> select,
                           GraphBuilder &b) {
   Value input = op->getOperand(0), result = op->getResult(0);
+  if (!hasFewLongLines(input, dim))
+    return {};
   std::optional<Runs> runs = Runs::of(input, dim, shapeOf(result)[dim]);
   if (!runs)
     return {};
@@ -229,7 +245,7 @@ void autochunk::cutLongLines(Block &body) {
     OpBuilder builder(&op);
     GraphBuilder b(builder, op.getLoc());
     if (Value cut = TypeSwitch<Operation *, Value>(&op)
-                        .Case([&](ScanOp op) { return scanInRuns(op, b); })
+                        .Case([&](ScanOp op) { return scanLongLines(op, b); })
                         .Case([&](ArgsortOp op) { return sortInRuns(op, b); })
                         .Case([&](ReduceOp op) { return findInRuns(op, b); })
                         .Default(Value()))

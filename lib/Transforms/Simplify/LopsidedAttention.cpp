@@ -36,27 +36,44 @@ static bool isLopsided(AttentionOp op) {
          scores <= kMostGrowth * (sizeOf(op.getKey()) + sizeOf(op.getValue()));
 }
 
-static Value writeOutAttention(AttentionOp op, GraphBuilder &b) {
-  if (!isLopsided(op))
-    return {};
+Value autochunk::writeOutAttention(AttentionOp op, GraphBuilder &b) {
+  int64_t last = rankOf(op) - 1;
+  int64_t queries = shapeOf(op)[last - 2], heads = shapeOf(op)[last - 1];
+  int64_t keys = shapeOf(op.getKey())[last - 2],
+          keyHeads = shapeOf(op.getKey())[last - 1];
+  auto reshape = [&](Value value, ArrayRef<int64_t> inner) {
+    Shape shape(shapeOf(value).drop_back(3));
+    llvm::append_range(shape, inner);
+    return b.reshape(value, shape);
+  };
+  auto transpose = [&](Value value, ArrayRef<int64_t> inner) {
+    Shape order = llvm::to_vector<5>(llvm::seq(last - 2));
+    for (int64_t dim : inner)
+      order.push_back(last - 2 + dim);
+    return b.transpose(value, order);
+  };
   // The queries of the heads that share a key head are rows of one product.
-  int64_t batch = shapeOf(op)[0], queries = shapeOf(op)[1],
-          heads = shapeOf(op)[2];
-  int64_t keys = shapeOf(op.getKey())[1], keyHeads = shapeOf(op.getKey())[2];
   auto rowsOf = [&](Value value) {
-    return b.reshape(value, {batch, keyHeads, heads / keyHeads * queries,
-                             shapeOf(value).back()});
+    return reshape(
+        value, {keyHeads, heads / keyHeads * queries, shapeOf(value).back()});
   };
   Type real = computeType(elementOf(op));
-  Value scores = b.matmul(rowsOf(b.transpose(op.getQuery(), {0, 2, 1, 3})),
-                          b.transpose(op.getKey(), {0, 2, 3, 1}));
+  Value scores = b.matmul(rowsOf(transpose(op.getQuery(), {1, 0, 2})),
+                          transpose(op.getKey(), {1, 2, 0}));
   scores.setType(typeOf(scores).clone(real));
-  scores = b.reshape(scores, {batch, heads, queries, keys});
+  scores = reshape(scores, {heads, queries, keys});
   scores = b.mul(scores, b.scalar(op.getScale().convertToDouble(), real));
   for (Value bias : op.getBiases())
     scores = b.add(scores, b.cast(bias, real));
+  if (op.getCausal()) {
+    Type index = b.builder.getI64Type();
+    Value isSeen = b.map(Function::Le, {b.iota({1, keys}, 1, index),
+                                        b.iota({queries, 1}, 0, index)});
+    scores =
+        b.map(Function::Select, {isSeen, scores, b.scalar(-INFINITY, real)});
+  }
   // A softmax, whose statistics also tell the rows that are all masked.
-  Value stack = b.reduce(Reducer::ExpSum, scores, 3);
+  Value stack = b.reduce(Reducer::ExpSum, scores, last);
   auto statistic = [&](int64_t index) {
     return b.reshape(b.narrow(stack, 0, index, 1), shapeOf(stack).drop_front());
   };
@@ -64,20 +81,22 @@ static Value writeOutAttention(AttentionOp op, GraphBuilder &b) {
   // As in the fused op, half weights are rounded before they are divided.
   Value weights =
       b.cast(b.map(Function::Exp, b.sub(scores, most)), elementOf(op));
-  Value result =
-      b.matmul(rowsOf(weights), b.transpose(op.getValue(), {0, 2, 1, 3}));
+  Value result = b.matmul(rowsOf(weights), transpose(op.getValue(), {1, 0, 2}));
   result.setType(typeOf(result).clone(real));
-  result =
-      b.div(b.reshape(result, {batch, heads, queries, shapeOf(op)[3]}), sum);
+  result = b.div(reshape(result, {heads, queries, shapeOf(op)[last]}), sum);
   if (op.getZeroMasked()) {
     Value isLeast = b.map(Function::Eq, {most, b.scalar(-INFINITY, real)});
     Value isMasked =
         b.map(Function::And, {isLeast, b.map(Function::Eq, {sum, sum})});
     result = b.map(Function::Select, {isMasked, b.scalar(0, real), result});
   }
-  return b.transpose(b.cast(result, elementOf(op)), {0, 2, 1, 3});
+  return transpose(b.cast(result, elementOf(op)), {1, 0, 2});
+}
+
+static Value writeOutLopsided(AttentionOp op, GraphBuilder &b) {
+  return isLopsided(op) ? writeOutAttention(op, b) : Value();
 }
 
 void autochunk::addLopsidedAttentionRewrites(RewritePatternSet &patterns) {
-  addRewrite(patterns, writeOutAttention);
+  addRewrite(patterns, writeOutLopsided);
 }

@@ -17,7 +17,6 @@
 
 #include "autochunk/Runtime/Library/Matmul.h"
 #include "llvm/ADT/MapVector.h"
-#include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 using namespace autochunk;
@@ -96,7 +95,6 @@ private:
   Value split(Value value, int64_t dim, GraphBuilder &b) const;
   Value buildContraction(MatmulOp op, GraphBuilder &b) const;
   Value buildSplit(Operation *op, int64_t loop, GraphBuilder &b) const;
-  void splitAttributes(Operation *op, int64_t dim, int64_t resultDim) const;
 
   Shape factors;
   int64_t added;
@@ -202,42 +200,6 @@ Value MergedRegion::buildContraction(MatmulOp op, GraphBuilder &b) const {
                               split(op.getRhs(), 0, b), op.getResidual());
 }
 
-/// `dim` is the merged dimension of the op's first operand, or -1.
-void MergedRegion::splitAttributes(Operation *op, int64_t dim,
-                                   int64_t resultDim) const {
-  auto repeat = [&](ArrayRef<int64_t> values) {
-    return replaceAt(values, dim, Shape(factors.size(), values[dim]));
-  };
-  auto rename = [&](ArrayRef<int64_t> dims, int64_t merged) {
-    Shape renamed;
-    for (int64_t old : dims)
-      if (old == merged)
-        llvm::append_range(renamed, llvm::seq(old, old + added + 1));
-      else
-        renamed.push_back(old > merged ? old + added : old);
-    return renamed;
-  };
-  TypeSwitch<Operation *>(op)
-      .Case<ConcatOp, ScanOp, ArgsortOp, ScatterOp>(
-          [&](auto op) { op.setDim(rename(op.getDim(), dim).front()); })
-      .Case([&](ReduceOp op) { op.setDims(rename(op.getDims(), dim)); })
-      .Case([&](GatherOp op) {
-        op.setDims(rename(op.getDims(), resultDim));
-        op.removeWindowsAttr();
-      })
-      .Case([&](TransposeOp op) {
-        op.setPermutation(rename(op.getPermutation(), dim));
-      })
-      .Case([&](SliceOp op) {
-        op.setStarts(repeat(op.getStarts()));
-        op.setSteps(repeat(op.getSteps()));
-      })
-      .Case([&](PadOp op) {
-        op.setLow(repeat(op.getLow()));
-        op.setHigh(repeat(op.getHigh()));
-      });
-}
-
 Value MergedRegion::buildSplit(Operation *op, int64_t loop,
                                GraphBuilder &b) const {
   Rule rule = cast<RuleOpInterface>(op).getRule();
@@ -269,7 +231,13 @@ Value MergedRegion::buildSplit(Operation *op, int64_t loop,
   }
   Operation *clone = b.builder.clone(*op);
   clone->setOperands(operands);
-  splitAttributes(clone, firstDim < 0 ? loop : firstDim, resultDim);
+  // A gather's attribute speaks of its result, and any other's of its input.
+  bool isGather = isa<GatherOp>(op);
+  int64_t dim = isGather || firstDim < 0 ? loop : firstDim;
+  Shape origins = llvm::to_vector<5>(
+      llvm::seq(rankOf(isGather ? op->getResult(0) : op->getOperand(0))));
+  if (dim < std::ssize(origins))
+    renumberDims(clone, replaceAt(origins, dim, Shape(factors.size(), dim)));
   Value result = clone->getResult(0);
   result.setType(typeOf(result).clone(splitShape(shapeOf(result), resultDim)));
   return b.reshape(result, shapeOf(op->getResult(0)));

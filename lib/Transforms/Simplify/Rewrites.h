@@ -36,8 +36,21 @@ void addLineRewrites(mlir::RewritePatternSet &patterns);
 /// Collects the rows that a circular padding repeats, as a reduction.
 void addWrapRewrites(mlir::RewritePatternSet &patterns);
 
+/// Applies the canonical rewrites, and those that `adders` add, to a fixpoint.
+void rewrite(mlir::Block &body,
+             llvm::ArrayRef<void (*)(mlir::RewritePatternSet &)> adders);
+
 /// Cuts the long lines of scans and selections into runs, once.
 void cutLongLines(mlir::Block &body);
+bool canScanInRuns(graph::ScanOp op);
+/// Null if the lines are too short.
+mlir::Value scanInRuns(graph::ScanOp op, graph::GraphBuilder &b);
+/// As two products and a softmax.
+mlir::Value writeOutAttention(graph::AttentionOp op, graph::GraphBuilder &b);
+/// The dimension in which `op` is a circular padding or a short roll, if any.
+std::optional<int64_t> findWrappedDim(mlir::Operation *op);
+/// Moves those up the graph, by computing their sources past their ends.
+void computePastEnds(mlir::Block &body);
 /// Moves the reshapes that merge a short dimension with a long one past all the
 /// work on the merged rows.
 void postponeMerges(mlir::Block &body);
@@ -46,6 +59,10 @@ void noteGatherWindows(mlir::Block &body);
 
 /// Moves each transpose down the graph until it cancels or meets a library.
 void sinkTransposes(mlir::Block &body);
+
+/// Restates the attributes of `op` for operands whose dimension `i` is all or
+/// part of the old one `origins[i]`.
+void renumberDims(mlir::Operation *op, llvm::ArrayRef<int64_t> origins);
 
 /// Whether `mask`, or its negation if `isInverted`, holds for just the keys up
 /// to each query's own position.

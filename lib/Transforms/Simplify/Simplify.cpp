@@ -19,9 +19,8 @@ using namespace mlir;
 using namespace autochunk;
 using namespace autochunk::graph;
 
-/// Applies the canonical rewrites, and those that `adders` add, to a fixpoint.
-static void rewrite(Block &body,
-                    ArrayRef<void (*)(RewritePatternSet &)> adders) {
+void autochunk::rewrite(Block &body,
+                        ArrayRef<void (*)(RewritePatternSet &)> adders) {
   Operation *function = body.getParentOp();
   RewritePatternSet patterns(function->getContext());
   addCanonicalRewrites(patterns);
@@ -93,7 +92,6 @@ struct Simplify : autochunk::impl::SimplifyPassBase<Simplify> {
       rewrite(*body, addAlignmentRewrites);
     rewrite(*body, addReductionRewrites);
     postponeMerges(*body);
-    rewrite(*body, addWrapRewrites);
     noteGatherWindows(*body);
     setPhase(getOperation(), Phase::Simplified);
   }

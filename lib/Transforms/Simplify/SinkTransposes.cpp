@@ -12,7 +12,6 @@
 #include "Rewrites.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
-#include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 using namespace autochunk;
@@ -48,43 +47,6 @@ static bool canPermute(Operation *op, ArrayRef<int64_t> permutation) {
              NormOp, SoftmaxOp>(op);
 }
 
-/// Restates the attributes of `op` for the source of a transpose.
-static void permuteAttributes(Operation *op, ArrayRef<int64_t> permutation) {
-  SmallVector<int64_t> inverse = invertPermutationVector(permutation);
-  auto reorder = [&](ArrayRef<int64_t> values) {
-    return applyPermutation(values, inverse);
-  };
-  auto rename = [&](ArrayRef<int64_t> dims) {
-    auto renamed = llvm::map_to_vector(
-        dims, [&](int64_t dim) { return permutation[dim]; });
-    llvm::sort(renamed);
-    return renamed;
-  };
-  TypeSwitch<Operation *>(op)
-      .Case<ConcatOp, ResizeOp, SoftmaxOp>(
-          [&](auto op) { op.setDim(permutation[op.getDim()]); })
-      .Case([&](ReduceOp op) { op.setDims(rename(op.getDims())); })
-      .Case([&](NormOp op) {
-        op.setDims(rename(op.getDims()));
-        if (std::optional<uint64_t> dim = op.getGroupDim())
-          op.setGroupDim(permutation[*dim]);
-      })
-      .Case([&](SliceOp op) {
-        op.setStarts(reorder(op.getStarts()));
-        op.setSteps(reorder(op.getSteps()));
-      })
-      .Case([&](PadOp op) {
-        op.setLow(reorder(op.getLow()));
-        op.setHigh(reorder(op.getHigh()));
-      })
-      .Case([&](PoolOp op) {
-        op.setWindow(reorder(op.getWindow()));
-        op.setStrides(reorder(op.getStrides()));
-        op.setDilations(reorder(op.getDilations()));
-        op.setLow(reorder(op.getLow()));
-      });
-}
-
 static Value sinkThrough(Operation *op, ArrayRef<int64_t> permutation,
                          GraphBuilder &b) {
   SmallVector<int64_t> inverse = invertPermutationVector(permutation);
@@ -95,7 +57,7 @@ static Value sinkThrough(Operation *op, ArrayRef<int64_t> permutation,
       operand = b.transpose(operand, inverse);
   Operation *permuted = b.builder.clone(*op);
   permuted->setOperands(operands);
-  permuteAttributes(permuted, permutation);
+  renumberDims(permuted, inverse);
   Value result = permuted->getResult(0);
   // Statistics are stacked along a further dimension, which stays the first.
   SmallVector<int64_t> order(rankOf(result) - permutation.size(), 0);
