@@ -11,9 +11,9 @@ autochunk_tablegen(GraphOpsIncGen GraphOps.td GraphOps.h.inc:-gen-op-decls
 
 autochunk_add_layer(
   AutoChunkGraph
-  SOURCES Builder.cpp Dialect.cpp ElementTypes.cpp Evaluator.cpp Layouts.cpp
-          Library.cpp Phase.cpp Rules.cpp SamplingAndNorms.cpp Text.cpp
-          Transfers.cpp Verifiers.cpp
+  SOURCES Builder.cpp Decode.cpp Dialect.cpp ElementTypes.cpp Evaluator.cpp
+          Layouts.cpp Library.cpp Phase.cpp Routed.cpp Rules.cpp
+          SamplingAndNorms.cpp Text.cpp Transfers.cpp Verifiers.cpp
   DEPENDS GraphBaseIncGen GraphInterfacesIncGen GraphOpsIncGen
   LINKS AutoChunkPlanning MLIRAffineDialect MLIRArithDialect MLIRFuncDialect
         MLIRSCFDialect MLIRTensorDialect)

@@ -459,6 +459,20 @@ def Graph_ContractOp : Graph_LibraryOp<"contract", [
   let assemblyFormat = "$lhs `,` $rhs (`into` $accumulator^)?" # Types;
 }
 
+def Graph_RoutedMatmulOp : Graph_LibraryOp<"routed_matmul", [
+    Ruled<>, Step<["acceptsStrides"]>]> {
+  let summary = "Multiplies each row by the matrix of the expert that it chose";
+  let description = [{
+    The routes are `[batch..., slots, 1]`, and the rhs `[experts, k, n]`. The lhs
+    is `[batch..., slots, k]`, or has one row for all the slots. The result is
+    `[batch..., slots, n]`, with zeros where a route is not that of an expert.
+    Those rows, and the experts that no row chose, cost no arithmetic.
+  }];
+  let arguments = (ins Graph_FloatTensor:$lhs, Graph_FloatTensor:$rhs,
+                       Graph_IndexTensor:$routes);
+  let assemblyFormat = "$lhs `,` $rhs `[` $routes `]`" # Types;
+}
+
 def Graph_AttentionOp : Graph_LibraryOp<"attention", [
     AttrSizedOperandSegments, AllElementTypesMatch<["query", "result"]>,
     Ruled<["adaptToTile"]>, Step<["acceptsStrides"]>]> {
@@ -467,8 +481,8 @@ def Graph_AttentionOp : Graph_LibraryOp<"attention", [
     Query, key, value and result are `[batch..., token, head, feature]`; a key
     head may serve several consecutive query heads. Each of up to two biases
     broadcasts to `[batch..., head, query, key]`, along all of the batch or none.
-    With `causal`, query `i` sees keys 0 to `i`. A row whose scores are all `-inf`
-    gives NaN, or with `zero_masked` zeros.
+    With `causal`, query `i` sees keys 0 to `i + past`. A row whose scores are all
+    `-inf` gives NaN, or with `zero_masked` zeros.
 
     In a tile of causal queries, the first is `seeing` that many keys, and each
     later one sees one more.
@@ -479,9 +493,31 @@ def Graph_AttentionOp : Graph_LibraryOp<"attention", [
                        Graph_FloatTensor:$value,
                        Variadic<Graph_FloatTensor>:$biases,
                        Optional<Index>:$seeing, F64Attr:$scale,
-                       UnitAttr:$causal, UnitAttr:$zero_masked);
+                       UnitAttr:$causal, UnitAttr:$zero_masked,
+                       DefaultValuedAttr<I64Attr, "0">:$past);
   let assemblyFormat = "$query `,` $key `,` $value (`biases` $biases^)? "
-      "`scale` $scale (`causal` $causal^)? (`seeing` $seeing^)? "
+      "`scale` $scale (`causal` $causal^)? (`past` $past^)? "
+      "(`seeing` $seeing^)? (`zero_masked` $zero_masked^)?" # Types;
+}
+
+def Graph_DecodeOp : Graph_LibraryOp<"decode", [
+    Ruled<>, Step<["acceptsStrides"]>]> {
+  let summary = "One token's `graph.attention` over a cache, which stays in place";
+  let description = [{
+    The cache's key and value are `[batch, key, head, feature]`. The token's own
+    stand in for them at the keys that `is_new` marks. Like the query and the
+    result, they are `[batch, head, feature]`, with up to 256 features.
+
+    The bias broadcasts to `[batch, head, key]`. A key whose bias is `-inf` need
+    not be read, so the time is that of the filled part of the cache.
+  }];
+  let arguments = (ins Graph_FloatTensor:$query, Graph_FloatTensor:$key,
+                       Graph_FloatTensor:$value, Graph_FloatTensor:$new_key,
+                       Graph_FloatTensor:$new_value, Graph_Tensor:$is_new,
+                       Graph_FloatTensor:$bias, F64Attr:$scale,
+                       UnitAttr:$zero_masked);
+  let assemblyFormat = "$query `,` $key `,` $value `with` $new_key `,` "
+      "$new_value `at` $is_new `bias` $bias `scale` $scale "
       "(`zero_masked` $zero_masked^)?" # Types;
 }
 

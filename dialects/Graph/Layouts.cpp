@@ -153,17 +153,19 @@ bool ConvOp::canOverwrite(unsigned operand) {
 
 bool FilterGradientOp::canOverwrite(unsigned operand) { return operand == 2; }
 
-bool MatmulOp::acceptsStrides(unsigned operand, ArrayRef<int64_t> strides,
-                              rt::Device) {
-  if (operand > 1)
-    return isPackedOperand(*this, operand, strides);
-  ArrayRef<int64_t> sizes = shapeOf(getOperand(operand)).take_back(2);
-  ArrayRef<int64_t> steps = strides.take_back(2);
+bool graph::areMatrices(ArrayRef<int64_t> shape, ArrayRef<int64_t> strides) {
+  ArrayRef<int64_t> sizes = shape.take_back(2), steps = strides.take_back(2);
   auto isInnermost = [&](int dim) {
     return (sizes[dim] == 1 || steps[dim] == 1) &&
            (sizes[1 - dim] == 1 || steps[1 - dim] >= sizes[dim]);
   };
   return runsForward(strides) && (isInnermost(0) || isInnermost(1));
+}
+
+bool MatmulOp::acceptsStrides(unsigned operand, ArrayRef<int64_t> strides,
+                              rt::Device) {
+  ArrayRef<int64_t> shape = shapeOf(getOperand(operand));
+  return operand > 1 ? isPacked(shape, strides) : areMatrices(shape, strides);
 }
 
 bool MatmulOp::canOverwrite(unsigned operand) {

@@ -223,8 +223,8 @@ void AttentionOp::describe(const CallSite &site, LibraryCall &call) {
                                .seeing = {}};
   // Until it is bound, a tile sees as many keys as the average one does.
   int64_t others = shapeOf(*this).take_back(3).front() - problem.queries;
-  if (getSeeing() || (getCausal() && others > 0))
-    problem.seeing = others / 2 + 1;
+  if (getSeeing() || getPast() || (getCausal() && others > 0))
+    problem.seeing = getPast() + others / 2 + 1;
   if (getSeeing())
     call.bindings.emplace_back("seeing", call.operands.pop_back_val());
   // The problem has one batch dimension.

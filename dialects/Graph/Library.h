@@ -12,6 +12,10 @@ namespace autochunk::graph {
 std::optional<int64_t> getMergedStride(llvm::ArrayRef<int64_t> shape,
                                        llvm::ArrayRef<int64_t> strides);
 
+/// Whether the last two dimensions lie as the libraries want a matrix to.
+bool areMatrices(llvm::ArrayRef<int64_t> shape,
+                 llvm::ArrayRef<int64_t> strides);
+
 /// One tile of a library op.
 struct CallSite {
   const Rule &rule;

@@ -438,8 +438,8 @@ void AttentionOp::adaptToTile(const Tile &tile) {
   if (!getCausal() || tile.loops[query].size() == tile.rule.loops[query].extent)
     return;
   OpBuilder builder(*this);
-  AffineMap seeing = AffineMap::get(tile.chunks.size(), 0,
-                                    tile.origins.front().getResult(query) + 1);
+  AffineExpr before = tile.origins.front().getResult(query) + getPast();
+  AffineMap seeing = AffineMap::get(tile.chunks.size(), 0, before + 1);
   getSeeingMutable().assign(
       affine::AffineApplyOp::create(builder, getLoc(), seeing, tile.chunks));
 }

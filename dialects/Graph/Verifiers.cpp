@@ -371,7 +371,7 @@ LogicalResult ContractOp::verify() {
 }
 
 LogicalResult AttentionOp::verify() {
-  if (getSeeing() && !getCausal())
+  if ((getSeeing() || getPast()) && !getCausal())
     return emitOpError("sees all its keys, unless it is causal");
   for (Value operand : getOperands())
     if (operand != getSeeing() &&
@@ -394,6 +394,8 @@ LogicalResult AttentionOp::verify() {
   if (key[1] == 0 || key[2] == 0 || query[1] % key[1] != 0)
     return emitOpError("cannot serve ")
            << query[1] << " query heads with the key " << getKey().getType();
+  if (getPast() && std::cmp_greater_equal(getPast(), key[0]))
+    return emitOpError("has a past that is not within its keys");
   if (getBiases().size() > 2)
     return emitOpError("takes two biases at most");
   for (Value bias : getBiases()) {

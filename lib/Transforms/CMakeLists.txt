@@ -22,6 +22,7 @@ autochunk_add_layer(
           Place.cpp
           Simplify/Attention.cpp
           Simplify/Canonical.cpp
+          Simplify/Decoding.cpp
           Simplify/Epilogues.cpp
           Simplify/Gathers.cpp
           Simplify/Libraries.cpp

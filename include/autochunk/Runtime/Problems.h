@@ -26,18 +26,21 @@
 
 #include "autochunk/Runtime/Library/Attention.h"
 #include "autochunk/Runtime/Library/Conv.h"
+#include "autochunk/Runtime/Library/Decode.h"
 #include "autochunk/Runtime/Library/Fft.h"
 #include "autochunk/Runtime/Library/Lines.h"
 #include "autochunk/Runtime/Library/Matmul.h"
+#include "autochunk/Runtime/Library/Routed.h"
 
 #include <cstring>
 #include <variant>
 
 namespace autochunk::rt {
 
-using Problem = std::variant<ConvProblem, MatmulProblem, AttentionProblem,
-                             ScanProblem, ArgsortProblem, ScatterProblem,
-                             FilterGradientProblem, FftProblem>;
+using Problem =
+    std::variant<ConvProblem, MatmulProblem, AttentionProblem, ScanProblem,
+                 ArgsortProblem, ScatterProblem, FilterGradientProblem,
+                 FftProblem, RoutedProblem, DecodeProblem>;
 
 /// How many tensors a call reads, absent ones included, and how many it writes.
 inline std::pair<size_t, size_t> countOperands(const Problem &problem) {

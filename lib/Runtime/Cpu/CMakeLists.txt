@@ -11,6 +11,7 @@ autochunk_add_backend(
   cpu
   Attention.cpp
   CpuBackend.cpp
+  Decode.cpp
   DepthwiseConv.cpp
   DirectConv.cpp
   Fft.cpp
@@ -19,6 +20,7 @@ autochunk_add_backend(
   Matmul.cpp
   Parallel.cpp
   PatchConv.cpp
+  Routed.cpp
   Tiles.cpp)
 target_include_directories(autochunk_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR}
                                                         ${KISSFFT_INCLUDE_DIR})

@@ -141,6 +141,14 @@ private:
                   const AttentionOperands &operands, Workspace) {
     attention(problem, operands);
   }
+  static void run(const RoutedProblem &problem, const RoutedOperands &operands,
+                  Workspace workspace) {
+    routedMatmul(problem, operands, workspace);
+  }
+  static void run(const DecodeProblem &problem, const DecodeOperands &operands,
+                  Workspace) {
+    decode(problem, operands);
+  }
   static void run(const ScanProblem &problem, const LineOperands &operands,
                   Workspace) {
     scan(problem, operands.input, operands.output);

@@ -34,6 +34,9 @@ void filterGradient(const FilterGradientProblem &problem,
 void matmul(const MatmulProblem &problem, const MatmulOperands &operands);
 void attention(const AttentionProblem &problem,
                const AttentionOperands &operands);
+void routedMatmul(const RoutedProblem &problem, const RoutedOperands &operands,
+                  Workspace workspace);
+void decode(const DecodeProblem &problem, const DecodeOperands &operands);
 void scan(const ScanProblem &problem, const void *input, void *output);
 void argsort(const ArgsortProblem &problem, const void *input, void *output,
              Workspace workspace);

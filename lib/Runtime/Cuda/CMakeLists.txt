@@ -42,13 +42,14 @@ autochunk_add_backend(
   Generated.cpp
   Graphs.cpp
   HostMemory.cpp
-  Lines.cpp
   Link.cpp
   Matmul.cpp
   Measure.cpp
   Pins.cpp
   Solver.cpp
+  Unplanned.cpp
   Windows.cpp
+  Kernels/Decode.cu
   Kernels/Delay.cu
   Kernels/Depthwise.cu
   Kernels/Epilogue.cu
@@ -56,6 +57,7 @@ autochunk_add_backend(
   Kernels/ImplicitGemm.cu
   Kernels/Lines.cu
   Kernels/OnlineSoftmax.cu
+  Kernels/Routed.cu
   Kernels/StreamingAttention.cu)
 target_include_directories(
   autochunk_cuda SYSTEM PRIVATE ${AUTOCHUNK_CUDNN_INCLUDE_DIR}

@@ -212,6 +212,8 @@ void run(Solver &, const ScanProblem &, const LineOperands &, Workspace);
 void run(Solver &, const ArgsortProblem &, const LineOperands &, Workspace);
 void run(Solver &, const FftProblem &, const LineOperands &, Workspace);
 void run(Solver &, const ScatterProblem &, const ScatterOperands &, Workspace);
+void run(Solver &, const RoutedProblem &, const RoutedOperands &, Workspace);
+void run(Solver &, const DecodeProblem &, const DecodeOperands &, Workspace);
 void run(Solver &, const ConvProblem &, const ConvOperands &, Workspace);
 void run(Solver &, const FilterGradientProblem &,
          const FilterGradientOperands &, Workspace);

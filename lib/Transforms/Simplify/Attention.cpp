@@ -227,19 +227,29 @@ static Value recogniseAttention(MatmulOp op, GraphBuilder &b) {
              : result;
 }
 
+/// Whether `mask` is causal. If so it narrows `past`, how many keys come before
+/// that of the first query.
+static bool absorbMask(Value mask, bool isInverted,
+                       std::optional<int64_t> &past) {
+  std::optional<int64_t> own = matchCausalMask(mask, isInverted);
+  if (own)
+    past = std::min(*own, past.value_or(*own));
+  return own.has_value();
+}
+
 /// Returns what is left of the conjunction `mask` without its causal terms:
 /// null if nothing is, or `mask` itself if it has none.
 static Value dropCausalTerms(Value mask, ArrayRef<int64_t> matrix,
-                             GraphBuilder &b) {
+                             std::optional<int64_t> &past, GraphBuilder &b) {
   if (rankOf(mask) < 2 || shapeOf(mask).take_back(2) != matrix)
     return mask;
-  if (isCausalMask(mask, /*isInverted=*/false))
+  if (absorbMask(mask, /*isInverted=*/false, past))
     return {};
   auto both = mask.getDefiningOp<MapOp>();
   if (!both || both.getFunction() != Function::And)
     return mask;
-  Value lhs = dropCausalTerms(both.getOperand(0), matrix, b);
-  Value rhs = dropCausalTerms(both.getOperand(1), matrix, b);
+  Value lhs = dropCausalTerms(both.getOperand(0), matrix, past, b);
+  Value rhs = dropCausalTerms(both.getOperand(1), matrix, past, b);
   if (lhs == both.getOperand(0) && rhs == both.getOperand(1))
     return mask;
   if (lhs && rhs)
@@ -248,7 +258,8 @@ static Value dropCausalTerms(Value mask, ArrayRef<int64_t> matrix,
 }
 
 /// Returns the bias without its causal mask, in the manner of dropCausalTerms.
-static Value dropCausalMask(Value bias, AttentionOp op, GraphBuilder &b) {
+static Value dropCausalMask(Value bias, AttentionOp op,
+                            std::optional<int64_t> &past, GraphBuilder &b) {
   Shape matrix = {shapeOf(op)[1], shapeOf(op.getKey())[1]};
   Value source = bias;
   if (auto reshape = bias.getDefiningOp<ReshapeOp>())
@@ -271,11 +282,11 @@ static Value dropCausalMask(Value bias, AttentionOp op, GraphBuilder &b) {
   bool isInfinite = getUniformValue(fill) == -INFINITY;
   if ((isInfinite || op.getBiases().size() == 1) &&
       shapeOf(mask).take_back(2) == ArrayRef(matrix) &&
-      isCausalMask(mask, isInverted))
+      absorbMask(mask, isInverted, past))
     return {};
   if (!isInfinite || isInverted)
     return bias;
-  Value rest = dropCausalTerms(mask, matrix, b);
+  Value rest = dropCausalTerms(mask, matrix, past, b);
   if (!rest || rest == mask)
     return rest ? bias : rest;
   rest = b.expandTo(rest, 4);
@@ -287,7 +298,9 @@ static Value simplifyBiases(AttentionOp op, GraphBuilder &b) {
   if (rankOf(op) != 4)
     return {};
   SmallVector<Value> biases;
-  bool isCausal = op.getCausal();
+  std::optional<int64_t> past;
+  if (op.getCausal())
+    past = op.getPast();
   for (Value bias : op.getBiases()) {
     // One element stays as it is: a broadcast is its canonical form.
     if (auto broadcast = bias.getDefiningOp<BroadcastOp>();
@@ -295,16 +308,15 @@ static Value simplifyBiases(AttentionOp op, GraphBuilder &b) {
       bias = b.expandTo(broadcast.getInput(), 4);
     if (getUniformValue(bias) == 0.0)
       continue;
-    Value rest = dropCausalMask(bias, op, b);
-    isCausal |= rest != bias;
-    if (rest)
+    if (Value rest = dropCausalMask(bias, op, past, b))
       biases.push_back(rest);
   }
   if (llvm::equal(biases, op.getBiases()))
     return {};
   return b.create<AttentionOp>(shapeOf(op), elementOf(op), op.getQuery(),
                                op.getKey(), op.getValue(), biases, Value(),
-                               op.getScale(), isCausal, op.getZeroMasked());
+                               op.getScale(), past.has_value(),
+                               op.getZeroMasked(), past.value_or(0));
 }
 
 /// If the `[batch, token, head, feature]` tensor repeats each of fewer heads,

@@ -67,8 +67,9 @@ Value autochunk::writeOutAttention(AttentionOp op, GraphBuilder &b) {
     scores = b.add(scores, b.cast(bias, real));
   if (op.getCausal()) {
     Type index = b.builder.getI64Type();
-    Value isSeen = b.map(Function::Le, {b.iota({1, keys}, 1, index),
-                                        b.iota({queries, 1}, 0, index)});
+    Value own = b.add(b.iota({queries, 1}, 0, index),
+                      b.scalar(static_cast<double>(op.getPast()), index));
+    Value isSeen = b.map(Function::Le, {b.iota({1, keys}, 1, index), own});
     scores =
         b.map(Function::Select, {isSeen, scores, b.scalar(-INFINITY, real)});
   }

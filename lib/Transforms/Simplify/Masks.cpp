@@ -49,24 +49,24 @@ Value autochunk::foldComparison(MapOp op, GraphBuilder &b) {
   return b.broadcast(b.scalar(outcome, elementOf(op)), shapeOf(op));
 }
 
-bool autochunk::isCausalMask(Value mask, bool isInverted) {
+std::optional<int64_t> autochunk::matchCausalMask(Value mask, bool isInverted) {
   auto keepsMatrix = [&](Operation *op) {
     Value source = op->getOperand(0);
     return rankOf(source) >= 2 &&
            shapeOf(source).take_back(2) == shapeOf(mask).take_back(2);
   };
   if (rankOf(mask) < 2)
-    return false;
+    return std::nullopt;
   Operation *producer = mask.getDefiningOp();
   if (isa_and_nonnull<ReshapeOp, BroadcastOp>(producer) &&
       keepsMatrix(producer))
-    return isCausalMask(producer->getOperand(0), isInverted);
+    return matchCausalMask(producer->getOperand(0), isInverted);
   auto compare = dyn_cast_or_null<MapOp>(producer);
   if (compare && compare.getFunction() == Function::Not)
-    return isCausalMask(compare.getOperand(0), !isInverted);
+    return matchCausalMask(compare.getOperand(0), !isInverted);
   if (!compare || compare.getFunction() < Function::Lt ||
       compare.getFunction() > Function::Ge)
-    return false;
+    return std::nullopt;
 
   int64_t keys = shapeOf(mask).back(),
           queries = shapeOf(mask).drop_back().back();
@@ -78,20 +78,25 @@ bool autochunk::isCausalMask(Value mask, bool isInverted) {
       sizeOf(row) != keys || shapeOf(column).back() != 1 ||
       sizeOf(column) != queries ||
       shapeOf(column).drop_back().back() != queries)
-    return false;
+    return std::nullopt;
   Evaluator evaluator(kMaxPositions);
   const Numbers *ofKey = getPositions(evaluator, row);
   const Numbers *ofQuery = getPositions(evaluator, column);
   if (!ofKey || !ofQuery || !llvm::is_sorted(*ofKey))
-    return false;
+    return std::nullopt;
 
   // An ordering of sorted positions changes once at most along a row.
   auto sees = [&](int64_t query, int64_t key) {
     Number a = (*ofKey)[key], b = (*ofQuery)[query];
     return holds(compare, isSwapped ? b : a, isSwapped ? a : b) != isInverted;
   };
-  return llvm::all_of(llvm::seq(queries), [&](int64_t query) {
-    return sees(query, 0) && sees(query, std::min(query, keys - 1)) &&
-           (query + 1 >= keys || !sees(query, query + 1));
+  int64_t past = 0;
+  while (past + 1 < keys && sees(0, past + 1))
+    ++past;
+  bool isCausal = llvm::all_of(llvm::seq(queries), [&](int64_t query) {
+    int64_t own = past + query;
+    return sees(query, 0) && sees(query, std::min(own, keys - 1)) &&
+           (own + 1 >= keys || !sees(query, own + 1));
   });
+  return isCausal ? std::optional(past) : std::nullopt;
 }

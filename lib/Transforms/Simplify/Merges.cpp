@@ -108,7 +108,8 @@ std::optional<int64_t> MergedRegion::follow(OpOperand &use, int64_t dim) const {
   constexpr int64_t kMaxMatmulRank = std::size(rt::MatmulProblem{}.lhsStrides);
   Operation *op = use.getOwner();
   if (!isa<MapOp, CastOp, ViewOpInterface, ConcatOp, PadOp, GatherOp, ReduceOp,
-           MatmulOp, AttentionOp, ScanOp, ArgsortOp, ScatterOp, FftOp>(op) ||
+           MatmulOp, RoutedMatmulOp, AttentionOp, ScanOp, ArgsortOp, ScatterOp,
+           FftOp>(op) ||
       std::max(rankOf(op->getResult(0)), rankOf(use.get())) + added > kMaxRank)
     return std::nullopt;
   Rule rule = cast<RuleOpInterface>(op).getRule();
@@ -123,6 +124,7 @@ std::optional<int64_t> MergedRegion::follow(OpOperand &use, int64_t dim) const {
                                  rankOf(matmul) + added > kMaxMatmulRank)
       return std::nullopt;
   if ((isa<ScatterOp>(op) && rule.reduces(loop)) ||
+      (isa<RoutedMatmulOp>(op) && use.getOperandNumber() == 1) ||
       (isa<AttentionOp>(op) && loop + 3 >= rankOf(use.get())))
     return std::nullopt;
   // A gather may follow part of a larger dimension, or the same one twice.
@@ -217,7 +219,8 @@ Value MergedRegion::buildSplit(Operation *op, int64_t loop,
   SmallVector<Value> operands;
   for (auto [operand, read] : llvm::zip(op->getOperands(), rule.reads)) {
     int64_t dim = findDim(read);
-    bool isTable = isa<GatherOp>(op) && read.operand == 0;
+    bool isTable =
+        (isa<GatherOp>(op) && read.operand == 0) || isa<RoutedMatmulOp>(op);
     if (dim >= 0) {
       operands.push_back(split(operand, dim, b));
     } else if (isTable || rankOf(operand) != rule.resultRank) {

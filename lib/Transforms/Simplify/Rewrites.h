@@ -29,6 +29,8 @@ void addAlignmentRewrites(mlir::RewritePatternSet &patterns);
 /// Splits norms and softmax into statistics and their application.
 void addReductionRewrites(mlir::RewritePatternSet &patterns);
 
+/// Has one token's attention read its cache in place.
+void addDecodingRewrites(mlir::RewritePatternSet &patterns);
 /// Writes out the attention that should be chunked along its keys or features.
 void addLopsidedAttentionRewrites(mlir::RewritePatternSet &patterns);
 /// Spares sorts and scatters the work that their uses do not need.
@@ -64,9 +66,9 @@ void sinkTransposes(mlir::Block &body);
 /// part of the old one `origins[i]`.
 void renumberDims(mlir::Operation *op, llvm::ArrayRef<int64_t> origins);
 
-/// Whether `mask`, or its negation if `isInverted`, holds for just the keys up
-/// to each query's own position.
-bool isCausalMask(mlir::Value mask, bool isInverted);
+/// If `mask`, or its negation if `isInverted`, holds for just the keys up to
+/// each query's own: how many keys come before that of the first query.
+std::optional<int64_t> matchCausalMask(mlir::Value mask, bool isInverted);
 /// The constant that a comparison of known positions gives everywhere, or null.
 mlir::Value foldComparison(graph::MapOp op, graph::GraphBuilder &builder);
 

@@ -79,6 +79,7 @@ struct Simplify : autochunk::impl::SimplifyPassBase<Simplify> {
     rewrite(*body, {addSamplingRewrites, addStatisticsRewrites});
     rewrite(*body, {addAttentionRewrites, addLibraryRewrites, addLineRewrites});
     cutLongLines(*body);
+    rewrite(*body, addDecodingRewrites);
     rewrite(*body, addLopsidedAttentionRewrites);
     if (Target::of(getOperation()).isCuda() && !keepWeightLayout)
       reorderFilters(*body);

@@ -97,6 +97,17 @@ __device__ inline int64_t globalThread() {
   return int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
 }
 
+/// The sum of `value` over the lanes that are a multiple of `first` apart,
+/// among each `end` neighbours. Both are powers of two.
+template <typename Real>
+__device__ Real sumLanes(Real value, int first, int end) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2)
+    if (distance >= first && distance < end)
+      value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+}
+
 /// Removes the fastest coordinate from a flat index, and returns it.
 __device__ inline int64_t peel(int64_t &index, int64_t size) {
   int64_t coordinate = index % size;

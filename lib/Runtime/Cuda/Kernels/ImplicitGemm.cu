@@ -120,24 +120,19 @@ template <typename T, bool TF32>
 __device__ void multiplyTile(Wide<T> (&sums)[kBands][kGroups][4],
                              const T *patches, const T *filters) {
   constexpr int kPitch = Fetcher<T>::kPitch, kVector = Fetcher<T>::kVector;
-  auto round = [](uint32_t (&operand)[4]) {
-    if constexpr (TF32)
-      for (uint32_t &bits : operand)
-        bits = __float_as_uint(roundToTF32(__uint_as_float(bits)));
-  };
 #pragma unroll(TF32 || kIsHalf<T> ? kAcross / 2 : 1)
   for (int depth = 0; depth < kAcross * kVector; depth += 2 * kVector) {
     uint32_t lhs[kBands][4];
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       loadLhs<kPitch>(lhs[band], patches + 16 * band * kPitch + depth);
-      round(lhs[band]);
+      roundOperand<TF32>(lhs[band]);
     }
 #pragma unroll
     for (int group = 0; group < kGroups; group += 2) {
       uint32_t rhs[4];
       loadRhs<kPitch>(rhs, filters + 8 * group * kPitch + depth);
-      round(rhs);
+      roundOperand<TF32>(rhs);
 #pragma unroll
       for (int band = 0; band < kBands; ++band)
         multiplyAddTwice<T, /*Exact=*/!TF32>(sums[band] + group, lhs[band],

@@ -93,6 +93,11 @@ cudaError_t launchNormalize(const AttentionProblem &, const AttentionOperands &,
                             const BlockPosition &, void *workspace,
                             cudaStream_t);
 
+cudaError_t launchRoutedMatmul(const RoutedProblem &, const RoutedOperands &,
+                               void *workspace, cudaStream_t);
+cudaError_t launchDecode(const DecodeProblem &, const DecodeOperands &,
+                         void *workspace, cudaStream_t);
+
 cudaError_t launchScan(const ScanProblem &, const void *input, void *output,
                        cudaStream_t);
 cudaError_t launchArgsort(const ArgsortProblem &, const void *input,

@@ -39,6 +39,17 @@ __device__ inline void awaitCopies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+/// Makes a batch of the copies that this thread has started since the last.
+__device__ inline void commitCopies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/// Waits until only the Pending latest batches still run.
+template <int Pending>
+__device__ void awaitCommitted() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
 /// Loads four matrices of 8 rows of 16 bytes. Each lane names one row.
 __device__ inline void loadMatrices(uint32_t (&r)[4], const void *row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
@@ -93,6 +104,13 @@ __device__ inline float roundToTF32(float x) {
   uint32_t bits;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
   return __uint_as_float(bits);
+}
+
+template <bool TF32>
+__device__ void roundOperand(uint32_t (&operand)[4]) {
+  if constexpr (TF32)
+    for (uint32_t &bits : operand)
+      bits = __float_as_uint(roundToTF32(__uint_as_float(bits)));
 }
 
 template <typename T>

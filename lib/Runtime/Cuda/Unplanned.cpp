@@ -1,4 +1,4 @@
-//===- Lines.cpp - Scans, sorts and scatters, which need no plan ----------===//
+//===- Unplanned.cpp - The calls for which one kernel of ours will do -----===//
 
 #include "Kernels/Kernels.h"
 #include "Solver.h"
@@ -21,6 +21,18 @@ void run(Solver &solver, const ScatterProblem &p, const ScatterOperands &o,
   check(launchScatter(p, o, workspace.data, solver.isDeterministic(),
                       solver.getStream()),
         "scatter");
+}
+
+void run(Solver &solver, const RoutedProblem &p, const RoutedOperands &o,
+         Workspace workspace) {
+  check(launchRoutedMatmul(p, o, workspace.data, solver.getStream()),
+        "multiply by experts");
+}
+
+void run(Solver &solver, const DecodeProblem &p, const DecodeOperands &o,
+         Workspace workspace) {
+  check(launchDecode(p, o, workspace.data, solver.getStream()),
+        "attend over a cache");
 }
 
 } // namespace autochunk::rt::cuda
