@@ -46,8 +46,9 @@ def relative_error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> flo
     for result, truth in zip(results, expected, strict=True):
         if result.shape != truth.shape:
             raise ValueError(f"a result has the shape {result.shape}, and not {truth.shape}")
-        truth = truth.to(result.device, torch.float64)
-        errors.append(float((result.double() - truth).norm() / truth.norm().clamp(min=1e-30)))
+        wide = torch.promote_types(truth.dtype, torch.float64)
+        truth = truth.to(result.device, wide)
+        errors.append(float((result.to(wide) - truth).norm() / truth.norm().clamp(min=1e-30)))
     return float(torch.tensor(errors).max())
 
 

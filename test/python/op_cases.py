@@ -294,6 +294,7 @@ WINDOWS = {
     "antialiased": lambda image: [
         F.interpolate(image, (3, 13), mode=mode, antialias=True) for mode in ("bilinear", "bicubic")
     ],
+    "fft": lambda line: torch.fft.irfft(torch.fft.rfft(line), 9),
     "grid_sample": lambda image, grid: aten.grid_sampler_2d(image, grid, 0, 0, False),
     "fold": lambda image: aten.col2im(
         F.unfold(image, 3, stride=2), (7, 9), (3, 3), (1, 1), (0, 0), (2, 2)

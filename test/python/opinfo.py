@@ -31,7 +31,7 @@ from torch.testing._internal.common_methods_invocations import op_db  # noqa: E4
 from torch.testing._internal.opinfo import core  # noqa: E402
 
 OPS = {op.full_name: op for op in op_db}
-TYPES = "float32 bfloat16 float16 float64 int64 int32 uint8 bool"
+TYPES = "float32 bfloat16 float16 float64 int64 int32 uint8 bool complex64 complex128"
 SAMPLES_PER_PROGRAM = 120
 MOST_ELEMENTS = 100_000
 #: A few roundings, but for f64, in which nothing wider tells how much an operator magnifies them.
@@ -40,6 +40,9 @@ TOLERANCES = {
     torch.float16: 2**-9,
     torch.float32: 2**-19,
     torch.float64: 1e-10,
+    torch.complex32: 2**-8,
+    torch.complex64: 2**-18,
+    torch.complex128: 1e-10,
 }
 
 #: These return memory that nothing has written, or compile kernels of their own.
@@ -87,7 +90,9 @@ class Batch(nn.ModuleList):
 def special_values(dtype, device):
     if dtype == torch.bool:
         return torch.tensor([False, True], device=device)
-    if dtype.is_floating_point:
+    if dtype.is_complex:  # Libraries disagree on their infinities.
+        numbers = [1, -2.5, 3j, -0.5j, 1e-5 + 1e-6j, -0.1 + 7j, 30 - 2j, -30 - 0.3j]
+    elif dtype.is_floating_point:
         sizes = [0.0, 0.1, 0.5, 1, 2.5, 3, 300, math.inf]
         numbers = [math.nan, *sizes, *(-x for x in sizes)]
     else:
@@ -140,12 +145,20 @@ def pick_equal_values(x, ours, theirs):
     return False
 
 
+def is_inexact(x):
+    return x.is_floating_point() or x.is_complex()
+
+
+def widened(x):
+    return x.to(torch.promote_types(x.dtype, torch.float64)) if is_inexact(x) else x
+
+
 def find_difference(sample, results):
     """A float may be as far from the result in f64 as PyTorch's own is, twice over."""
 
     @functools.cache
     def exact():
-        return sample([x.double() if x.is_floating_point() else x for x in sample.inputs()])
+        return sample([widened(x) for x in sample.inputs()])
 
     if len(results) != len(sample.expected):
         return f"{len(results)} results for {len(sample.expected)}"
@@ -156,13 +169,13 @@ def find_difference(sample, results):
             return f"{ours.dtype}{list(ours.shape)} for {theirs.dtype}{list(theirs.shape)}"
         ours, theirs = ours.cpu(), theirs.cpu()
         is_right = ours == theirs
-        if theirs.is_floating_point():
+        if is_inexact(theirs):
             step = TOLERANCES[theirs.dtype]
-            ours, theirs = ours.double(), theirs.double()
+            ours, theirs = widened(ours), widened(theirs)
             is_right = torch.isclose(ours, theirs, step, step, equal_nan=True)
             if not is_right.all():
-                truth = exact()[number].double().cpu()
-                error = (theirs - truth).nan_to_num(0, 0, 0).abs().max().item()
+                truth = widened(exact()[number]).cpu()
+                error = (theirs - truth).abs().nan_to_num(0, 0, 0).max().item()
                 is_right |= torch.isclose(ours, truth, step, step + 2 * error, equal_nan=True)
         elif BREAKS_TIES_FREELY.fullmatch(sample.op.name) and theirs.dtype == torch.int64:
             is_right |= pick_equal_values(sample.tensors[0].cpu(), ours, theirs)

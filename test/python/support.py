@@ -78,13 +78,17 @@ def assert_within_limit(fast, args, device):
     assert 0 < measured <= fast.report.peak_bytes <= fast.report.limit_bytes
 
 
+def as_real(x):
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
 def take_step(model, args, kwargs=None):
     """The results, the gradients of a fixed random loss, and the buffers after it."""
     results = tensors_of(model(*args, **(kwargs or {})))
     generator = torch.Generator().manual_seed(1)
     loss = sum(
         (x * torch.randn(x.shape, generator=generator).to(x)).sum()
-        for x in results
+        for x in map(as_real, results)
         if x.requires_grad
     )
     sources = [x for x in (*tensors_of((args, kwargs)), *model.parameters()) if x.requires_grad]
@@ -99,7 +103,8 @@ def assert_same_step(fast, model, args, kwargs=None, tolerance=1e-8):
     expected = take_step(copy.deepcopy(model).cpu(), *on_cpu)
     for ours, theirs in zip(take_step(fast, args, kwargs), expected, strict=True):
         assert [x is None for x in ours] == [x is None for x in theirs]
-        pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if b is not None]
+        given = zip(ours, theirs, strict=True)
+        pairs = [(as_real(a), as_real(b)) for a, b in given if b is not None]
         floor = 1e-4 * max((b.double().norm() for _, b in pairs), default=0)
         for a, b in pairs:
             assert (a.shape, a.dtype) == (b.shape, b.dtype)

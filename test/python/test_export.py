@@ -141,7 +141,7 @@ def test_an_unused_op_need_not_be_supported(tmp_path):
         (nn.ReLU, (torch.ones(2),), TypeError, "must be a torch.nn.Module"),
         (nn.ReLU(), {"input": torch.ones(2)}, TypeError, "kwargs="),
         (nn.Linear(2, 2), torch.ones(2).half(), autochunk.AutoChunkError, "must have one type"),
-        (nn.Identity(), torch.ones(2).cfloat(), autochunk.AutoChunkError, "complex64"),
+        (nn.Identity(), torch.ones(2).to(torch.float8_e5m2), autochunk.AutoChunkError, "float8"),
         (Function(lambda x: None), torch.ones(2), autochunk.AutoChunkError, "returns no tensor"),
         (Function(lambda x: x.item()), torch.ones(1), autochunk.AutoChunkError, "Python number"),
         (

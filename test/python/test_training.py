@@ -226,7 +226,7 @@ def test_what_cannot_be_trained_is_refused(tmp_path):
     with pytest.raises(autochunk.AutoChunkError, match="in place"):
         autochunk.compile(Function(lambda x: x.mul_(2) + 1), (x * 1,), training=True)
     with pytest.raises(autochunk.UnsupportedOpError, match=r"test_training\.py"):
-        autochunk.compile(Function(lambda x: torch.fft.fft(x).abs()), (x,), training=True)
+        autochunk.compile(Function(lambda x: torch.linalg.inv(x.diag())), (x,), training=True)
     fast = autochunk.compile(Function(torch.sin), (x,), training=True)
     with pytest.raises(autochunk.AutoChunkError, match="cannot be saved"):
         fast.save(tmp_path / "model")

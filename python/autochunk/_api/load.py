@@ -26,7 +26,7 @@ from autochunk._calls.variant import Variant, device_of
 from autochunk._calls.weights import BorrowedWeights
 from autochunk._native import sides
 from autochunk._native.compiler import Job, build
-from autochunk._native.files import StrPath
+from autochunk._native.files import COMPLEX_SUFFIX, StrPath
 from autochunk._native.options import Budget, Target
 from autochunk._native.progress import Progress
 from autochunk._native.runtime import Program, TensorSpec
@@ -105,8 +105,15 @@ def _read_weights(path: Path, keys: Sequence[str], device: torch.device) -> dict
         return {}
     try:
         with safetensors.safe_open(path, framework="pt") as file:
+            stored = set(file.keys())
+
+            def read(key: str) -> Tensor:
+                if key + COMPLEX_SUFFIX in stored:
+                    return torch.view_as_complex(file.get_tensor(key + COMPLEX_SUFFIX))
+                return file.get_tensor(key)
+
             # Copies, since the file is mapped and may be overwritten.
-            return {key: file.get_tensor(key).to(device, copy=True) for key in keys}
+            return {key: read(key).to(device, copy=True) for key in keys}
     except (OSError, safetensors.SafetensorError) as error:
         raise AutoChunkError(f"cannot read the weights in {path}: {error}") from error
 

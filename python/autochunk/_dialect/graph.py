@@ -105,6 +105,10 @@ def compute_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
+def is_exact(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex)
+
+
 def resized(shape: Shape, dim: int, size: int) -> tuple[int, ...]:
     return (*shape[:dim], size, *shape[dim + 1 :])
 
@@ -158,7 +162,7 @@ def _same_type(op: str, assembly: str, x: Value) -> Value:
 
 
 def _bounded(x: Value, bounds: Bounds | None) -> Value:
-    if bounds and not x.dtype.is_floating_point and bounds.lie_within(*x.bounds):
+    if bounds and is_exact(x.dtype) and bounds.lie_within(*x.bounds):
         x._bounds = bounds
     return x
 
@@ -180,6 +184,8 @@ def weight(key: str, shape: Shape, dtype: torch.dtype, home: str | None = None) 
 
 
 def splat(number: Scalar, dtype: torch.dtype, shape: Shape = ()) -> Value:
+    if dtype.is_complex:
+        return _source("constant", str(number + 0j), shape, dtype)
     element = _literal(number, dtype) if math.prod(shape) else ""
     constant = _source("constant", f"dense<{element}>", shape, dtype)
     constant.number = number
@@ -226,7 +232,7 @@ def apply(function: str, *operands: Operand, dtype: torch.dtype | None = None) -
     values = [with_rank(x, len(shape)) if x.rank else x for x in values]
     result_type = torch.bool if function in PREDICATES else dtype
     result = _op("map", f"{function} {_slots(values)}", values, shape, result_type)
-    if dtype.is_floating_point:
+    if not is_exact(dtype):
         return result
     return _bounded(result, of_map(function, [x.bounds for x in values]))
 
@@ -236,7 +242,7 @@ def cast(x: Operand, dtype: torch.dtype) -> Value:
         return splat(x, dtype)
     if x.dtype == dtype:
         return x
-    bounds = None if x.dtype.is_floating_point else x.bounds
+    bounds = x.bounds if is_exact(x.dtype) else None
     return _bounded(_op("cast", "%", [x], x.shape, dtype), bounds)
 
 
@@ -302,7 +308,7 @@ def concat(pieces: Sequence[Value], dim: int) -> Value:
         return pieces[0]
     shape = resized(pieces[0].shape, dim, sum(x.shape[dim] for x in pieces))
     whole = _op("concat", f"dim {dim} {_slots(pieces)}", pieces, shape)
-    if whole.dtype.is_floating_point:
+    if not is_exact(whole.dtype):
         return whole
     return _bounded(whole, Bounds.around(end for x in pieces for end in x.bounds))
 
@@ -484,6 +490,13 @@ def scan(combiner: str, x: Value, dim: int) -> Value:
 def argsort(x: Value, dim: int, *, descending: bool) -> Value:
     order = _op("argsort", f"% dim {dim}{' descending' * descending}", [x], x.shape, torch.int64)
     return _bounded(order, Bounds(0, x.shape[dim] - 1))
+
+
+def fft(x: Value, *, inverse: bool, real_size: int | None = None) -> Value:
+    """`real_size` is that of the signal which an inverse transform is to give, if that is real."""
+    size, parts = x.shape[-2:]
+    line = (real_size, 1) if real_size else (size // 2 + 1 if parts == 1 else size, 2)
+    return _op("fft", f"{'inverse ' * inverse}%", [x], (*x.shape[:-2], *line))
 
 
 def scatter(

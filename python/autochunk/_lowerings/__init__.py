@@ -2,6 +2,7 @@
 
 from autochunk._lowerings import (  # noqa: F401  Each registers its lowerings.
     creation,
+    fourier,
     gradients,
     grids,
     indexing,

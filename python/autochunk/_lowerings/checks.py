@@ -166,7 +166,7 @@ _checks("multilabel_margin_loss_forward")(partial(_margin_targets, least=-1))
 
 @_checks("div", "floor_divide", "fmod", "remainder")
 def _divisor(result: Value, other: Operand, **_: object) -> Iterator[Check]:
-    if result.dtype.is_floating_point or not all(result.shape):
+    if not g.is_exact(result.dtype) or not all(result.shape):
         return
     divisor = g.cast(_unrepeated(other) if isinstance(other, Value) else other, result.dtype)
     if divisor.bounds.least <= 0 <= divisor.bounds.most:

@@ -55,7 +55,7 @@ def arange(out: Result, *bounds: Scalar, **_: object) -> Value:
 @lowers("linspace")
 def integer_linspace(out: Result, start: Operand, end: Operand, count: int, **_: object) -> Value:
     """Unlike their decomposition, PyTorch's kernels truncate the ends first."""
-    if out.dtype.is_floating_point:
+    if not g.is_exact(out.dtype):
         raise UnsupportedError
     real = torch.float64 if out.is_on_cpu else torch.float32
     first, last = (g.cast(g.cast(x, out.dtype), real) for x in (start, end))

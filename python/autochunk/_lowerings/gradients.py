@@ -9,7 +9,7 @@ import torch
 
 from autochunk._dialect import graph as g
 from autochunk._dialect.graph import Value
-from autochunk._lowerings.registry import Result, lowers, per_dim
+from autochunk._lowerings.registry import Result, UnsupportedError, lowers, per_dim
 from autochunk._lowerings.resampling import transpose_of
 from autochunk._lowerings.windows import Sizes, adaptive_avg_pool, count_taps
 
@@ -57,6 +57,29 @@ def convolution_backward(
         of_kernel = _filter_gradient(x, gradient, kernel.shape, low, **geometry)
     of_bias = g.reduce("sum", gradient, range(rank + 1))
     return g.move_dim(of_input, -1, 1), g.move_dim(of_kernel, -1, 1), of_bias
+
+
+@lowers("unfold_backward")
+def overlap_add(out: Result, frames: Value, _: object, dim: int, size: int, step: int) -> Value:
+    """Each run of `step` elements sums one piece of each of the frames that cover it."""
+    if not out.rank or not size:
+        raise UnsupportedError
+    dim %= out.rank
+    before, count, after = out.shape[:dim], frames.shape[dim], out.shape[dim + 1 :]
+    pieces, zeros = -(-size // step), (0,) * frames.rank
+    frames = g.pad(frames, "constant", zeros, (*zeros[1:], pieces * step - size))
+    frames = g.reshape(g.move_dim(frames, -1, dim + 1), (*before, count, pieces, step, *after))
+    rank, runs = frames.rank, max(-(-out.shape[dim] // step), count + pieces - 1)
+    low, high = (g.resized((0,) * rank, dim, n) for n in (pieces - 1, runs - count))
+    sources = g.iota(runs, dim, rank) - g.iota(pieces, dim + 1, rank) + (pieces - 1)
+    shifted = g.gather(
+        g.pad(frames, "constant", low, high),
+        [sources],
+        g.resized(range(rank), dim, -1),
+        g.resized(frames.shape, dim, runs),
+    )
+    signal = g.reshape(g.reduce("sum", shifted, [dim + 1]), (*before, runs * step, *after))
+    return g.narrow(signal, dim, 0, out.shape[dim])
 
 
 @lowers("hardsigmoid_backward")

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from autochunk._dialect import complex_numbers as c
 from autochunk._dialect import graph as g
 from autochunk._dialect.graph import Operand, Value
 from autochunk._lowerings.registry import Result, UnsupportedError, lowers
@@ -25,9 +26,11 @@ def same_elements(_: Result, x: Value, *__: object, **___: object) -> Value:
 
 @lowers("view.dtype")
 def reinterpret(out: Result, x: Value, _: torch.dtype) -> Value:
-    if out.dtype != x.dtype:
+    if out.dtype.to_real() != x.dtype.to_real():
         raise UnsupportedError("it reinterprets bits")
-    return x
+    if out.dtype.is_complex:
+        return c.unpack(g.reshape(c.pack(x), (*out.shape, 2)))
+    return c.pack(x)
 
 
 @lowers("permute", "prims::transpose")

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from autochunk._dialect import complex_numbers as c
 from autochunk._dialect import graph as g
 from autochunk._dialect.graph import Operand, Scalar, Value
 from autochunk._lowerings.registry import TRAINING_ADVICE, Result, UnsupportedError, lowers
 
 _SAME_NAME = (
-    "neg abs sign relu exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh "
+    "neg sign relu exp expm1 log log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh "
     "asinh acosh atanh erf erfc sigmoid silu lgamma atan2 hypot copysign mul"
 )
 _FUNCTIONS = {name: name for name in _SAME_NAME.split()} | {
@@ -78,7 +79,7 @@ def _compare(function: str, _: Result, lhs: Operand, rhs: Operand) -> Value:
 
 
 def _classify(function: str, out: Result, x: Value) -> Value:
-    return g.apply(function, x) if x.dtype.is_floating_point else g.splat(0, out.dtype, out.shape)
+    return g.splat(0, out.dtype, out.shape) if g.is_exact(x.dtype) else g.apply(function, x)
 
 
 def _round(function: str, _: Result, x: Value) -> Value:
@@ -158,8 +159,15 @@ def signbit(_: Result, x: Value) -> Value:
     return (g.apply("copysign", 1, x) if x.dtype.is_floating_point else x) < 0
 
 
+@lowers("abs")
+def absolute(_: Result, x: Value) -> Value:
+    return g.apply("hypot", *c.parts(x)) if x.dtype.is_complex else g.apply("abs", x)
+
+
 @lowers("angle")
 def angle(out: Result, x: Value) -> Value:
+    if x.dtype.is_complex:
+        return g.apply("atan2", *reversed(c.parts(x)))
     x = g.cast(x, out.dtype)
     return g.apply("select", g.apply("isnan", x), x, where(out, x < 0, math.pi, 0))
 

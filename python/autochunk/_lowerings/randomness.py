@@ -6,10 +6,12 @@ is SplitMix64, and each operator takes the next stretch of its sequence.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
+from autochunk._dialect import complex_numbers as c
 from autochunk._dialect import graph as g
 from autochunk._dialect.graph import Operand, Value
 from autochunk._lowerings.registry import Lowering, Result
@@ -41,13 +43,18 @@ class Randomness:
         )
 
     def _rand(self, out: Result, *_: object, **__: object) -> Value:
+        if out.dtype.is_complex:
+            return c.unpack(self._draw((*out.shape, 2), out.dtype.to_real()))
         return self._draw(out.shape, out.dtype)
 
     def _uniform(self, out: Result, _: Value, low: float = 0, high: float = 1) -> Value:
-        return self._rand(out) * (high - low) + low
+        corner: Any = complex(low, low) if out.dtype.is_complex else low
+        return self._rand(out) * (high - low) + corner
 
     def _randn(self, out: Result, *_: object, **__: object) -> Value:
         """By the method of Box and Muller."""
+        if out.dtype.is_complex:
+            return c.unpack(self._randn(Result((*out.shape, 2), out.dtype.to_real())) / 2**0.5)
         radius, turn = (self._draw(out.shape, g.compute_type(out.dtype)) for _ in range(2))
         return g.apply("sqrt", g.apply("log1p", -radius) * -2) * g.apply("cos", turn * math.tau)
 

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import torch
 
+from autochunk._dialect import complex_numbers as c
 from autochunk._dialect import graph as g
 from autochunk._dialect.graph import Value
 from autochunk._lowerings.indexing import gather, take
@@ -80,6 +81,9 @@ for _name in ("max", "min"):
 def var_mean(
     _: Result | None, x: Value, dims: Dims = None, correction: float | None = None, **__: object
 ) -> tuple[Value, Value]:
+    if x.dtype.is_complex:
+        real, imag = (var_mean(None, part, dims, correction) for part in c.parts(x))
+        return real[0] + imag[0], c.pair(real[1], imag[1])
     x, dims = g.widen(x), _dims(x, dims)
     mean = g.reduce("mean", x, dims)
     deviation = x - mean

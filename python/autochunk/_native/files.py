@@ -11,6 +11,14 @@ from torch import Tensor
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
+#: Ends the name of a complex tensor in a program and in its weights file. There it is real, with
+#: a last dimension for its two parts.
+COMPLEX_SUFFIX = ":complex"
+
+
+def stored_name(name: str, dtype: torch.dtype) -> str:
+    return name + COMPLEX_SUFFIX * dtype.is_complex
+
 
 def as_stored(x: Tensor) -> Tensor:
     """A program takes float8 as bytes."""
@@ -25,6 +33,8 @@ def write_weights(weights: Mapping[str, Tensor], path: Path) -> None:
         if weight.is_meta:
             raise ValueError(f"the weight {key} is on the meta device and has no data to save")
         tensor = as_stored(weight).cpu().contiguous()
+        if tensor.is_complex():
+            key, tensor = key + COMPLEX_SUFFIX, torch.view_as_real(tensor.resolve_conj())
         storage = tensor.untyped_storage()
         is_alone = storage.data_ptr() not in storages and storage.nbytes() == tensor.nbytes
         packed[key] = tensor if is_alone else tensor.clone()

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from autochunk import _native
 from autochunk._native import host, sharing, sides
-from autochunk._native.files import as_stored
+from autochunk._native.files import COMPLEX_SUFFIX, as_stored
 from autochunk.errors import (
     AutoChunkError,
     DamagedModelError,
@@ -162,7 +162,7 @@ class TensorSpec(NamedTuple):
         in_order = tensor.permute(self.order) if self.order else tensor
         alignment = self.dtype.itemsize if self.is_on_host else INPUT_ALIGNMENT
         is_aligned = sides.address_of(tensor) % alignment == 0
-        return in_order.is_contiguous() and is_aligned and not tensor.is_neg()
+        return in_order.is_contiguous() and is_aligned and not (tensor.is_neg() or tensor.is_conj())
 
     def copy_of(self, tensor: Tensor, device: torch.device) -> Tensor:
         """`device` is the program's."""
@@ -238,6 +238,12 @@ class Program:
             order = () if list(order) == sorted(order) else order
             is_on_host = bool(_library().autochunk_model_tensor_is_on_host(self._handle, role, i))
             name, dtype = info.name.decode(), _DTYPES[info.dtype]
+            is_paired = dtype.is_floating_point and shape[-1:] == (2,)
+            if name.endswith(COMPLEX_SUFFIX) and is_paired:
+                if order and order[-1] != len(order) - 1:
+                    raise AutoChunkError(f"the program reads the parts of {name} apart")
+                name, dtype = name.removesuffix(COMPLEX_SUFFIX), dtype.to_complex()
+                shape, order = shape[:-1], order[:-1]
             specs.append(TensorSpec(name, dtype, shape, order, is_on_host))
         return specs
 

@@ -56,7 +56,8 @@ class Place(NamedTuple):
     def of(x: Tensor) -> Place:
         is_on_host = sides.is_on_host(x)
         order: tuple[int, ...] = ()
-        is_plain = not x.is_neg() and (is_on_host or sides.address_of(x) % INPUT_ALIGNMENT == 0)
+        is_aligned = is_on_host or sides.address_of(x) % INPUT_ALIGNMENT == 0
+        is_plain = is_aligned and not (x.is_neg() or x.is_conj())
         if not x.is_contiguous():
             order = tuple(sorted(range(x.ndim), key=x.stride, reverse=True))
             is_plain &= x.permute(order).is_contiguous()
@@ -155,13 +156,13 @@ class Layout:
         on_host |= {capture.seed} if capture.seed else set()
         for source, place in (dict.fromkeys(capture.constants, Place(True)) | self.places).items():
             x = capture.sources[source]
-            order = place.order or range(x.rank)
+            outer = place.order or ()  # A complex tensor has one more dimension here.
+            order = [*outer, *range(len(outer), x.rank)]
             shape = [x.shape[dim] for dim in order]
             if isinstance(source, str):
                 home = "streamed" if place.is_read_from_host else None
-                stored = g.weight(
-                    source, shape, x.dtype, "host" if source in self._steady else home
-                )
+                home = "host" if source in self._steady else home
+                stored = g.weight(capture.stored_keys[source], shape, x.dtype, home)
             else:
                 stored = g.argument(shape, x.dtype)
                 on_host |= {stored} if place.is_read_from_host else set()

@@ -15,7 +15,20 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
-from torch._subclasses.fake_tensor import in_kernel_invocation_manager
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    in_kernel_invocation_manager,
+)
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+#: What Python gets when it asks for the value of a stand-in, and what it may raise then.
+UNKNOWN_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+DATA_DEPENDENT = (
+    GuardOnDataDependentSymNode,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+)
 
 _META = torch.device("meta")
 #: Whether these give a view, and on which device or with which strides, is up to their arguments.
@@ -37,6 +50,21 @@ def leaves_of(values: Iterable[Any]) -> list[Any]:
 
 def storage_of(x: Tensor) -> Hashable:
     return x.untyped_storage()._cdata if x.layout == torch.strided else id(x)
+
+
+def written_by(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The tensors, or nodes, that an operator changes in place."""
+    given = dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | dict(kwargs)
+    written = [given.get(x.name) for x in op._schema.arguments if x.is_write]
+    return [x for x in leaves_of(written) if x is not None]
+
+
+def is_dynamic(value: object) -> bool:
+    """Whether a size or a number in it depends on a tensor's values."""
+    return any(
+        x._has_symbolic_sizes_strides if isinstance(x, Tensor) else isinstance(x, UNKNOWN_NUMBERS)
+        for x in leaves_of([value])
+    )
 
 
 def contiguous_strides(shape: Sequence[int]) -> list[int]:

@@ -18,7 +18,7 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch.nn import functional
 
-from autochunk._tracing import attention
+from autochunk._tracing import attention, spectrograms
 
 aten = torch.ops.aten
 
@@ -127,6 +127,12 @@ def _bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) 
     return result if bias is None else result + bias
 
 
+def _fft_in_order(op: OpOverload, x: Tensor, dims: Sequence[int], *rest: Any) -> Any:
+    """PyTorch infers wrong strides unless the dimensions ascend."""
+    last = list(range(x.ndim - len(dims), x.ndim))
+    return op(x.movedim(tuple(dims), last), last, *rest).movedim(last, tuple(dims))
+
+
 _CELLS: dict[str, _Cell] = {
     "lstm": _lstm,
     "gru": _gru,
@@ -137,6 +143,8 @@ _COMPOSITES: dict[OpOverload, Callable[..., Any]] = {
     aten.batch_norm.default: _batch_norm,
     aten.bilinear.default: _bilinear,
     aten.one_hot.default: _one_hot,
+    aten.stft.default: spectrograms.stft,
+    aten.istft.default: spectrograms.istft,
     **{getattr(aten, k).input: functools.partial(_recurrent, x) for k, x in _CELLS.items()},
     **{
         getattr(aten, f"{k}_cell").default: functools.partial(_one_step, x)
@@ -176,6 +184,8 @@ def find_override(
         return op.decompose if may_draw else None
     if op is _ATTENTION and may_draw and len(args) > 4 and args[4]:
         return attention.scaled_dot_product_attention
+    if name.startswith("_fft_") and list(args[1]) != sorted(args[1]):
+        return functools.partial(_fft_in_order, op)
     if name == "instance_norm" and args[3] is not None:
         return op.decompose
     return _BELOW_AUTOGRAD.get(op)

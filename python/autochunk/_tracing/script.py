@@ -248,8 +248,9 @@ class Playback:
                 return resolve(leaf)
 
             def as_tensor(dtype: torch.dtype) -> Tensor:
-                like = TensorType((), (), dtype, torch.device("cpu"), None)
-                return self.recorder.placeholder(like, Role("scalar", leaf.step))
+                like = TensorType((), (), dtype.to_real(), torch.device("cpu"), None)
+                x = self.recorder.placeholder(like, Role("scalar", leaf.step))
+                return x.to(dtype) if dtype.is_complex else x
 
             return Scalar(self.numbers[leaf.step], as_tensor)
 
@@ -288,7 +289,7 @@ class Playback:
         by_storage = {storage_of(x): source for source, x in self.sources.items()}
         for x in map(self.tensors.__getitem__, self._script.kept):
             source = by_storage.get(storage_of(x))
-            if source is not None and x.dtype == self.sources[source].dtype:
+            if source is not None and x.dtype == self.sources[source].dtype and not x.is_conj():
                 geometry = x.shape, x.stride(), int(x.storage_offset())
                 is_view = x is not self.sources[source]
                 self._kept.append(Alias(source, geometry if is_view else None, x.requires_grad))

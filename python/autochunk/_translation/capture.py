@@ -9,10 +9,12 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, fx
 
+from autochunk._dialect import complex_numbers as c
 from autochunk._dialect import graph as g
 from autochunk._dialect.graph import Location, Value
 from autochunk._dialect.printer import Storage
 from autochunk._lowerings.randomness import Randomness
+from autochunk._native.files import COMPLEX_SUFFIX, stored_name
 from autochunk._tracing.script import Recording, Source
 from autochunk._tracing.trace import Request, Trace, without_collection
 from autochunk._tracing.tracer import Subject
@@ -42,13 +44,22 @@ def _named(names: Iterable[str], values: Iterable[Value]) -> dict[str, Value]:
     result: dict[str, Value] = {}
     for name, value in zip(names, values, strict=True):
         while name in result:  # The keys 1 and "1" give the same name.
-            name += "_"
+            stem = name.removesuffix(COMPLEX_SUFFIX)
+            name = f"{stem}_{name[len(stem) :]}"
         result[name] = value
     return result
 
 
+def _stored_type(shape: g.Shape, dtype: torch.dtype) -> tuple[g.Shape, torch.dtype]:
+    return ((*shape, 2), dtype.to_real()) if dtype.is_complex else (shape, dtype)
+
+
+def _as_held(stored: Value, dtype: torch.dtype) -> Value:
+    return c.unpack(stored) if dtype.is_complex else float8.widen(stored, dtype)
+
+
 def _check_type(name: str, dtype: torch.dtype) -> None:
-    if dtype not in g.ELEMENT_TYPES:
+    if dtype.to_real() not in g.ELEMENT_TYPES:
         raise AutoChunkError(f"{name} is unsupported: it is {dtype}")
 
 
@@ -59,8 +70,9 @@ class Capture:
     def __init__(
         self, subject: Subject, request: Request, trace: Trace, recording: Recording
     ) -> None:
-        arguments = (g.argument(x.shape, x.dtype) for x in request.inputs)
-        self.inputs = _named(request.names("tensor"), arguments)
+        arguments = (g.argument(*_stored_type(x.shape, x.dtype)) for x in request.inputs)
+        types = (x.dtype for x in request.inputs)
+        self.inputs = _named(map(stored_name, request.names("tensor"), types), arguments)
         for name, x in self.inputs.items():
             _check_type(f"input {name}", x.dtype)
         #: The weights that the model makes on the fly, by key.
@@ -68,6 +80,8 @@ class Capture:
         #: The constants that stand for numbers that vary, and their positions on the tape.
         self.scalars: dict[Value, int] = {}
         self.sources: dict[Source, Value] = dict(enumerate(self.inputs.values()))
+        #: What the program calls each weight.
+        self.stored_keys: dict[str, str] = {}
         #: The gradients of the results, by position.
         self.tangents: dict[int, Value] = {}
 
@@ -81,10 +95,10 @@ class Capture:
         self.updates: list[Source] = list(updates)
         #: The tensors that the model returns or keeps, and then the new value of each of `updates`.
         self.outputs = _named(
-            self._output_names(trace, len(results)), [*results, *updates.values()]
+            self._output_names(trace, results), map(c.pack, [*results, *updates.values()])
         )
         order = (*range(len(self.inputs)), *trace.keys)
-        gradients = {source: gradients[source] for source in order if source in gradients}
+        gradients = {source: c.pack(gradients[source]) for source in order if source in gradients}
 
         roots = [*self.outputs.values(), *gradients.values()]
         for value in roots:
@@ -124,7 +138,8 @@ class Capture:
     def _declare(self, node: fx.Node, recording: Recording) -> Value:
         (kind, key), x = node.meta["role"], node.meta["val"]
         if kind == "tangent":
-            return self.tangents.setdefault(key, g.argument(x.shape, x.dtype))
+            stored = g.argument(*_stored_type(x.shape, x.dtype))
+            return _as_held(self.tangents.setdefault(key, stored), x.dtype)
         if kind == "scalar":
             value = dataclasses.replace(g.splat(recording.numbers[key], x.dtype), _bounds=None)
             self.scalars[value] = key
@@ -132,21 +147,25 @@ class Capture:
         if kind == "literal":
             if key.numel() == 1 and key.dtype in g.ELEMENT_TYPES:
                 return g.reshape(g.splat(key.item(), key.dtype), key.shape)
-            if key.numel() <= _TABLE_LIMIT and key.dtype in g.ELEMENT_TYPES:
-                return g.table(key)
+            if key.numel() <= _TABLE_LIMIT and key.dtype.to_real() in g.ELEMENT_TYPES:
+                return c.table(key)
             literal, key = key, f"constant {len(self.constants)}"
             self.constants[key] = literal
-        stored = g.weight(str(key), x.shape, float8.stored_type(x.dtype))
-        return float8.widen(self.sources.setdefault(key, stored), x.dtype)
+        if isinstance(key, str):
+            name = self.stored_keys[key] = stored_name(key, x.dtype)
+            stored = g.weight(name, *_stored_type(x.shape, float8.stored_type(x.dtype)))
+            self.sources.setdefault(key, stored)
+        return _as_held(self.sources[key], x.dtype)
 
     def _name_of(self, source: Source) -> str:
-        return list(self.inputs)[source] if isinstance(source, int) else source
+        return list(self.inputs)[source] if isinstance(source, int) else self.stored_keys[source]
 
-    def _output_names(self, trace: Trace, count: int) -> list[str]:
+    def _output_names(self, trace: Trace, results: Sequence[Value]) -> list[str]:
         result = trace.effects.result
         parts = result.parts("output" if result.kind == "sequence" else "")
         names = [path or "output" for path, part in parts if part.kind == "tensor"]
-        names += [f"kept.{i}" for i in range(count - len(names))]
+        names += [f"kept.{i}" for i in range(len(results) - len(names))]
+        names = list(map(stored_name, names, (x.dtype for x in results)))
         return [*names, *(f"new.{self._name_of(source)}" for source in self.updates)]
 
     def _add_gradients(self, seed: Value | None, gradients: Mapping[Source, Value]) -> None:

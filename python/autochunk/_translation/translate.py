@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
 
+from autochunk._dialect import complex_numbers as c
 from autochunk._dialect import graph as g
 from autochunk._dialect.graph import Location, Value
 from autochunk._dialect.printer import Function
 from autochunk._lowerings import Result, UnsupportedError, find_lowering
 from autochunk._lowerings.checks import Check, find_checks
 from autochunk._lowerings.randomness import Randomness
-from autochunk._tracing.inference import leaves_of
-from autochunk._tracing.record import UNKNOWN_NUMBERS
+from autochunk._tracing.inference import is_dynamic, leaves_of
 from autochunk._tracing.script import map_leaves
 from autochunk._translation import float8
 from autochunk._translation.decompose import Decomposer
@@ -51,7 +51,7 @@ class Translator:
             if node.op == "placeholder":
                 role = node.meta["role"]
                 is_table = self._expanding and role and role.kind == "literal"
-                values[node] = g.table(role.key) if is_table else next(inputs)
+                values[node] = c.table(role.key) if is_table else next(inputs)
             elif node.op == "output":
                 return args[0]
             elif self._expanding:  # The op that is being decomposed gives the location.
@@ -86,7 +86,7 @@ class Translator:
             results = self._call(node, args, kwargs)
         except UnsupportedError as error:
             self.refused.append(node)
-            operands = [x for x in leaves_of((*args, *kwargs.values())) if isinstance(x, Value)]
+            operands = _values_in(args, kwargs)
             stand_in = functools.partial(self._stand_in, node, str(error), operands)
             results = map_leaves(stand_in, node.meta["val"])
         for check in self._checks[known:]:
@@ -102,11 +102,11 @@ class Translator:
         self, node: fx.Node, reason: str, operands: Sequence[Value], example: object
     ) -> Value:
         value = Value("", "", operands, (), torch.bool)
-        if isinstance(example, Tensor) and not _is_dynamic(example):
+        if isinstance(example, Tensor) and not is_dynamic(example):
             value.shape, value.dtype = tuple(example.shape), example.dtype
         where = self._location
         op = UnsupportedOp(str(node.target), where.module, where.file, where.line, reason)
-        inherited = any(_is_dynamic(x.meta.get("val")) for x in node.all_input_nodes)
+        inherited = any(is_dynamic(x.meta.get("val")) for x in node.all_input_nodes)
         self._stand_ins[value] = None if inherited else op
         return value
 
@@ -121,13 +121,14 @@ class Translator:
 
         example = node.meta.get("val")
         examples: Any = fx.node.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
-        tensors = _check_types(op, example, (*examples[0], *examples[1].values()))
+        tensors, is_complex = _check_types(op, example, (*examples[0], *examples[1].values()))
         if "unique" in op._opname:  # Of an empty tensor, for which PyTorch infers the wrong types.
             raise UnsupportedError
         results: Any = ()
         if any(x.numel() for x in tensors):
-            results = self._lower(node, op, tensors[0], (args, kwargs), examples)
-        results = iter([results] if isinstance(results, Value) else results)
+            results = self._lower(node, op, tensors[0], (args, kwargs), examples, is_complex)
+        lowered = [results] if isinstance(results, Value) else list(results)
+        results = iter(lowered)
 
         def conform(expected: object) -> Value | None:
             value = next(results, None)
@@ -140,13 +141,21 @@ class Translator:
             return g.cast(g.reshape(value, expected.shape), float8.held_type(expected.dtype))
 
         conformed = map_leaves(conform, example)
+        if is_complex:
+            conformed = map_leaves(lambda x: x and c.split([x], lowered)[0], conformed)
         # PyTorch checks in the kernels that it runs, of which a composite operator has none.
         if all(outer._can_decompose() for outer in self._expanding):
             self._checks += find_checks(op, leaves_of([conformed])[0], args, kwargs)
         return conformed
 
     def _lower(
-        self, node: fx.Node, op: OpOverload, first: Tensor, arguments: Any, examples: Any
+        self,
+        node: fx.Node,
+        op: OpOverload,
+        first: Tensor,
+        arguments: Any,
+        examples: Any,
+        is_complex: bool,
     ) -> Value | Sequence[Value]:
         args, kwargs = arguments
         if op._opname == "as_strided":
@@ -168,7 +177,12 @@ class Translator:
             if node.meta.get("was_in_place") and torch.Tag.pointwise in op.tags:
                 out = out._replace(dtype=_out_of_place_type(op, examples))
             try:
-                return lowering(out, *args, **kwargs)
+                lowered = lowering(out, *args, **kwargs)
+                if is_complex:
+                    return c.split(leaves_of([lowered]), _values_in(*arguments))
+                return lowered
+            except c.NoComplexFormError:
+                pass
             except UnsupportedError as error:
                 if str(error):  # With no reason, the lowering only defers to the decomposition.
                     raise
@@ -177,44 +191,38 @@ class Translator:
         self._expanding.append(op)
         try:
             graph = self._decomposer.expand(op, *examples)
-            operands = [
-                x
-                for x in leaves_of((*arguments[0], *arguments[1].values()))
-                if isinstance(x, Value)
-            ]
-            results: Sequence[Value] = self.translate(graph, operands)
+            results: Sequence[Value] = self.translate(graph, _values_in(*arguments))
         finally:
             self._expanding.pop()
         return results
 
 
-def _is_dynamic(example: object) -> bool:
-    return any(
-        x._has_symbolic_sizes_strides if isinstance(x, Tensor) else isinstance(x, UNKNOWN_NUMBERS)
-        for x in leaves_of([example])
-    )
+def _values_in(args: Any, kwargs: Any) -> list[Value]:
+    return [x for x in leaves_of((*args, *kwargs.values())) if isinstance(x, Value)]
 
 
-def _check_types(op: OpOverload, example: object, arguments: Sequence[object]) -> list[Tensor]:
-    """Returns the tensors among an op's results."""
+def _check_types(
+    op: OpOverload, example: object, arguments: Sequence[object]
+) -> tuple[list[Tensor], bool]:
+    """Returns the tensors among an op's results, and whether it meets a complex one."""
     leaves = leaves_of((example, arguments))
-    if _is_dynamic(leaves):
+    if is_dynamic(leaves):
         raise UnsupportedError("it turns a tensor's values into a size or a Python number")
     tensors = [x for x in leaves_of([example]) if isinstance(x, Tensor)]
+    is_complex = False
     for x in leaves:
         if isinstance(x, Tensor):
+            is_complex |= x.dtype.is_complex
             is_moved = x.dtype in float8.TYPES and float8.only_moves(
                 op, next(iter(arguments), None), tensors
             )
-            if not (x.dtype in g.ELEMENT_TYPES or is_moved) or x.layout != torch.strided:
+            if not (x.dtype.to_real() in g.ELEMENT_TYPES or is_moved) or x.layout != torch.strided:
                 raise UnsupportedError(
                     f"it uses {x.dtype if x.layout == torch.strided else x.layout}"
                 )
-        elif isinstance(x, complex):
-            raise UnsupportedError("it uses complex numbers")
     if not tensors:
         raise UnsupportedError
-    return tensors
+    return tensors, is_complex
 
 
 def _out_of_place_type(op: OpOverload, examples: Any) -> torch.dtype:

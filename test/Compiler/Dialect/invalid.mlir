@@ -185,3 +185,27 @@ func.func @main(%x: tensor<2x6xf16>) {
   %0 = graph.moments %x dims [1] groups 3 along 1 : (tensor<2x6xf16>) -> tensor<2x2x3xf16>
   return
 }
+
+// -----
+
+func.func @main(%x: tensor<3x7x1xf32>) {
+  // expected-error @+1 {{expects its spectrum to have the shape [3, 4, 2]}}
+  %0 = graph.fft %x : (tensor<3x7x1xf32>) -> tensor<3x7x2xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<7x2xf32>) {
+  // expected-error @+1 {{expects a signal that ends in [n, 1] or [n, 2]}}
+  %0 = graph.fft inverse %x : (tensor<7x2xf32>) -> tensor<7x3xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<8x2xf16>) {
+  // expected-error @+1 {{expects elements of f32 or f64}}
+  %0 = graph.fft %x : (tensor<8x2xf16>) -> tensor<8x2xf16>
+  return
+}

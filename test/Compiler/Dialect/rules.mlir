@@ -40,6 +40,12 @@ func.func @lookups(%x: tensor<9x6xf32>, %ids: tensor<4x1xi64>, %rows: tensor<4x6
   return
 }
 
+func.func @fft(%x: tensor<3x4x2xf32>) {
+  // expected-remark @+1 {{(d0: 3, d1: 7 blocked, d2: 1) #0[d0, 0:4, 0:2]}}
+  %0 = graph.fft inverse %x : (tensor<3x4x2xf32>) -> tensor<3x7x1xf32>
+  return
+}
+
 func.func @contraction(%x: tensor<2x7x3xf32>, %y: tensor<2x7x5xf32>) {
   // expected-remark @+1 {{(d0: 3, d1: 5, d2: 2 reduced, d3: 7 reduced) #0[d2, d3, d0] #1[d2, d3, d1]}}
   %0 = graph.contract %x, %y : (tensor<2x7x3xf32>, tensor<2x7x5xf32>) -> tensor<3x5xf32>
