@@ -22,8 +22,9 @@ GRADIENTS = {
 
 _REASONS = {
     "the result is random; `training=True` has the first two": "rand randn randperm",
-    "a size or a Python number depends on a tensor's values": "_local_scalar_dense nonzero",
-    "complex numbers": "_fft_c2r _fft_r2c",
+    "a size or a Python number depends on values that are not [known](#known-values)": (
+        "_local_scalar_dense nonzero"
+    ),
     "it changes a tensor's storage": "resize_",
 }
 GAPS = {name: reason for reason, names in _REASONS.items() for name in names.split()}
@@ -48,9 +49,10 @@ These Core ATen operators are not supported:
 
 Nor are:
 
-- control flow that depends on a tensor's values, `torch.cond` included and `assert` excepted;
-- indexing with a mask (`x[mask]`; assigning one value through a mask works);
-- complex, quantised and sparse tensors, and `view(dtype)`;
+- control flow that depends on such values, `assert` excepted, and `torch.cond`;
+- indexing with such a mask (`x[mask]`; assigning one value through any mask works);
+- of complex numbers, `prod`, `cumprod` and the inverse circular and hyperbolic functions;
+- quantised and sparse tensors, and `view(dtype)`;
 - float8, other than in [weights](python.md#weights-of-8-bits);
 - active dropout and running statistics, except with [`training=True`](training.md);
 - convolutions of integers;
@@ -58,6 +60,27 @@ Nor are:
   `polygamma`, `zeta`, incomplete gamma and most Bessel functions of `torch.special`;
 - mixture-of-experts layers in `transformers`, whose products have sizes that depend on values;
 - custom operators that have no decomposition.
+
+## Complex numbers
+
+Complex tensors work as inputs, results, weights and buffers, in training too, with all of
+`torch.fft`, `stft` and `istft`. An FFT is one step for each of its dimensions, and each step is
+chunked along all the others. `irfft` ignores the imaginary parts that symmetry makes zero, as
+PyTorch says it does and on the CPU always does. Where a part is infinite, a result may have NaN
+where PyTorch's has an infinity.
+
+In an exported graph, a compiled model and their weights files, a complex tensor is a real one with
+a last dimension of 2, and `:complex` ends its name.
+
+## Known values
+
+A model may branch on values, take sizes from them and index with them as a mask, if they follow
+from sizes, constants, weights of up to 256 elements and inputs of integers or booleans. So it is
+with the `image_grid_thw` of Qwen's vision-language models, and with EnCodec's padding.
+
+Such a model is traced for each new size, and for each new value of what it has read. Each call
+compares those values, and so waits for the GPU if they lie there. A model that reads its inputs in
+this way cannot be saved or exported, and a step of `generate` may not read values at all.
 
 ## Core ATen
 

@@ -16,7 +16,7 @@ from autochunk._streaming.placement import Device, Layout, Placement
 from autochunk._tracing.trace import Request, trace
 from autochunk._tracing.tracer import check_inputs
 from autochunk._translation.capture import Capture
-from autochunk.errors import AutoChunkError, internal_errors
+from autochunk.errors import AutoChunkError, UnsupportedOpError, internal_errors
 
 
 def export(
@@ -71,10 +71,17 @@ def capture(
     check_inputs(entry.parameters, call, subject.device)
     with TRACING_LOCK, torch.set_grad_enabled(training):
         request = Request.of(entry.parameters, call, training=training)
-        traced, recording, binding = trace(subject, request, (entry.function, *call.holes), None)
-        traced.check_can_stand_alone()
-        with internal_errors():
-            graph = Capture(subject, request, traced, recording)
+        for inputs in (None, ()):  # A file may depend on values, but not on those of its inputs.
+            try:
+                values = entry.function, *call.holes
+                traced, recording, binding = trace(subject, request, values, None, inputs)
+                traced.check_can_stand_alone()
+                with internal_errors():
+                    graph = Capture(subject, request, traced, recording)
+                break
+            except UnsupportedOpError:
+                if inputs is not None:
+                    raise
     if not graph.outputs:
         raise AutoChunkError("the model returns no tensor")
     held = dict(zip(traced.keys, binding.tensors(), strict=True))

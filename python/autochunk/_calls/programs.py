@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch._guards import active_fake_mode
 
 from autochunk._calls.builder import Builder, Recorded
@@ -29,7 +30,7 @@ from autochunk._streaming.placement import Placement
 from autochunk._streaming.residence import Residence
 from autochunk._tracing.trace import OffloadingError, Request, Trace, trace
 from autochunk._tracing.tracer import Subject, check_inputs
-from autochunk.errors import AutoChunkError, MemoryLimitError, internal_errors
+from autochunk.errors import AutoChunkError, MemoryLimitError, UnsupportedOpError, internal_errors
 from autochunk.report import Report
 
 #: How many programs stay loaded. The disk cache has the others.
@@ -155,10 +156,10 @@ class Programs:
         target = Target.current(device or device_of(request.inputs) or _ANY_GPU)
         key = _Key(entry.method, request, target, placement, entry.held)
         values = entry.function, *call.holes
-        if (match := self._match(key, values)) is None:
+        if (match := self._match(key, values, call.tensors)) is None:
             check_inputs(entry.parameters, call, device)
             self.builder.spare.release()
-            match = self._add(key, values)
+            match = self._add(key, values, call.tensors)
         elif not request.modes.has_gradients:
             self.builder.spare.release()
         match.instance.last_use = next(self._clock)
@@ -167,11 +168,13 @@ class Programs:
             self.builder.residence.admit_to_host(built.program)
         return match
 
-    def _match(self, key: _Key, values: Sequence[object]) -> Match | None:
+    def _match(
+        self, key: _Key, values: Sequence[object], inputs: Sequence[Tensor] = ()
+    ) -> Match | None:
         instances = self._instances.get(key, [])
         for instance in instances:
             binding = self._bind(instance.trace, values)
-            if not (binding and instance.fits(binding)):
+            if not (binding and instance.fits(binding) and instance.trace.serves(inputs)):
                 continue
             if numbers := instance.numbers_for(binding.numbers(values)):
                 if instance is not instances[0]:
@@ -197,11 +200,22 @@ class Programs:
                 self._bindings[trace] = binding
         return binding
 
-    def _add(self, key: _Key, values: Sequence[object]) -> Match:
+    def _add(self, key: _Key, values: Sequence[object], inputs: Sequence[Tensor] = ()) -> Match:
+        """A program that is tied to the values of tensors is the last resort."""
+        try:
+            return self._compile(key, values, None)
+        except UnsupportedOpError:
+            if key.held is not None:  # Each step of a loop would be traced anew.
+                raise
+        return self._compile(key, values, inputs)
+
+    def _compile(
+        self, key: _Key, values: Sequence[object], inputs: Sequence[Tensor] | None
+    ) -> Match:
         """Threads that meet one new shape at once each come here, but the cache builds it once."""
         with Progress(self.subject.title) as progress:
             progress.stage("tracing")
-            recorded = self._record(key, values)
+            recorded = self._record(key, values, inputs)
             with internal_errors():
                 instance = self.builder.instantiate(
                     recorded, key.target, key.placement, key.held or 0, progress
@@ -231,10 +245,13 @@ class Programs:
         traces = {*(x.trace for _, x in pairs), *(trace for _, trace in self._traces)}
         self._bindings = {trace: x for trace, x in list(self._bindings.items()) if trace in traces}
 
-    def _record(self, key: _Key, values: Sequence[object]) -> Recorded:
+    def _record(
+        self, key: _Key, values: Sequence[object], inputs: Sequence[Tensor] | None
+    ) -> Recorded:
         form = key.method, key.request.without_sizes()
         with TRACING_LOCK:
-            recorded = self._replay(form, key.request, values) or self._trace(key.request, values)
+            recorded = self._replay(form, key.request, values) if inputs is None else None
+            recorded = recorded or self._trace(key.request, values, inputs)
             if not recorded.trace.is_unrepeatable:
                 others = (x for x in self._traces if x[1] is not recorded.trace)
                 self._traces = [(form, recorded.trace), *others][:_LOADED]
@@ -252,11 +269,13 @@ class Programs:
                     return Recorded(request, earlier, recording, binding, numbers)
         return None
 
-    def _trace(self, request: Request, values: Sequence[object]) -> Recorded:
+    def _trace(
+        self, request: Request, values: Sequence[object], inputs: Sequence[Tensor] | None
+    ) -> Recorded:
         owner = self.subject.owner
         device = None if self.subject.device else device_of(request.inputs)
         try:
-            new, recording, binding = trace(self.subject, request, values, self._changes)
+            new, recording, binding = trace(self.subject, request, values, self._changes, inputs)
         except RuntimeError as error:
             # A weight on another device says more than the failed trace does.
             if owner is not None and device and not isinstance(error, OffloadingError):

@@ -15,7 +15,7 @@ from autochunk._state.reads import Holder, Reads
 from autochunk._state.snapshot import Binding, Node, attribute_of
 from autochunk._state.structure import Leaves, Structure, fields_of
 from autochunk._state.writes import Write, holds, is_stand_in
-from autochunk._tracing.record import UNKNOWN_NUMBERS
+from autochunk._tracing.inference import UNKNOWN_NUMBERS
 from autochunk.errors import AutoChunkError
 
 

@@ -25,15 +25,23 @@ from torch.utils._sympy.reference import TensorReferenceAnalysis
 
 from autochunk._dialect.graph import Location
 from autochunk._state.snapshot import TensorType, is_wrapper
-from autochunk._tracing.inference import Inference, leaves_of, storage_of
+from autochunk._tracing.inference import (
+    DATA_DEPENDENT,
+    UNKNOWN_NUMBERS,
+    Inference,
+    is_dynamic,
+    leaves_of,
+    storage_of,
+    written_by,
+)
+from autochunk._tracing.known import Known, UnknownError
 from autochunk._tracing.overrides import find_override
 from autochunk.errors import AutoChunkError
 
 aten = torch.ops.aten
 _AUTOCAST_KEYS = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64}
-#: What Python gets when it asks for the value of a stand-in.
-UNKNOWN_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 
 
 class Role(NamedTuple):
@@ -59,6 +67,8 @@ class Recorder(TorchDispatchMode):
         self.location = Location("")
         #: Gives the stand-in for a real tensor that reaches an operator; else it is a literal.
         self.stand_in: Callable[[Tensor], Tensor] | None = None
+        #: If set, it is asked for the values on which a size or a number depends.
+        self.known: Known | None = None
         #: The storages that have been written to.
         self.written: set[Hashable] = set()
         #: Whether an operator has run outside `call`.
@@ -198,6 +208,8 @@ class Recorder(TorchDispatchMode):
             with self:
                 return expansion(*args, **kwargs)
 
+        if self.known and (result := self._with_values(self.known, op, args, kwargs)) is not None:
+            return result
         if not self.is_called and (gradient := torch._C._current_autograd_node()):
             index = bisect.bisect(
                 self._origins, gradient._sequence_nr(), key=operator.itemgetter(0)
@@ -225,6 +237,42 @@ class Recorder(TorchDispatchMode):
         if is_effect or any(isinstance(x, (Tensor, *UNKNOWN_NUMBERS)) for x in leaves):
             self._add("call_function", target, *operands, result)
         return result
+
+    def _with_values(self, known: Known, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """The result of an operator that needs its operands' values, or else None."""
+
+        def constant(x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            literal = self._literal(x)
+            with self:
+                return aten._to_copy(literal, device=leaves_of(args)[0].fake_device)
+
+        def positions(index: Tensor | None) -> list[Tensor | None]:
+            if index is None or index.dtype != torch.bool or not index.ndim:
+                return [index]
+            return list(map(constant, known.call(aten.nonzero_numpy.default, (index,), {})))
+
+        with contextlib.suppress(UnknownError):
+            if op._opname in _INDEXING and any(
+                x is not None and x.dtype == torch.bool and x.ndim for x in args[1]
+            ):
+                indices = [x for index in args[1] for x in positions(index)]
+                return self._dispatch(op, (args[0], indices, *args[2:]), kwargs)
+        with contextlib.suppress(*DATA_DEPENDENT):
+            if op._schema.is_mutable or not is_dynamic(self.inference.run(op, args, kwargs)):
+                return None
+        with contextlib.suppress(UnknownError):
+            result = known.call(op, args, kwargs)
+            return (
+                type(result)(map(constant, result))
+                if isinstance(result, tuple | list)
+                else constant(result)
+            )
+        if op._can_decompose():  # Only some of its operands may have to be known.
+            with self:
+                return op.decompose(*args, **kwargs)
+        return None
 
     def _hides_casts(self, op: OpOverload, tensors: Sequence[Tensor]) -> bool:
         """Whether `op` is made of others, for which autocast may have rules that it lacks."""
@@ -266,10 +314,3 @@ class Recorder(TorchDispatchMode):
                 if isinstance(part, Tensor):
                     self._add("call_function", operator.getitem, (node, i), {}, part)
         return node
-
-
-def written_by(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """The tensors, or nodes, that an operator changes in place."""
-    given = dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | dict(kwargs)
-    written = [given.get(x.name) for x in op._schema.arguments if x.is_write]
-    return [x for x in leaves_of(written) if x is not None]

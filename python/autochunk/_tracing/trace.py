@@ -14,8 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._functorch import config as functorch_config
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from autochunk._state.code import compares_identities, compares_number_types
 from autochunk._state.numbers import Changes
@@ -25,17 +23,12 @@ from autochunk._state.snapshot import Binding, Node, TensorType
 from autochunk._state.structure import Call, Structure, argument_names, keep_only
 from autochunk._state.writes import Write, find_writes, holds, is_stand_in, is_tensor, undo
 from autochunk._tracing.effects import Effects, argument_holders
+from autochunk._tracing.inference import DATA_DEPENDENT
 from autochunk._tracing.overrides import above_autograd
 from autochunk._tracing.record import Recorder
 from autochunk._tracing.script import Modes, Recording, Source
 from autochunk._tracing.tracer import Subject, Tracer
 from autochunk.errors import AutoChunkError, UnsupportedOp, UnsupportedOpError, internal_errors
-
-_DATA_DEPENDENT = (
-    GuardOnDataDependentSymNode,
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-)
 
 
 class OffloadingError(AutoChunkError):
@@ -143,18 +136,25 @@ class _RetryError(Exception):
 
 
 def trace(
-    subject: Subject, request: Request, values: Sequence[object], changes: Changes | None
+    subject: Subject,
+    request: Request,
+    values: Sequence[object],
+    changes: Changes | None,
+    inputs: Sequence[Tensor] | None = None,
 ) -> tuple[Trace, Recording, Binding]:
     """`values` has the function to call, and then the holes of the call.
 
     Without `changes`, the trace is for this one call: each input stays apart, and its graph
-    gives only what the model returns.
+    gives only what the model returns. With `inputs`, which may be empty, the model can have the
+    values that are `known`, and the trace serves only these sizes.
     """
-    attempt = _Attempt(is_open=changes is not None)
+    attempt = _Attempt(is_open=changes is not None and inputs is None)
     while True:
         try:
             with _on_stand_ins(request.modes, subject.device):
                 run = _Run(subject, request, changes, attempt)
+                if inputs is not None:
+                    run.tracer.work_out_values(inputs)
                 effects = run.call(values)
                 with internal_errors():
                     return run.finish(effects, values)
@@ -303,7 +303,8 @@ class _Run:
                     "the model has offloading hooks of accelerate or diffusers, which move its "
                     f"weights as it runs; remove them. Tracing stopped in {where.module}: {error}"
                 ) from error
-            if isinstance(error, _DATA_DEPENDENT):
+            # A kernel that is given such a size raises a plain error.
+            if isinstance(error, DATA_DEPENDENT) or "only concrete integers" in str(error):
                 name = str(getattr(error, "func", "control flow"))
                 reason = "it depends on a tensor's values, and tracing cannot go on past it"
                 op = UnsupportedOp(name, where.module, where.file, where.line, reason)
@@ -349,6 +350,7 @@ class Trace:
         self.snapshot = run.reads.finish()
         self.script = run.tracer.script
         self.is_replayable = run.is_replayable
+        self._read_inputs = run.tracer.read_inputs
         order = {id(run.reads.nodes.get(x)): i for i, x in enumerate(run.tracer.names)}
         weights = sorted(run.tracer.weights.items(), key=lambda x: order.get(id(x[1]), len(order)))
         #: The key of each of the snapshot's tensors.
@@ -357,6 +359,13 @@ class Trace:
         self.snapshot.tensors = list(self._nodes.values())
         for node in self._with_strides(first):
             node.needs_strides = True
+
+    def serves(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether those of the inputs that the model has read in Python are as they were."""
+        return all(
+            i < len(inputs) and torch.equal(inputs[i].cpu(), x)
+            for i, x in self._read_inputs.items()
+        )
 
     def check_can_stand_alone(self) -> None:
         """Refuses what only holds with Python's help, and so cannot be saved or exported."""

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, _refs, nn
 from torch._subclasses import FakeTensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
-from autochunk._dialect.graph import Location
+from autochunk._dialect.graph import Location, is_exact
 from autochunk._state.code import unobserved
 from autochunk._state.numbers import Number, Position
 from autochunk._state.reads import Reads
@@ -30,6 +30,7 @@ from autochunk._state.structure import Call
 from autochunk._state.writes import Write
 from autochunk._tracing.assertions import find_assertion, require
 from autochunk._tracing.inference import leaves_of, storage_of
+from autochunk._tracing.known import Known, UnknownError
 from autochunk._tracing.locations import locate
 from autochunk._tracing.script import (
     Modes,
@@ -74,6 +75,11 @@ def is_tracing() -> bool:
 
 def _is_real(x: Tensor) -> bool:
     return not isinstance(x, FakeTensor) and not torch._C._functorch.is_functorch_wrapped_tensor(x)
+
+
+def _lists_tensors(args: Sequence[Any]) -> bool:
+    lists = (x for x in args if isinstance(x, list | tuple))
+    return any(isinstance(x, Tensor) for x in leaves_of(lists))
 
 
 def _swap_data(a: Tensor, b: Tensor) -> None:
@@ -123,6 +129,8 @@ class Tracer(TorchFunctionMode):
         self.playback = Playback(self.script, reads.tape.values)
         #: The node of each weight, by its key.
         self.weights: dict[str, Node] = {}
+        #: The inputs whose values the trace has used, by position.
+        self.read_inputs: dict[int, Tensor] = {}
         self._reads = reads
         self._title = title
         self._is_open = self._is_whole = is_open
@@ -255,6 +263,8 @@ class Tracer(TorchFunctionMode):
                 return found[1]
             if function is torch._assert and isinstance(args[0], Tensor):
                 function = require
+            if function in (torch.tensor, torch.as_tensor) and _lists_tensors(args[:1]):
+                function = _refs.tensor  # The original would read their memory.
             return self._record(function, args, kwargs or {})
 
     def _may_read(self, x: Tensor) -> bool:
@@ -269,6 +279,24 @@ class Tracer(TorchFunctionMode):
         with torch.utils._python_dispatch._disable_current_modes():
             self._reads.nodes[id(x)].elements = elements_of(x)
             return function(x)
+
+    def work_out_values(self, inputs: Sequence[Tensor]) -> None:
+        """Lets the model have the values that follow from its small weights and these inputs."""
+
+        def reveal(source: Source) -> Tensor:
+            if isinstance(source, str):
+                x = self._reals[id(self.playback.sources[source])]
+                if x.numel() > _READABLE_ELEMENTS or x.is_meta:
+                    raise UnknownError
+                self._reads.nodes[id(x)].elements = elements_of(x)
+                return x
+            if source >= len(inputs) or not is_exact((x := inputs[source]).dtype) or x.is_meta:
+                raise UnknownError
+            if source not in self.read_inputs:
+                self.read_inputs[source] = x.to("cpu", copy=True)
+            return self.read_inputs[source]
+
+        self.playback.recorder.known = Known(self.playback.recorder, reveal)
 
     def _refer(self, leaf: Any) -> Any:
         if type(leaf) in _CONSTANTS:
