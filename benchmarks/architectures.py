@@ -36,27 +36,27 @@ def tokens(length: int = 256) -> dict[str, Tensor]:
     return {"input_ids": torch.randint(5, 500, (2, length)), "attention_mask": mask.long()}
 
 
-def _token_pairs() -> dict[str, Tensor]:
+def token_pairs() -> dict[str, Tensor]:
     return tokens() | {"decoder_input_ids": torch.randint(5, 500, (2, 48))}
 
 
-def _pixels() -> dict[str, Tensor]:
+def pixels() -> dict[str, Tensor]:
     return {"pixel_values": randn(2, 3, 128, 128)}
 
 
-def _denoising(name: str, *shape: int, **others: Tensor) -> dict[str, Tensor]:
+def denoising(name: str, *shape: int, **others: Tensor) -> dict[str, Tensor]:
     return {name: randn(shape), "timestep": torch.tensor([50] * shape[0]), **others}
 
 
-def _timm(name: str, size: int = 96, **options: Any) -> tuple[str, Callable[[], Example]]:
+def timm_entry(name: str, size: int = 96, **options: Any) -> tuple[str, Callable[[], Example]]:
     return f"timm/{name}", functools.partial(timm_model, name, size, **options)
 
 
-def _transformers(name: str, inputs: Any, **config: Any) -> tuple[str, Callable[[], Example]]:
+def transformers_entry(name: str, inputs: Any, **config: Any) -> tuple[str, Callable[[], Example]]:
     return f"transformers/{name}", functools.partial(transformers_model, name, inputs, **config)
 
 
-def _diffusers(name: str, inputs: Any, **config: Any) -> tuple[str, Callable[[], Example]]:
+def diffusers_entry(name: str, inputs: Any, **config: Any) -> tuple[str, Callable[[], Example]]:
     return f"diffusers/{name}", functools.partial(diffusers_model, name, inputs, **config)
 
 
@@ -68,7 +68,7 @@ LAYERS = {
 }
 ENCODER = LAYERS | {"vocab_size": 512, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 DECODER = ENCODER | {"num_key_value_heads": 2, "use_cache": False}
-_SEQ2SEQ = {
+SEQ2SEQ = {
     "d_model": 64,
     **{f"{side}_layers": 2 for side in ("encoder", "decoder")},
     **{f"{side}_attention_heads": 4 for side in ("encoder", "decoder")},
@@ -76,75 +76,77 @@ _SEQ2SEQ = {
     **{key: ENCODER[key] for key in ("vocab_size", "pad_token_id", "bos_token_id", "eos_token_id")},
     "use_cache": False,
 }
-_DIT = {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 16}
+DIT = {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 16}
 
 ARCHITECTURES = dict(
     [
-        _timm("convnext_atto", depths=(1, 1, 2, 1)),
-        _timm("convnextv2_atto", depths=(1, 1, 2, 1)),
-        _timm("efficientnet_b0"),
-        _timm("tf_efficientnetv2_b0"),
-        _timm("regnety_002"),
-        _timm("resnest14d"),
-        _timm("skresnet18"),
-        _timm("ghostnet_050"),
-        _timm("repvgg_a0"),
-        _timm("dla34"),
-        _timm("inception_v3", 107),
-        _timm("nf_regnet_b0"),
-        _timm("mobilevit_xxs", 128),
-        _timm("edgenext_xx_small", 128),
-        _timm("poolformer_s12"),
-        _timm("pvt_v2_b0"),
-        _timm("swin_tiny_patch4_window7_224", 224, depths=(2, 2, 2, 2), embed_dim=24),
-        _timm("maxvit_pico_rw_256", 256),
-        _timm("levit_128s", 224),
-        _timm("xcit_nano_12_p16_224", depth=2),
-        _timm("cait_xxs24_224", 224, depth=2),
-        _timm("eva02_tiny_patch14_224", 224, depth=2),
-        _timm("mixer_s16_224", 224),
-        _timm("focalnet_tiny_srf"),
-        _transformers("RobertaForMaskedLM", tokens, **ENCODER),
-        _transformers("AlbertModel", tokens, **ENCODER),
-        _transformers("DebertaV2Model", tokens, **ENCODER, relative_attention=True),
-        _transformers("ModernBertModel", tokens, **ENCODER, cls_token_id=1, sep_token_id=2),
-        _transformers("MPNetModel", tokens, **ENCODER),
-        _transformers("GPTNeoXForCausalLM", tokens, **ENCODER, use_cache=False),
-        _transformers("MistralForCausalLM", tokens, **DECODER, sliding_window=64),
-        _transformers("Qwen3ForCausalLM", tokens, **DECODER, head_dim=16),
-        _transformers("Gemma2ForCausalLM", tokens, **DECODER, head_dim=16, sliding_window=64),
-        _transformers("Phi3ForCausalLM", tokens, **DECODER),
-        _transformers("MixtralForCausalLM", tokens, **DECODER, num_local_experts=4),
-        _transformers("BloomForCausalLM", tokens, vocab_size=512, use_cache=False),
-        _transformers(
+        timm_entry("convnext_atto", depths=(1, 1, 2, 1)),
+        timm_entry("convnextv2_atto", depths=(1, 1, 2, 1)),
+        timm_entry("efficientnet_b0"),
+        timm_entry("tf_efficientnetv2_b0"),
+        timm_entry("regnety_002"),
+        timm_entry("resnest14d"),
+        timm_entry("skresnet18"),
+        timm_entry("ghostnet_050"),
+        timm_entry("repvgg_a0"),
+        timm_entry("dla34"),
+        timm_entry("inception_v3", 107),
+        timm_entry("nf_regnet_b0"),
+        timm_entry("mobilevit_xxs", 128),
+        timm_entry("edgenext_xx_small", 128),
+        timm_entry("poolformer_s12"),
+        timm_entry("pvt_v2_b0"),
+        timm_entry("swin_tiny_patch4_window7_224", 224, depths=(2, 2, 2, 2), embed_dim=24),
+        timm_entry("maxvit_pico_rw_256", 256),
+        timm_entry("levit_128s", 224),
+        timm_entry("xcit_nano_12_p16_224", depth=2),
+        timm_entry("cait_xxs24_224", 224, depth=2),
+        timm_entry("eva02_tiny_patch14_224", 224, depth=2),
+        timm_entry("mixer_s16_224", 224),
+        timm_entry("focalnet_tiny_srf"),
+        transformers_entry("RobertaForMaskedLM", tokens, **ENCODER),
+        transformers_entry("AlbertModel", tokens, **ENCODER),
+        transformers_entry("DebertaV2Model", tokens, **ENCODER, relative_attention=True),
+        transformers_entry("ModernBertModel", tokens, **ENCODER, cls_token_id=1, sep_token_id=2),
+        transformers_entry("MPNetModel", tokens, **ENCODER),
+        transformers_entry("GPTNeoXForCausalLM", tokens, **ENCODER, use_cache=False),
+        transformers_entry("MistralForCausalLM", tokens, **DECODER, sliding_window=64),
+        transformers_entry("Qwen3ForCausalLM", tokens, **DECODER, head_dim=16),
+        transformers_entry("Gemma2ForCausalLM", tokens, **DECODER, head_dim=16, sliding_window=64),
+        transformers_entry("Phi3ForCausalLM", tokens, **DECODER),
+        transformers_entry("MixtralForCausalLM", tokens, **DECODER, num_local_experts=4),
+        transformers_entry("BloomForCausalLM", tokens, vocab_size=512, use_cache=False),
+        transformers_entry(
             "T5Model",
-            _token_pairs,
+            token_pairs,
             vocab_size=512,
             d_model=64,
             d_ff=256,
             num_layers=2,
             use_cache=False,
         ),
-        _transformers("BartModel", _token_pairs, **_SEQ2SEQ),
-        _transformers(
+        transformers_entry("BartModel", token_pairs, **SEQ2SEQ),
+        transformers_entry(
             "WhisperModel",
             lambda: {
                 "input_features": randn(1, 80, 3000),
                 "decoder_input_ids": torch.randint(5, 500, (1, 32)),
             },
-            **_SEQ2SEQ,
+            **SEQ2SEQ,
         ),
-        _transformers(
+        transformers_entry(
             "Wav2Vec2Model", lambda: {"input_values": randn(1, 16000)}, **LAYERS, conv_dim=(32,) * 7
         ),
-        _transformers("CLIPVisionModel", _pixels, **LAYERS, image_size=128, patch_size=8),
-        _transformers("Dinov2Model", _pixels, hidden_size=96, num_hidden_layers=2, patch_size=8),
-        _transformers("SegformerForSemanticSegmentation", _pixels, depths=[1, 1, 1, 1]),
-        _diffusers("AutoencoderTiny", lambda: {"sample": randn(1, 3, 128, 128)}),
-        _diffusers("VQModel", lambda: {"sample": randn(1, 3, 48, 48)}),
-        _diffusers(
+        transformers_entry("CLIPVisionModel", pixels, **LAYERS, image_size=128, patch_size=8),
+        transformers_entry(
+            "Dinov2Model", pixels, hidden_size=96, num_hidden_layers=2, patch_size=8
+        ),
+        transformers_entry("SegformerForSemanticSegmentation", pixels, depths=[1, 1, 1, 1]),
+        diffusers_entry("AutoencoderTiny", lambda: {"sample": randn(1, 3, 128, 128)}),
+        diffusers_entry("VQModel", lambda: {"sample": randn(1, 3, 48, 48)}),
+        diffusers_entry(
             "UNet3DConditionModel",
-            lambda: _denoising("sample", 1, 4, 4, 24, 24, encoder_hidden_states=randn(1, 7, 32)),
+            lambda: denoising("sample", 1, 4, 4, 24, 24, encoder_hidden_states=randn(1, 7, 32)),
             block_out_channels=(32, 64),
             down_block_types=("CrossAttnDownBlock3D", "DownBlock3D"),
             up_block_types=("UpBlock3D", "CrossAttnUpBlock3D"),
@@ -152,14 +154,14 @@ ARCHITECTURES = dict(
             cross_attention_dim=32,
             attention_head_dim=8,
         ),
-        _diffusers(
+        diffusers_entry(
             "DiTTransformer2DModel",
-            lambda: _denoising("hidden_states", 2, 4, 32, 32, class_labels=torch.tensor([3, 7])),
-            **_DIT,
+            lambda: denoising("hidden_states", 2, 4, 32, 32, class_labels=torch.tensor([3, 7])),
+            **DIT,
         ),
-        _diffusers(
+        diffusers_entry(
             "FluxTransformer2DModel",
-            lambda: _denoising(
+            lambda: denoising(
                 "hidden_states",
                 *(1, 256, 64),
                 encoder_hidden_states=randn(1, 16, 32),
@@ -167,7 +169,7 @@ ARCHITECTURES = dict(
                 img_ids=torch.randint(16, (256, 3)).float(),
                 txt_ids=torch.zeros(16, 3),
             ),
-            **_DIT,
+            **DIT,
             num_single_layers=2,
             joint_attention_dim=32,
             pooled_projection_dim=32,
@@ -185,7 +187,7 @@ def enliven(model: nn.Module, run: Callable[[], object]) -> None:
     the signal die or explode. `run` calls the model.
     """
     for weight in model.parameters():
-        if weight.abs().max() < 1e-3:
+        if weight.numel() and weight.abs().max() < 1e-3:
             weight.normal_(std=0.1 if weight.dim() < 2 else weight[0].numel() ** -0.5)
     model.eval()
     norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]

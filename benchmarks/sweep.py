@@ -14,13 +14,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from torch.utils import _pytree as pytree
 
 import autochunk
 from benchmarks import measure
 from benchmarks.architectures import ARCHITECTURES, enliven
+from benchmarks.popular import POPULAR
 from benchmarks.results import markdown, mebibytes
 from benchmarks.worker import Worker, WorkerError
 
+MODELS = ARCHITECTURES | POPULAR
 _TOLERANCE = 1e-4
 _COLUMNS = ("model", "result", "limit", "unchunked MiB", "peak MiB", "error", "seconds", "note")
 
@@ -36,8 +39,9 @@ class Trial:
 
     def run(self, name: str) -> dict[str, str]:
         torch.manual_seed(0)
-        model, kwargs = ARCHITECTURES[name]()
-        model, kwargs = model.to(self._device), {k: x.to(self._device) for k, x in kwargs.items()}
+        model, kwargs = MODELS[name]()
+        model = model.to(self._device)
+        kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.to(self._device), kwargs)
         enliven(model, lambda: model(**kwargs))
         with measure.tf32(False):
             expected = measure.tensors_in(model(**kwargs))
@@ -70,7 +74,7 @@ def main() -> int:
     options = parser.parse_args()
     names = []
     for pattern in options.models:
-        names += fnmatch.filter(ARCHITECTURES, pattern) or parser.error(f"no model is {pattern}")
+        names += fnmatch.filter(MODELS, pattern) or parser.error(f"no model is {pattern}")
     options.output.mkdir(parents=True, exist_ok=True)
 
     def attempt(name: str) -> dict[str, str]:
@@ -90,7 +94,11 @@ def main() -> int:
         rows = list(pool.map(attempt, dict.fromkeys(names)))
     results = [row["result"] for row in rows]
     matched, wrong = results.count("matches"), results.count("WRONG")
-    text = f"{markdown(rows)}\n{matched} of {len(rows)} match on {options.device}; {wrong} wrong.\n"
+    halved = sum((row["result"], row["limit"]) == ("matches", "50%") for row in rows)
+    text = (
+        f"{markdown(rows)}\n{matched} of {len(rows)} match on {options.device}, "
+        f"{halved} of them at half their peak; {wrong} wrong.\n"
+    )
     (options.output / "sweep.md").write_text(text)
     print("\n" + text)
     return int(wrong > 0 or matched < 0.9 * len(rows))
