@@ -34,13 +34,13 @@ _TINY = {
 }
 
 
-def measure(call: Callable[[], Tensor], device: str) -> tuple[dict[str, Any], Tensor]:
+def warm_up(call: Callable[[], Tensor]) -> tuple[float, Tensor]:
+    """The seconds to the first answer, and that answer."""
     start = time.perf_counter()
     tokens = call().cpu()
-    first = time.perf_counter() - start
+    seconds = time.perf_counter() - start
     call()  # It may record graphs.
-    ms, peak = median_ms(call, device), peak_bytes(call, device)
-    return {"ms": round(ms, 1), "mib": round(peak / MIB, 2), "first_s": round(first, 1)}, tokens
+    return seconds, tokens
 
 
 def main() -> None:
@@ -70,12 +70,20 @@ def main() -> None:
         f"autochunk {limit}": lambda: fast.generate(ids, **greedy),
         "static cache": lambda: model.generate(ids, **greedy, cache_implementation="static"),
     }
-    rows, answers = [], []
+    firsts = {name: warm_up(call) for name, call in runners.items()}
+    rows: list[dict[str, Any]] = []
     for name, call in runners.items():
-        figures, tokens = measure(call, options.device)
-        answers.append(tokens[0, length:])
-        same = int((answers[-1] == answers[0]).cumprod(0).sum())
-        rows.append({"row": f"llama_generate{length}", "runner": name, **figures, "as_eager": same})
+        seconds, tokens = firsts[name]
+        rows.append(
+            {
+                "row": f"llama_generate{length}",
+                "runner": name,
+                "ms": round(median_ms(call, options.device), 1),
+                "mib": round(peak_bytes(call, options.device) / MIB, 2),
+                "first_s": round(seconds, 1),
+                "as_eager": int((tokens == firsts["eager"][1])[0, length:].cumprod(0).sum()),
+            }
+        )
         print(json.dumps(rows[-1]), flush=True)
     options.output.mkdir(parents=True, exist_ok=True)
     (options.output / "generation.json").write_text(json.dumps(rows, indent=1))

@@ -50,15 +50,15 @@ These Core ATen operators are not supported:
 Nor are:
 
 - control flow that depends on such values, `assert` excepted, and `torch.cond`;
-- indexing with such a mask (`x[mask]`; assigning one value through any mask works);
+- indexing with such a mask (`x[mask]`), unless it assigns one value, or the rows are
+  [written back](python.md#mixtures-of-experts);
 - of complex numbers, `prod`, `cumprod` and the inverse circular and hyperbolic functions;
-- quantised and sparse tensors, and `view(dtype)`;
-- float8, other than in [weights](python.md#weights-of-8-bits);
+- quantised and sparse tensors, and `view(dtype)` of floats;
+- float8, other than in [weights](python.md#weights-of-8-bits-and-fewer);
 - active dropout and running statistics, except with [`training=True`](training.md);
 - convolutions of integers;
 - matrix factorisations and solvers, `ctc_loss`, `embedding` with `max_norm`, and the polynomials,
   `polygamma`, `zeta`, incomplete gamma and most Bessel functions of `torch.special`;
-- mixture-of-experts layers in `transformers`, whose products have sizes that depend on values;
 - custom operators that have no decomposition.
 
 ## Complex numbers

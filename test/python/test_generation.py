@@ -1,6 +1,8 @@
 """`generate` gives transformers' own tokens, under a limit that covers its cache and its loop."""
 
 import copy
+import functools
+import types
 
 import peft
 import pytest
@@ -10,7 +12,7 @@ import transformers as hf
 import autochunk
 from autochunk._generation.sizes import Sizes
 from benchmarks.measure import peak_bytes, relative_error
-from support import assert_matches
+from support import Function, assert_matches, mlp
 
 MIB = 2**20
 slow = pytest.mark.slow
@@ -36,6 +38,12 @@ _TWO_STACKS = {
     **{f"{x}_layers": 1 for x in ("encoder", "decoder")},
     **{f"{x}_attention_heads": 2 for x in ("encoder", "decoder")},
     **{f"{x}_ffn_dim": 64 for x in ("encoder", "decoder")},
+}
+_NEO = {
+    "attention_types": [[["local", "global"], 1]],
+    "num_hidden_layers": 2,
+    "window_size": 8,
+    "max_position_embeddings": 70,
 }
 WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 
@@ -149,8 +157,8 @@ def test_a_prompt_may_leave_out_the_tokens_that_are_cached(llama, device):
 
 @slow
 def test_a_model_that_cannot_be_traced_goes_on_in_pytorch_under_auto(device):
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    model = decoder(device=device, rope_parameters=rope)
+    model = decoder(device=device)
+    model.model.norm.register_forward_hook(lambda _, __, x: x if x.sum() > 0 else -x)
     with pytest.warns(UserWarning, match="runs in PyTorch"):
         assert_as_eager(autochunk.compile(model), model, **prompts(9, device), num_beams=2)
 
@@ -197,6 +205,9 @@ def test_an_encoder_decoder_takes_beams_and_a_prompt_for_its_decoder(device, mak
         ("gpt_neox", {}),
         ("opt", {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.3}),
         ("bloom", {}),
+        ("gpt_neo", _NEO),
+        ("xglm", {"ffn_dim": 64, "init_std": 0.3}),
+        ("llama", {"num_key_value_heads": 1, "num_attention_heads": 8, "head_dim": 6}),
     ],
 )
 def test_families_of_decoders(device, kind, options):
@@ -227,6 +238,93 @@ def test_a_long_prompt_attends_over_a_growing_part_of_the_cache(device):
     assert_as_eager(autochunk.compile(model, max_memory=8 * MIB), model, **prompts(4500, device, 1))
 
 
+@pytest.mark.parametrize("rows", [1, pytest.param(2, marks=slow)], ids=["plain", "padded"])
+def test_a_very_long_prompt_runs_in_leaps_whose_attention_is_causal(device, rows, monkeypatch):
+    for name, tokens in ("_SHORT", 32), ("_LONG", 64):
+        monkeypatch.setattr(f"autochunk._generation.sizes.{name}", tokens)
+    model, ids = decoder(device=device, num_hidden_layers=2), prompts(70, device)["input_ids"]
+    fast, ids = autochunk.compile(model, max_memory=2 * MIB), ids[-rows:]
+    ours, theirs = assert_as_eager(fast, model, input_ids=ids, attention_mask=(ids != 0).long())
+    built = fast._autochunk.programs.builder.loaded.values()
+    text = b"".join(x.program._files["program.mlir"] for x in built)
+    assert b"causal past 64" in text
+    assert b"graph.decode" in text
+    if rows == 2:  # A later turn begins between two leaps.
+        ids = torch.cat([ours.sequences, prompts(60, device)["input_ids"]], 1)
+        mask = torch.cat([ids[:, :70] != 0, torch.ones_like(ids[:, 70:])], 1)
+        turn = {"input_ids": ids, "attention_mask": mask, "max_new_tokens": 2, **WITH_LOGITS}
+        results = (
+            x.generate(**turn, past_key_values=earlier.past_key_values).logits
+            for x, earlier in ((fast, ours), (model, theirs))
+        )
+        assert_matches(*results)
+
+
+@slow
+@pytest.mark.parametrize("length", [10, 22, 40], ids=["short", "crossing", "long"])
+@pytest.mark.parametrize("kind", ["llama", "phi3"])
+def test_rotary_embeddings_may_rescale_with_the_length(device, kind, length):
+    options = {"max_position_embeddings": 24}
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    if kind == "phi3":
+        options = {"original_max_position_embeddings": 24}
+        factors = {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+        rope |= {"rope_type": "longrope", **factors, **options}
+    model, inputs = decoder(kind, device, rope_parameters=rope, **options), prompts(length, device)
+    # Each keeps the frequencies of the longest sequence that it has seen.
+    assert_as_eager(autochunk.compile(copy.deepcopy(model), max_memory=2 * MIB), model, **inputs)
+
+
+@slow
+def test_a_prompt_may_hold_images(device, compilations):
+    vision = {"image_size": 16, "patch_size": 4, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision = hf.CLIPVisionConfig(hidden_size=16, intermediate_size=32, **vision)
+    config = hf.LlavaConfig(
+        vision_config=vision, text_config=hf.LlamaConfig(**_DECODER), image_token_index=2
+    )
+    model = hf.LlavaForConditionalGeneration(config).to(device).eval()
+    fast, counts = autochunk.compile(model, max_memory=2 * MIB), set()
+    for length in 40, 50:
+        inputs = prompts(length, device) | {"pixel_values": torch.randn(2, 3, 16, 16).to(device)}
+        inputs["input_ids"][:, 20:36] = 2
+        assert_as_eager(fast, model, **inputs, suppress_tokens=[2])
+        counts.add(len(compilations))
+    assert len(counts) == 1
+
+
+def test_generate_itself_can_be_compiled(llama, device):
+    model, inputs = llama[0], prompts(20, device)
+    fast = autochunk.compile(model.generate, kwargs=inputs, max_memory=2 * MIB)
+    assert_as_eager(types.SimpleNamespace(generate=fast), model, **inputs)
+    assert fast.report.limit_bytes < 2 * MIB
+    short = functools.partial(model.generate, max_new_tokens=6)
+    assert autochunk.compile(short, max_memory=2 * MIB)(**inputs).equal(short(**inputs))
+
+
+@pytest.mark.parametrize("is_module", [False, pytest.param(True, marks=slow)])
+def test_a_function_that_calls_generate_keeps_the_limit(
+    llama, device, is_module, compilations, tmp_path
+):
+    model, (judge, _) = llama[0], mlp(device)
+
+    def answer(ids):
+        tokens = model.generate(ids, max_new_tokens=6)[:, -6:]
+        return tokens, judge(tokens.sum().expand(2048, 8) / 100)
+
+    function = Function(lambda _, x: answer(x), model=model, judge=judge) if is_module else answer
+    ids = torch.randint(3, 96, (2, 200), device=device)
+    fast = autochunk.compile(function, (ids,), max_memory=2 * MIB)
+    assert_matches(fast(ids), answer(ids))
+    compilations.clear()
+    assert peak_bytes(lambda: fast(ids[:, 9:]), device) <= 2 * MIB
+    assert peak_bytes(lambda: answer(ids), device) > 4 * MIB
+    assert not compilations
+    assert fast.report.regions
+    assert "__getattribute__" not in vars(torch.nn.Module)
+    with pytest.raises(autochunk.AutoChunkError, match="it calls generate"):
+        autochunk.export(function, (ids,), tmp_path / "unwritten.mlir")
+
+
 @slow
 @pytest.mark.parametrize("make", [lambda _: decoder(intermediate_size=4096), t5])
 def test_a_model_on_the_host_has_its_cache_on_the_device(link, make):
@@ -253,9 +351,16 @@ def test_what_would_pass_the_limit_is_refused(llama, device, options, cause):
         llama[1].generate(**prompts(4, device, rows=1), max_new_tokens=2, **options)
 
 
-def test_a_percentage_is_refused(llama, device):
-    with pytest.raises(autochunk.AutoChunkError, match="give a size"):
-        autochunk.compile(llama[0], max_memory="50%").generate(**prompts(4, device))
+@slow
+def test_a_percentage_is_of_the_peak_with_the_prompt_in_one_piece(device):
+    model = decoder(device=device, num_hidden_layers=2, intermediate_size=2048)
+    options = prompts(1000, device) | {"max_new_tokens": 3}
+    fast = autochunk.compile(model, max_memory="20%")
+    assert_as_eager(fast, model, **options)
+    ours, eager = (peak_bytes(lambda x=x: x.generate(**options), device) for x in (fast, model))
+    assert ours < eager / 5
+    with pytest.raises(autochunk.MemoryLimitError, match="the cache for"):
+        autochunk.compile(model, max_memory="1%").generate(**options)
 
 
 @slow
@@ -286,8 +391,8 @@ def test_recurrent_state_and_further_inputs_are_refused(device):
 
 
 def test_a_cache_of_no_fixed_size_is_refused_by_name_or_runs_in_pytorch(device):
-    model = decoder("gpt_neo", device, attention_types=[[["local"], 1]], num_layers=1)
-    with pytest.raises(autochunk.AutoChunkError, match="the cache of GPTNeoForCausalLM"):
+    model = decoder("mpt", device)
+    with pytest.raises(autochunk.AutoChunkError, match="the cache of MptForCausalLM"):
         autochunk.compile(model, max_memory=MIB).generate(**prompts(4, device), max_new_tokens=2)
     with pytest.warns(UserWarning, match="runs in PyTorch"):
         assert_as_eager(autochunk.compile(model), model, **prompts(4, device), num_beams=2)

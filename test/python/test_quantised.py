@@ -1,7 +1,13 @@
-"""Weights of 8 bits stay that small, and are widened as they are used."""
+"""Weights of 8 bits and fewer stay that small, and are widened as they are used."""
 
+import itertools
+import warnings
+
+import diffusers
+import gguf
 import pytest
 import torch
+from diffusers.quantizers.gguf.utils import SUPPORTED_GGUF_QUANT_TYPES, GGUFLinear, GGUFParameter
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
@@ -9,6 +15,7 @@ import autochunk
 from autochunk._translation import float8
 from support import Function, assert_matches
 from test_family import small_unet
+from test_pipelines import LIMIT, draw, flux
 
 
 @pytest.mark.parametrize("dtype", float8.TYPES, ids=str)
@@ -112,3 +119,66 @@ def test_it_cannot_be_changed_or_trained():
     model = Function(lambda self, x: F.linear(x, self.w), w=quantised().requires_grad_())
     with pytest.raises(autochunk.AutoChunkError, match="cannot be trained"):
         autochunk.compile(model, (torch.ones(1, 256),), training=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_bytes_read_as_another_type(dtype, device):
+    every = torch.arange(2**16, dtype=torch.int32, device=device).short()
+    x = torch.cat([every, every[torch.randperm(2**16)]]).view(torch.uint8).view(8, -1)
+
+    def views(x):
+        return x.view(dtype), x.view(torch.int8), x.view(torch.int32).view(torch.int16)
+
+    torch.testing.assert_close(
+        autochunk.compile(views)(x), views(x), rtol=0, atol=0, equal_nan=True
+    )
+
+
+def gguf_weight(kind, rows, columns):
+    """Any bytes are a weight, and those without a large exponent give finite numbers."""
+    elements, size = gguf.GGML_QUANT_SIZES[kind]
+    data = torch.randint(256, (rows, columns // elements * size), dtype=torch.uint8)
+    halves = data.view(torch.float16)
+    halves[~(halves.abs() < 1)] = 0.3
+    return GGUFParameter(data, quant_type=kind)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(x, id=x.name, marks=[] if x.name == "Q4_K" else pytest.mark.slow)
+        for x in SUPPORTED_GGUF_QUANT_TYPES
+    ],
+)
+def test_gguf_streams_in_slices(link, kind):
+    model, x = GGUFLinear(512, 1024, True, torch.float32), torch.randn(2, 512)
+    model.weight = gguf_weight(kind, 1024, 512)
+    fast = link.compile(model, max_memory=150_000)
+    with link.within(150_000):
+        assert_matches(fast(x), model(x), 1e-6)
+    assert fast.report.weight_bytes == model.weight.nbytes + model.bias.nbytes
+    model.weight = gguf_weight(kind, 1024, 512)
+    assert_matches(fast(x), model(x), 1e-6)
+
+
+@pytest.mark.slow
+def test_a_gguf_file_as_diffusers_loads_it(link, tmp_path):
+    pipeline, options = flux()
+    pipeline.transformer.save_config(tmp_path)
+    writer = gguf.GGUFWriter(path := tmp_path / "flux.gguf", "flux")
+    kinds = itertools.cycle(gguf.GGMLQuantizationType[x] for x in ("Q8_0", "Q4_0", "Q5_1", "BF16"))
+    for name, x in pipeline.transformer.state_dict().items():
+        kind = next(kinds) if x.ndim == 2 and x.shape[1] % 32 == 0 else None
+        writer.add_tensor(name, gguf.quantize(x.numpy(), kind) if kind else x.numpy(), None, kind)
+    for write in writer.write_header_to_file, writer.write_kv_data_to_file:
+        write()
+    writer.write_tensors_to_file()
+    writer.close()
+    pipeline.transformer = type(pipeline.transformer).from_single_file(
+        path, config=str(tmp_path), quantization_config=diffusers.GGUFQuantizationConfig()
+    )
+    assert isinstance(pipeline.transformer.proj_out, GGUFLinear)
+    with link.within(LIMIT), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*runs on the CPU")
+        fast = link.compile(pipeline, max_memory=LIMIT)
+        assert_matches(draw(fast, **options), draw(pipeline, **options))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
@@ -13,12 +14,13 @@ from torch import Tensor, nn
 from autochunk._api.function import CompiledFunction, parameter_names
 from autochunk._api.module import CompiledModule
 from autochunk._api.pipeline import compile_pipeline, is_pipeline, models_of
-from autochunk._api.proxy import Proxy
+from autochunk._api.proxy import Proxy, compile_function, is_generate
 from autochunk._calls.programs import Entry, Programs
 from autochunk._native.options import Budget, MemoryLimit
 from autochunk._state.snapshot import Wrapper
 from autochunk._state.structure import Call
 from autochunk._streaming.placement import Device, find_device
+from autochunk._tracing.substitutes import GeneratesError
 from autochunk._tracing.tracer import Subject
 
 
@@ -112,12 +114,13 @@ def compile(
     subject = subject._replace(outputs=_check_outputs(outputs))
     call = example_call(entry, () if args is None else args, kwargs)
     programs = Programs(subject, budget)
-    if args is not None or kwargs is not None:
-        with torch.set_grad_enabled(training):
+    if (args is not None or kwargs is not None) and not is_generate(entry.function):
+        # What `generate` needs is known only once it runs.
+        with torch.set_grad_enabled(training), contextlib.suppress(GeneratesError):
             programs.prepare(entry, call)
     if isinstance(entry.function, nn.Module):
         return Proxy.of(entry.function, programs)
-    return CompiledFunction(programs, entry)
+    return compile_function(programs, entry)
 
 
 def _check_outputs(outputs: Sequence[str | int] | None) -> tuple[str | int, ...] | None:

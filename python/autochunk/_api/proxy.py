@@ -14,15 +14,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from autochunk._api.driver import Driver
 from autochunk._api.function import CompiledFunction, parameter_names
 from autochunk._api.module import CompiledModule
 from autochunk._api.pieces import Pieces
 from autochunk._calls.programs import Entry, Programs, is_traced_now
-from autochunk._generation import loop_of
+from autochunk._generation import is_known, loop_of
 from autochunk._native.files import StrPath
 from autochunk._state.code import traced_by
 from autochunk._state.snapshot import Wrapper
 from autochunk._state.structure import Call, Structure
+from autochunk._tracing.substitutes import GeneratesError
 from autochunk._tracing.trace import OffloadingError
 from autochunk.errors import AutoChunkError, MemoryLimitError, UnsupportedOpError
 from autochunk.report import Report
@@ -56,6 +58,9 @@ class _Forward(CompiledFunction):
         self._pieces = Pieces(programs, Proxy.of)
         #: The forms of call that run in pieces.
         self._broken: set[Structure] = set()
+        self._driver = Driver(programs, Proxy.of)
+        #: Those that call `generate`.
+        self._driven: set[Structure] = set()
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._compute(Call(self._entry.parameters, args, kwargs), args, kwargs)
@@ -67,10 +72,15 @@ class _Forward(CompiledFunction):
     def _compute(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._broken and call.structure in self._broken and self._pieces.can_run(call):
             return self._pieces.run(self._entry.method, args, kwargs)
+        if self._driven and call.structure in self._driven:
+            return self._driver.run(self._entry.function, args, kwargs)
         try:
             match = self._programs.find(self._entry, call)
         except MemoryLimitError:
             raise
+        except GeneratesError:
+            self._driven.add(call.structure)
+            return self._compute(call, args, kwargs)
         except AutoChunkError as error:
             if isinstance(error, OffloadingError) or not self._pieces.can_run(call):
                 self._give_up(error)
@@ -120,12 +130,28 @@ class _Generate(_Method):
     """transformers' `generate`, whose loop runs in Python around compiled steps."""
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        loop = loop_of(self._entry.function)
-        if loop is None or "adapter_names" in kwargs:  # For those, peft hooks each layer.
+        method = self._entry.function
+        if isinstance(method, functools.partial):
+            method, args, kwargs = method.func, method.args + args, method.keywords | kwargs
+        if not is_known(method):
             return super()._run(args, kwargs)
+        loop = loop_of(method)
+        if loop is None or "adapter_names" in kwargs:  # For those, peft hooks each layer.
+            self._give_up(AutoChunkError("only transformers' own loop is supported"))
+            return method(*args, **kwargs)
         from autochunk._generation.loop import generate  # It imports transformers.
 
         return generate(self._programs, loop, self._give_up, args, kwargs)
+
+
+def is_generate(function: object) -> bool:
+    return is_known(function.func if isinstance(function, functools.partial) else function)
+
+
+def compile_function(programs: Programs, entry: Entry) -> CompiledFunction:
+    if is_generate(entry.function):
+        return _Generate(programs, entry._replace(method="generate"))
+    return _Forward(programs, entry)
 
 
 class _Parts(nn.Module):

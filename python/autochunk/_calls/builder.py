@@ -22,6 +22,7 @@ from autochunk._native.options import Budget, Target
 from autochunk._native.progress import Progress
 from autochunk._state.sandbox import TRACING_LOCK
 from autochunk._state.snapshot import Binding
+from autochunk._streaming import experts
 from autochunk._streaming.placement import Layout, Placement
 from autochunk._streaming.residence import LOCK, Residence
 from autochunk._streaming.watcher import Watcher
@@ -105,6 +106,14 @@ class Builder:
         if placement:
             with LOCK:
                 layout = Layout(placement, device, capture, weights, Watcher())
+                if placement.follows_strides:
+                    on_host = {
+                        key: x for key, x in weights.items() if layout.places[key].is_on_host
+                    }
+                    budget = self.budget.less(taken)
+                    layout.in_place = experts.choose(
+                        capture, on_host, budget, self.residence, device
+                    )
             layout.place_results(trace, recording)
         if not capture.outputs:
             return Instance(trace, recording, capture, {}, device, layout)
@@ -136,7 +145,13 @@ class Builder:
         if layout:
             specs = [x.transposed(layout.order_of(x.name)) for x in program.weights]
             lender = StreamedWeights(
-                program, specs, instance.keys, self.residence, self._identity, hoisted
+                program,
+                specs,
+                instance.keys,
+                self.residence,
+                self._identity,
+                hoisted,
+                layout.in_place,
             )
         else:
             lender = BorrowedWeights(program, instance.keys, self.subject.owner, recording.aliased)

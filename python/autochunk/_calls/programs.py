@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -107,6 +107,8 @@ class Programs:
         self.subject = subject
         self.builder = Builder(subject, budget, residence or Residence(), may_restride=may_restride)
         self._latest: Built | None = None
+        #: The programs of which these are a part.
+        self._whole: Callable[[], Programs | None] = lambda: None
         #: The lists have the most recently used first, and are replaced and never changed.
         self._instances: dict[_Key, list[Instance]] = {}
         self._traces: list[tuple[Hashable, Trace]] = []
@@ -130,6 +132,18 @@ class Programs:
             raise AttributeError("there is no report until the model has been called")
         return self._latest.program.report
 
+    def part(self, subject: Subject | None = None, budget: Budget | None = None) -> Programs:
+        """Other programs, which take turns with these on the device and share their `report`."""
+        builder = self.builder
+        part = Programs(subject or self.subject, budget or builder.budget, builder.residence)
+        part._whole = weakref.ref(self)
+        return part
+
+    def _note_latest(self, built: Built) -> None:
+        self._latest = built
+        if whole := self._whole():
+            whole._note_latest(built)
+
     def release(self) -> None:
         self.builder.spare.release()
         self.builder.residence.release()
@@ -143,7 +157,12 @@ class Programs:
         if instance.variant:
             instance.variant.weights.arrange(instance.held(binding, numbers))
 
-    def find(self, entry: Entry, call: Call) -> Match:
+    def has(self, entry: Entry, call: Call) -> bool:
+        """Whether a program for `call` is loaded."""
+        values = entry.function, *call.holes
+        return self._match(self._key(entry, call), values, call.tensors) is not None
+
+    def _key(self, entry: Entry, call: Call) -> _Key:
         device = self.subject.device
         try:
             request = Request.of(entry.parameters, call, training=self.subject.training)
@@ -154,17 +173,19 @@ class Programs:
         if self.subject.outputs and entry.method in ("", "forward"):
             request = request._replace(outputs=self.subject.outputs)
         target = Target.current(device or device_of(request.inputs) or _ANY_GPU)
-        key = _Key(entry.method, request, target, placement, entry.held)
-        values = entry.function, *call.holes
+        return _Key(entry.method, request, target, placement, entry.held)
+
+    def find(self, entry: Entry, call: Call) -> Match:
+        key, values = self._key(entry, call), (entry.function, *call.holes)
         if (match := self._match(key, values, call.tensors)) is None:
-            check_inputs(entry.parameters, call, device)
+            check_inputs(entry.parameters, call, self.subject.device)
             self.builder.spare.release()
             match = self._add(key, values, call.tensors)
-        elif not request.modes.has_gradients:
+        elif not key.request.modes.has_gradients:
             self.builder.spare.release()
         match.instance.last_use = next(self._clock)
         if built := match.instance.built:
-            self._latest = built
+            self._note_latest(built)
             self.builder.residence.admit_to_host(built.program)
         return match
 

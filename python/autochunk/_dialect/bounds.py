@@ -45,6 +45,8 @@ def of_map(function: str, operands: Sequence[Bounds]) -> Bounds | None:
         return None
     if function == "mod":
         return Bounds(0, operands[1].most - 1)
+    if function == "and" and operands[1].least >= 0:
+        return Bounds(0, operands[1].most)
     if function == "select":
         return Bounds.around([*operands[1], *operands[2]])
     if function not in _MONOTONIC:

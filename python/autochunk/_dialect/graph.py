@@ -470,6 +470,10 @@ def matmul(lhs: Value, rhs: Value, dtype: torch.dtype | None = None) -> Value:
     return _op("matmul", "%, %", [with_rank(x, len(shape)) for x in (lhs, rhs)], shape, dtype)
 
 
+def routed_matmul(lhs: Value, rhs: Value, routes: Value) -> Value:
+    return _op("routed_matmul", "%, %[%]", [lhs, rhs, routes], (*routes.shape[:-1], rhs.shape[2]))
+
+
 def attention(
     query: Value, key: Value, value: Value, bias: Value | None, scale: float, *, causal: bool
 ) -> Value:

@@ -41,6 +41,14 @@ def _show_all(cache: Any, tensors: Sequence[Tensor], length: int) -> None:
         show(layer, keys[first:length], values[first:length])
 
 
+def forget(cache: Any) -> None:
+    for layer in cache.layers:
+        if layer.is_initialized:
+            layer.keys, layer.values = layer.keys[..., :0, :], layer.values[..., :0, :]
+        if layer.is_sliding:
+            layer.cumulative_length = 0
+
+
 class FixedCache:
     """The layers of `shown` are views of its tensors, so whoever reads that finds it as usual."""
 

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from types import MethodType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
 
 from autochunk._calls.programs import Entry, Programs
-from autochunk._generation import steps
+from autochunk._generation import rotary, steps
 from autochunk._generation.cache import FixedCache
 from autochunk._generation.sizes import Sizes, padded, size_class
 from autochunk._generation.steps import Inputs
 from autochunk._native import sides
 from autochunk._native.options import automatic_limit
 from autochunk._state.structure import Call
+from autochunk._tracing.script import Modes
 from autochunk.errors import AutoChunkError, MemoryLimitError
 
 #: The inputs that have an element for each new token, and the dimension in which they do.
@@ -36,11 +41,13 @@ _GREEDY_LOGITS, _OTHER_LOGITS = 6, 16
 _GREEDY_SEQUENCES, _OTHER_SEQUENCES = 10, 24
 #: What an allocator may add to each tensor: PyTorch's does not split off a rest of under 1 MiB.
 _ROUNDING, _UNSPLIT = 512, 2**20
+_MOST_COMPILERS = 8
 
 Type = tuple[tuple[int, ...], torch.dtype]
 
 #: The sizes, with the bytes that they hold, beside which some program has not fitted.
 _REFUSED: WeakKeyDictionary[Programs, set[tuple[Sizes, int]]] = WeakKeyDictionary()
+_PARTS: WeakKeyDictionary[Programs, dict[int | None, Programs]] = WeakKeyDictionary()
 
 
 class _Types(NamedTuple):
@@ -59,6 +66,29 @@ class _Step(NamedTuple):
     #: How many it is padded to, and how many of the cache it sees.
     width: int
     span: int
+    #: Whether its tokens come after the `span`, and not within it.
+    is_leap: bool = False
+
+
+def _under(programs: Programs, limit: int | None) -> Programs:
+    """The part of `programs`, whose limit is a percentage, that has this limit instead."""
+    parts = _PARTS.setdefault(programs, {})
+    if limit not in parts:
+        budget = programs.builder.budget._replace(limit=str(limit) if limit else None)
+        parts[limit] = programs.part(budget=budget)
+    return parts[limit]
+
+
+def _side_by_side(jobs: Sequence[Callable[[], object]]) -> None:
+    """Each traces in turn, under the caller's modes, and then waits for a compiler of its own."""
+    modes = Modes.current()
+
+    def run(job: Callable[[], object]) -> None:
+        with modes.entered():
+            job()
+
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_COMPILERS)) as pool:
+        list(pool.map(run, jobs))
 
 
 def source_length(model: Any, tokens: int) -> int:
@@ -88,28 +118,41 @@ def _stand_ins(types: Sequence[Type], device: torch.device) -> list[Tensor]:
 
 
 class Decoder:
-    def __init__(self, programs: Programs, model: Any, config: Any, tokens: int) -> None:
+    def __init__(
+        self, programs: Programs, model: Any, config: Any, tokens: int, encoder_bytes: int
+    ) -> None:
         """`config` is the run's `GenerationConfig`, under which it caches up to `tokens`."""
+        self._encoder_bytes, self._rotaries = encoder_bytes, rotary.find(model)
         self._programs, self._model, self._config, self._tokens = programs, model, config, tokens
         self._sizes = Sizes(0, 0)
         self._has_encoder = model.config.is_encoder_decoder
         self._prefix = "decoder_" * self._has_encoder
         #: The inputs that come from the encoder, padded.
         self._encoded: Inputs = {}
+        #: The names of the inputs that have gone into the prompt's embeddings.
+        self._embedded: list[str] = []
+        #: Whether the model is shown the filled part of the cache last, behind padding.
+        self._pads_left = not model._can_compile_fullgraph
         #: These and the sizes are set by the first call.
         self.cache: FixedCache | None = None
         self.held = 0
 
     def __call__(self, past_key_values: Any, **inputs: Any) -> Any:
         if self.cache is None:
+            inputs = self._embed(inputs)
             self.cache = self._start(past_key_values, inputs)
+        inputs = {name: x for name, x in inputs.items() if name not in self._embedded}
         cache, start = self.cache, past_key_values.get_seq_length()
+        tokens = self._new_tokens(inputs)
+        for module in self._rotaries:
+            positions = inputs.get(f"{self._prefix}position_ids")
+            last = torch.tensor([[start + tokens.shape[1] - 1]]) if positions is None else positions
+            rotary.rescale(module, last)
         for step in self._steps(inputs, start):
             call = self._call(step, inputs, start, cache.own, cache.cross)
             logits, added = self._programs.run(self._entry(step.function, self.held), call)
             cache.store(added, start + step.first, step.tokens)
             del added
-        tokens = self._new_tokens(inputs)
         cache.show(start + tokens.shape[1])
         return CausalLMOutputWithPast(logits=logits.to(tokens.device), past_key_values=cache.shown)
 
@@ -124,19 +167,29 @@ class Decoder:
 
     def _steps(self, inputs: Inputs, start: int) -> Iterator[_Step]:
         """The last token goes alone, so no chunk needs logits, and any may end in padding."""
-        last, (capacity, chunk) = self._new_tokens(inputs).shape[1] - 1, self._sizes
-        if start + last >= capacity:
-            raise AutoChunkError(f"its cache has room for {capacity} tokens, and no more")
+        last, (capacity, chunk, leap) = self._new_tokens(inputs).shape[1] - 1, self._sizes
+        room = min(capacity, _positions(self._model)) if self._pads_left else capacity
+        if start + last >= room:
+            raise AutoChunkError(f"its cache has room for {room} tokens, and no more")
         counts_positions = inputs.get(f"{self._prefix}position_ids") is None
-        first = 0
-        while last - first > _FEW_TOKENS * self._has_encoder:
-            if counts_positions and start + first + chunk > _positions(self._model):
-                break
-            tokens = min(chunk, last - first)
-            span = self._sizes.span(start + first + tokens)
-            yield _Step(steps.prefill, first, tokens, chunk, span)
+        is_bounded = counts_positions or self._pads_left
+        first, most = 0, _positions(self._model) if is_bounded else math.inf
+        while last - first > _FEW_TOKENS * self._has_encoder and start + first + chunk <= most:
+            at = start + first
+            if leap and at % leap == 0 and at + leap <= most:
+                tokens = min(leap, last - first)
+                yield _Step(steps.prefill, first, tokens, leap, at, is_leap=True)
+            else:
+                tokens = min(chunk, last - first, (leap and -at % leap) or chunk)
+                yield _Step(steps.prefill, first, tokens, chunk, self._span(at + tokens, chunk))
             first += tokens
-        yield from (_Step(steps.decode, i, 1, 1, capacity) for i in range(first, last + 1))
+        span = self._span(capacity, 1)
+        yield from (_Step(steps.decode, i, 1, 1, span) for i in range(first, last + 1))
+
+    def _span(self, end: int, width: int) -> int:
+        """Padding on the left is not to take a model past its last position."""
+        span = self._sizes.span(end)
+        return min(span, _positions(self._model) - width) if self._pads_left else span
 
     def _inputs(self, step: _Step, inputs: Inputs, start: int) -> Inputs:
         """Padding repeats the last token, and the mask hides it."""
@@ -155,22 +208,32 @@ class Decoder:
             )
             result[name] = x.reshape(-1).view(x.shape)  # A dimension of 1 may have had any stride.
         name, end = f"{self._prefix}attention_mask", start + step.first + step.tokens
-        mask = tokens.new_zeros((len(tokens), step.span), dtype=torch.long)
-        mask[:, :end] = result[name][:, :end] if name in result else 1
-        return dict(sorted((result | {name: mask}).items()))  # Another order is another program.
+        given = result.pop(name, None)
+        if not (step.is_leap and (given is None or given.all())):  # No token sees later padding.
+            comes_last = step.is_leap or self._pads_left
+            length = step.span + step.width * comes_last
+            begin = step.span + step.tokens - end if comes_last else 0
+            result[name] = tokens.new_zeros((len(tokens), length), dtype=torch.long)
+            result[name][:, begin : begin + end] = 1 if given is None else given[:, :end]
+        return dict(sorted(result.items()))  # Another order is another program.
 
     def _call(
         self, step: _Step, inputs: Inputs, start: int, own: list[Tensor], cross: list[Tensor]
     ) -> Call:
-        position = self._new_tokens(inputs).new_full((), start + step.first, dtype=torch.long)
+        position = None
+        if not step.is_leap:
+            position = self._new_tokens(inputs).new_full((), start + step.first, dtype=torch.long)
         seen = own if step.span == self._sizes.capacity else [x[: step.span] for x in own]
         return Call((), (self._inputs(step, inputs, start), position, seen, cross), {})
 
     def _start(self, shown: Any, inputs: Inputs) -> FixedCache:
         """Chooses the sizes, and compiles all that the run needs before any of it has run."""
-        self._check_can_split(inputs)
         sources = self._pad_encoded(inputs) if self._has_encoder else 0
-        first = self._inputs(_Step(steps.measure, 0, 1, 1, 1), inputs, 0)
+        first = self._inputs(_Step(steps.measure, 0, 1, 1, int(not self._pads_left)), inputs, 0)
+        share = self._programs.builder.budget.share
+        whole = self._programs
+        if share:
+            self._programs = _under(whole, None)
         limit = self._programs.builder.budget.limit_bytes or math.inf
         # Measuring takes a few bytes, which are not to be named as the least limit.
         measure = self._entry(steps.measure, int(min(limit - _UNSPLIT, 0)))
@@ -180,12 +243,17 @@ class Decoder:
             given = self._new_tokens(inputs).shape[1]
             self._tokens = start + (given + most - 1 if most else self._tokens)
         choices = Sizes.choices(self._tokens, self._config.prefill_chunk_size)
+        if share:
+            self._sizes = choices[0]
+            limit = max(int(share * self._unchunked_bytes(inputs, types)), 1)
+            self._programs = _under(whole, limit)
         refused = _REFUSED.setdefault(self._programs, set())
         for sizes in choices:
             self._sizes = sizes
             self.held = self._held_bytes(inputs, types)
-            is_promising = self.held <= limit / 2 and (sizes, self.held) not in refused
-            if is_promising or sizes is choices[-1]:
+            is_tight, is_last = sizes.capacity == choices[-1].capacity, sizes is choices[-1]
+            is_promising = self.held <= limit / (1 if is_tight else 2)
+            if is_last or (is_promising and (sizes, self.held) not in refused):
                 own, cross, needed = self._prepare(inputs, first, start, types)
                 if not needed:
                     return FixedCache(shown, own, cross, sources)
@@ -197,15 +265,43 @@ class Decoder:
             needed,
         )
 
-    def _check_can_split(self, inputs: Inputs) -> None:
+    def _unchunked_bytes(self, inputs: Inputs, types: _Types) -> int:
+        """The peak if the whole prompt ran at once, for its class of sizes."""
+        tokens, device = self._new_tokens(inputs).shape[1], self._device(inputs)
+        width = max(min(size_class(tokens, 16), _positions(self._model)), tokens)
+        step = _Step(steps.prefill, 0, tokens, width, 0, is_leap=True)
+        own, cross = _stand_ins(self._own_types(types), device), _stand_ins(types.cross, device)
+        self._programs.find(self._entry(step.function, 0), self._call(step, inputs, 0, own, cross))
+        added = sum(width * x[0].nbytes for x in own)  # They would be the cache itself.
+        working = self._programs.report.unchunked_bytes - added
+        return max(self._held_bytes(inputs, types) + working, self._encoder_bytes)
+
+    def _embed(self, inputs: Inputs) -> Inputs:
+        """Leaves only inputs that can be split into chunks of tokens."""
         known = _KNOWN | {"encoder_outputs"} if self._has_encoder else _KNOWN
         others = [name for name in inputs.keys() - known if Call((), [inputs[name]], {}).tensors]
         kinds = inputs.get("token_type_ids")
         # In a model with masks of its own, they mark blocks whose tokens all see each other.
         if hasattr(self._model, "create_masks_for_generate") and kinds is not None and kinds.any():
-            others.append("token_type_ids")
-        if others:
-            raise AutoChunkError(f"its input {min(others)} cannot be split into chunks of tokens")
+            raise AutoChunkError("its prompt cannot be split, since some tokens see later ones")
+        if not others:
+            return inputs
+        refusal = f"its input {min(others)} cannot be split into chunks of tokens"
+        if self._has_encoder or inputs.get("input_ids") is None:
+            raise AutoChunkError(refusal)
+        length = inputs["input_ids"].shape[1]
+        width = size_class(length, 256)
+        whole = {name: x for name, x in sorted(inputs.items()) if x is not None}
+        for name in whole.keys() & {*_PER_TOKEN, "attention_mask"}:
+            whole[name] = functional.pad(whole[name][..., -length:], (0, width - length))
+        held = 4 * _allocated(whole["input_ids"].nbytes, self._device(inputs))
+        try:
+            embeddings = self._programs.run(self._entry(steps.embed, held), Call((), (whole,), {}))
+        except steps.NotEmbeddedError:
+            raise AutoChunkError(refusal) from None
+        self._embedded = others
+        rest = {name: x for name, x in inputs.items() if name not in others}
+        return rest | {"input_ids": None, "inputs_embeds": embeddings[:, :length]}
 
     def _pad_encoded(self, inputs: Inputs) -> int:
         """Returns the length before padding."""
@@ -279,7 +375,8 @@ class Decoder:
             call = Call((), (first, own[0][:1]), {})
             match = find(steps.project, call, self.held - _bytes(types.cross, device))
             cross = match.run(call) if match and self.held < (limit or math.inf) else cross
-        distinct = {(x.function, x.span): x for x in self._steps(inputs, start)}
-        for step in distinct.values():
-            find(step.function, self._call(step, inputs, start, own, cross), self.held)
+        distinct = {x._replace(first=0, tokens=0): x for x in self._steps(inputs, start)}
+        calls = [(x.function, self._call(x, inputs, start, own, cross)) for x in distinct.values()]
+        missing = [x for x in calls if not self._programs.has(self._entry(x[0], self.held), x[1])]
+        _side_by_side([functools.partial(find, *x, self.held) for x in missing])
         return own, cross, max(needs)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from autochunk._calls.programs import Entry, Programs
-from autochunk._generation.cache import check_is_plain
+from autochunk._generation.cache import check_is_plain, forget
 from autochunk._generation.decoder import Decoder, source_length
 from autochunk._generation.sizes import padded
 from autochunk._state.structure import Call
@@ -46,6 +48,10 @@ class _Twin:
     def _prepare_cache_for_generation(self, *args: Any) -> None:
         self._run.prepare_cache(*args)
 
+    def _optimize_model_for_decode(self) -> contextlib.AbstractContextManager[None]:
+        """It would switch between implementations of experts, which are all one to a program."""
+        return contextlib.nullcontext()
+
     def _reorder_cache(self, cache: Any, rows: torch.Tensor) -> Any:
         return self._run.reorder(cache, rows)
 
@@ -69,6 +75,8 @@ class _Run:
         self._is_eager = False
         self._decoder: Decoder | None = None
         self._cache: object = None
+        #: The unchunked peak of its encoder.
+        self._encoder_bytes = 0
 
     def _attempt(self, ours: Callable[[], Any], eager: Callable[[], Any]) -> Any:
         if not self._is_eager:
@@ -94,6 +102,9 @@ class _Run:
         ours = functools.partial(self._compile, "forward", self.model, args, kwargs)
         if self._decoder and kwargs.get("past_key_values") is self._cache:
             ours = functools.partial(self._decoder, **kwargs)
+        elif self._decoder and kwargs.get("use_cache") and "past_key_values" not in kwargs:
+            forget(self._cache)  # Phi-3 drops its cache when its rotary embedding rescales.
+            ours = functools.partial(self._decoder, self._cache, **kwargs)
         return self._attempt(ours, lambda: self.model(*args, **kwargs))
 
     def encode(self, /, **inputs: Any) -> Any:
@@ -104,11 +115,16 @@ class _Run:
     def _encode(self, encoder: Any, inputs: dict[str, Any]) -> Any:
         _check_outputs(inputs.get("output_attentions"), inputs.get("output_hidden_states"))
         if (ids := inputs.get("input_ids")) is None:
-            return self._compile("encode", encoder, (), inputs)
+            return self._run_encoder(encoder, inputs)
         mask, length = inputs.get("attention_mask"), source_length(self.model, ids.shape[1])
         mask = torch.ones_like(ids) if mask is None else mask
         inputs |= {"input_ids": padded(ids, length), "attention_mask": padded(mask.long(), length)}
-        return BaseModelOutput(self._compile("encode", encoder, (), inputs)[0][:, : ids.shape[1]])
+        return BaseModelOutput(self._run_encoder(encoder, inputs)[0][:, : ids.shape[1]])
+
+    def _run_encoder(self, encoder: Any, inputs: dict[str, Any]) -> Any:
+        result = self._compile("encode", encoder, (), inputs)
+        self._encoder_bytes = self._programs.report.unchunked_bytes
+        return result
 
     def prepare_cache(self, config: Any, inputs: dict[str, Any], *others: Any) -> None:
         """`others` are the mode, the size of the batch, and the most tokens to be cached."""
@@ -121,7 +137,9 @@ class _Run:
             plain.use_cache, plain.cache_implementation = True, None
             prepare(plain, made, *others)
             check_is_plain(cache := made["past_key_values"])
-            self._decoder = Decoder(self._programs, self.model, plain, others[-1])
+            self._decoder = Decoder(
+                self._programs, self.model, plain, others[-1], self._encoder_bytes
+            )
             self._cache = inputs["past_key_values"] = cache
             config.use_cache, config.prefill_chunk_size = True, None
 
@@ -144,7 +162,10 @@ def _check_outputs(*wanted: object) -> None:
 
 def _check_is_supported(model: Any, config: Any, mode: Any) -> None:
     _check_outputs(config.output_attentions, config.output_hidden_states)
-    if not (model._can_compile_fullgraph and model._supports_default_dynamic_cache()):
+    # One that a static cache does not suit is shown a cache that is padded on the left.
+    takes_padding = "position_ids" in inspect.signature(model.forward).parameters
+    is_fit = model._can_compile_fullgraph or (takes_padding and not model.config.is_encoder_decoder)
+    if not (is_fit and model._supports_default_dynamic_cache()):
         raise AutoChunkError(f"the cache of {type(model).__name__} cannot be given a fixed size")
     text = model.config.get_text_config(decoder=True)
     sees_ahead = getattr(text, "use_bidirectional_attention", None) in (True, "all")
@@ -169,7 +190,5 @@ def generate(
     if kwargs.get("custom_generate") or kwargs.get("cache_implementation") == "paged":
         give_up(AutoChunkError("only transformers' own loop is supported"))
         return method(*args, **kwargs)
-    if (programs.builder.budget.limit or "").endswith("%"):
-        give_up(AutoChunkError("its cache is never chunked, so give a size and not a percentage"))
     run = _Run(programs, method.__self__, give_up)
     return method.__func__(_Twin.of(run.model, run, run.call), *args, **kwargs)

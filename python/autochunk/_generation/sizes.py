@@ -9,6 +9,8 @@ from torch.nn import functional
 
 #: Up to this many tokens, padding costs less than more programs would.
 _SHORT = 4096
+#: From this many on, attention takes much of a prompt's time.
+_LONG = 12288
 
 
 def _round_up(count: int, granule: int) -> int:
@@ -17,6 +19,11 @@ def _round_up(count: int, granule: int) -> int:
 
 def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
+
+
+def _granule(capacity: int) -> int:
+    """A power of two of which the capacity has 6 to 12, unless it is short."""
+    return max(_power_of_two(capacity // 12), _SHORT)
 
 
 def size_class(count: int, least: int = 1) -> int:
@@ -35,18 +42,22 @@ class Sizes(NamedTuple):
     capacity: int
     #: The tokens of a prompt that one call takes.
     chunk: int
+    #: The same for a call that starts at a multiple of this, or 0. Its program knows where it
+    #: starts, so its attention is plainly causal, which is twice as fast as under a mask.
+    leap: int = 0
 
     @staticmethod
     def choices(tokens: int, chunk: int | None) -> list[Sizes]:
-        """A roomy class, which more calls share, and then a tight one."""
+        """A roomy class, which more calls share, then a tight one, and then without leaps."""
         roomy = size_class(tokens, 256)
         tight = _round_up(tokens, max(_power_of_two(tokens) // 32, 16))
-        return [
-            Sizes(x, chunk or min(max(_power_of_two(x) // 8, 16), 2048))
-            for x in dict.fromkeys([roomy, tight])
+        choices = [
+            Sizes(x, chunk or min(max(_power_of_two(x) // 8, 16), 2048)) for x in (roomy, tight)
         ]
+        if tokens > _LONG and not chunk:
+            choices[:1] = [x._replace(leap=_granule(x.capacity)) for x in choices]
+        return list(dict.fromkeys(choices))
 
     def span(self, end: int) -> int:
         """How much of the cache a chunk attends over, if its last token is before `end`."""
-        granule = max(_round_up(self.capacity // 8, 128), _SHORT)
-        return min(_round_up(end, granule), self.capacity)
+        return min(_round_up(end, _granule(self.capacity)), self.capacity)

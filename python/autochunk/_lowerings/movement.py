@@ -10,6 +10,7 @@ import torch
 from autochunk._dialect import complex_numbers as c
 from autochunk._dialect import graph as g
 from autochunk._dialect.graph import Operand, Value
+from autochunk._lowerings.bits import view_integers_as
 from autochunk._lowerings.registry import Result, UnsupportedError, lowers
 
 
@@ -26,6 +27,9 @@ def same_elements(_: Result, x: Value, *__: object, **___: object) -> Value:
 
 @lowers("view.dtype")
 def reinterpret(out: Result, x: Value, _: torch.dtype) -> Value:
+    is_real = all(dtype != torch.bool and not dtype.is_complex for dtype in (x.dtype, out.dtype))
+    if is_real and not x.dtype.is_floating_point:
+        return view_integers_as(x, out.dtype)
     if out.dtype.to_real() != x.dtype.to_real():
         raise UnsupportedError("it reinterprets bits")
     if out.dtype.is_complex:

@@ -23,6 +23,13 @@ def wide_matmul(out: Result, lhs: Value, rhs: Value) -> Value:
     return g.matmul(lhs, rhs, out.dtype)
 
 
+@lowers("autochunk::routed_matmul")
+def routed_matmul(out: Result, lhs: Value, rhs: Value, routes: Value) -> Value:
+    if not all(rhs.shape):
+        return g.splat(0, out.dtype, out.shape)
+    return g.routed_matmul(lhs, rhs, g.reshape(g.cast(routes, torch.int64), (*routes.shape, 1)))
+
+
 @lowers("linear")
 def linear(out: Result, x: Value, weight: Value, bias: Value | None = None) -> Value:
     product = g.reshape(matmul(out, x, g.move_dim(weight, 0, -1)), out.shape)

@@ -1,6 +1,7 @@
 """What a program is compiled for, other than its graph."""
 
 import numbers
+import re
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -62,6 +63,12 @@ class Budget(NamedTuple):
     def limit_bytes(self) -> int | None:
         """The limit, if it is a size."""
         return host.size_bytes(self.limit) if self.limit else None
+
+    @property
+    def share(self) -> float | None:
+        """The limit, if it is a percentage. The compiler says what is wrong with any other."""
+        found = re.fullmatch(r"(\d+\.?\d*|\.\d+) *%", self.limit or "")
+        return float(found[1]) / 100 if found else None
 
     def less(self, held: int) -> "Budget":
         """What is left for a program while its caller holds `held` bytes on the device."""

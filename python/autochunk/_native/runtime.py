@@ -198,9 +198,9 @@ class Program:
         self.report: Report = parse_report(self._files.get("report.json"), folder)
         #: The most that it holds on the host, from a call until `release_host_memory`.
         self.host_bytes: int = library.autochunk_model_host_bytes(self._handle)
-        self._uses_host = any(x.is_on_host for x in (*self.inputs, *self.outputs, *self.weights))
+        self.uses_host = any(x.is_on_host for x in (*self.inputs, *self.outputs, *self.weights))
         #: Whether any of its tensors is the host's, or a copy of one.
-        self.streams = self._uses_host or bool(self.report.kept_bytes)
+        self.streams = self.uses_host or bool(self.report.kept_bytes)
         self._has_warned = False
         if self._files != _read_program_files(folder):
             raise DamagedModelError(f"{folder} changed while it was being opened")
@@ -309,7 +309,7 @@ class Program:
         )
         deterministic = torch.are_deterministic_algorithms_enabled()
         flags = _PASSES[part] | _WAIT_FOR_FAULTS | _DETERMINISTIC * deterministic
-        must_wait = self._on_cuda and self._uses_host
+        must_wait = self._on_cuda and self.uses_host
         if must_wait and torch.cuda.is_current_stream_capturing():
             raise AutoChunkError("a CUDA graph cannot capture a call with tensors on the host")
         try:

@@ -12,7 +12,7 @@ import importlib._bootstrap
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 from unittest import mock
 
@@ -47,8 +47,10 @@ def _is_data_descriptor(entry: object) -> bool:
 
 
 class Sandbox:
-    def __init__(self, reads: Reads) -> None:
+    def __init__(self, reads: Reads, substitute: Callable[[FunctionType], Any]) -> None:
+        """`substitute` gives what to run for the `forward` or the `generate` of a class."""
         self._reads = reads
+        self._substitute = substitute
         #: By id, the modules that the call has made, which are its own to change.
         self._new: dict[int, nn.Module] = {}
         #: What `torch.nn.utils` computes afresh before each call, such as a normalised weight.
@@ -126,6 +128,8 @@ class Sandbox:
                 return shadow.live[name]
         if entry is MISSING:
             raise AttributeError(name)
+        if name in ("forward", "generate") and type(entry) is FunctionType:
+            entry = self._substitute(entry)
         return entry.__get__(module, type(module)) if hasattr(type(entry), "__get__") else entry
 
     def _holder_of(self, module: nn.Module, name: str) -> Holder | None:

@@ -26,7 +26,8 @@ _MOVES = ("resize_", "_share_fd_cpu_", "_share_filename_cpu_")
 
 class _Pin(NamedTuple):
     address: int
-    end: Callable[[], object] = lambda: None
+    #: None if the memory could not be pinned.
+    end: Callable[[], object] | None = None
 
 
 class Pins:
@@ -62,14 +63,19 @@ class Pins:
             end.atexit = False
             self._pins[storage] = _Pin(address, end)
 
+    def has(self, x: Tensor) -> bool:
+        pin = self._pins.get(x.untyped_storage())
+        return bool(pin and pin.end and pin.address == sides.storage_address(x))
+
     def _end(self, storage: UntypedStorage) -> None:
-        if pin := self._pins.pop(storage, None):
+        if (pin := self._pins.pop(storage, None)) and pin.end:
             pin.end()
 
 
 def _end_all(pins: Mapping[UntypedStorage, _Pin]) -> None:
     for pin in list(pins.values()):
-        pin.end()
+        if pin.end:
+            pin.end()
 
 
 def _in_process(process: int, unpin: Callable[[], None]) -> None:

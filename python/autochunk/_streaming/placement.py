@@ -113,14 +113,16 @@ class Layout:
             may_be_kept = self.places[key].is_on_host and key not in changing
             if may_be_kept and (watcher is None or watcher.can_watch(x)):
                 self._steady.add(key)
+        #: Those of the host's weights that the device is to read where they lie.
+        self.in_place: set[str] = set()
         self._host_results: set[str] = set()
         #: Those of the tensors that the model keeps which it also returns on the device.
         self.sent_home: list[int] = []
 
     @property
     def is_plain(self) -> bool:
-        """Whether the program is the one for row-major tensors."""
-        return all(x.order == () for x in self.places.values())
+        """Whether the program is the one that a file would hold."""
+        return all(x.order == () for x in self.places.values()) and not self.in_place
 
     @property
     def host_output_bytes(self) -> int:
@@ -162,6 +164,7 @@ class Layout:
             if isinstance(source, str):
                 home = "streamed" if place.is_read_from_host else None
                 home = "host" if source in self._steady else home
+                home = None if source in self.in_place else home
                 stored = g.weight(capture.stored_keys[source], shape, x.dtype, home)
             else:
                 stored = g.argument(shape, x.dtype)

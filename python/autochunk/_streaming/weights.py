@@ -11,9 +11,11 @@ from torch import Tensor
 
 from autochunk._native.runtime import Lent, Program, TensorSpec
 from autochunk._native.sides import storage_address
+from autochunk._streaming import experts
 from autochunk._streaming.pinning import Pins
 from autochunk._streaming.residence import LOCK, Contents, Residence
 from autochunk._streaming.watcher import Watcher
+from autochunk.errors import AutoChunkError
 
 
 class StreamedWeights:
@@ -27,10 +29,12 @@ class StreamedWeights:
         residence: Residence,
         owner: object,
         transient: Collection[str] = (),
+        in_place: Collection[str] = (),
     ) -> None:
         """`keys` names the tensors that each call brings, and `owner` the model that has them.
 
-        Those in `transient` are made anew too often to be worth pinning.
+        Those in `transient` are made anew too often to be worth pinning. Those `in_place` are
+        on the host, although the program takes them to be on the device.
         """
         self.positions = {key: i for i, key in enumerate(keys)}
         self._program = program
@@ -38,6 +42,8 @@ class StreamedWeights:
         self._residence = residence
         self._order = [self.positions[spec.name] for spec in specs]
         self._transient = set(transient)
+        self._in_place = [i for i, spec in enumerate(specs) if spec.name in in_place]
+        program.uses_host |= bool(in_place)
         self._item_bytes = np.array([spec.dtype.itemsize for spec in specs], np.int64)
         self._contents = Contents(owner, ())
         #: Where each weight lay when it was last looked at, and the pins that it was given to.
@@ -90,13 +96,17 @@ class StreamedWeights:
         elif not len(moved := np.flatnonzero(addresses != self._addresses)):
             return addresses
         watcher = Watcher()
-        for i in moved.tolist():
+        for i in sorted({*moved.tolist()} - {*self._in_place}):
             spec, x = self._specs[i], tensors[i]
             self._is_elsewhere[i] = not self._program.can_read(spec, x)
             if self._is_elsewhere[i] and not spec.is_on_host:
                 watcher.adopt(x)
         lasting = (i for i in moved.tolist() if self._specs[i].name not in self._transient)
         pins.add(map(tensors.__getitem__, lasting), self._program.device)
+        for i in self._in_place:
+            if not experts.is_readable(tensors[i], pins):
+                name = self._specs[i].name
+                raise AutoChunkError(f"{name} can no longer be pinned; compile the model again")
         self._packed = np.flatnonzero(self._is_elsewhere & self._is_on_host).tolist()
         if not self._is_on_host[moved].all():
             self._kept = np.flatnonzero(self._is_elsewhere & ~self._is_on_host).tolist()

@@ -18,7 +18,7 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch.nn import functional
 
-from autochunk._tracing import attention, spectrograms
+from autochunk._tracing import attention, experts, spectrograms
 
 aten = torch.ops.aten
 
@@ -153,6 +153,7 @@ _COMPOSITES: dict[OpOverload, Callable[..., Any]] = {
 }
 _BELOW_AUTOGRAD: dict[OpOverload, Callable[..., Any]] = {
     **_COMPOSITES,
+    aten._grouped_mm.default: experts.grouped_mm,
     aten._is_all_true.default: torch.all,
     aten._is_any_true.default: torch.any,
     aten.native_batch_norm.default: _native_batch_norm,

@@ -21,6 +21,7 @@ from autochunk._tracing.inference import contiguous_strides, leaves_of, storage_
 from autochunk._tracing.mutation import without_mutations
 from autochunk._tracing.record import Recorder, Role
 from autochunk._tracing.scalars import Scalar, call_with_scalars
+from autochunk._tracing.selections import with_static_selections
 from autochunk.errors import AutoChunkError
 
 #: An input's position, or a weight's key.
@@ -334,4 +335,5 @@ class Playback:
                 updates[source] = x
         returned: Any = self._outputs, updates, self._gradients
         recorder.graph.output(fx.node.map_aggregate(returned, recorder.node_if_tensor))
-        return Recording(without_mutations(recorder), self.numbers, self._baked, self._kept)
+        graph = without_mutations(with_static_selections(recorder))
+        return Recording(graph, self.numbers, self._baked, self._kept)

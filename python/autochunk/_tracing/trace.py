@@ -27,6 +27,7 @@ from autochunk._tracing.inference import DATA_DEPENDENT
 from autochunk._tracing.overrides import above_autograd
 from autochunk._tracing.record import Recorder
 from autochunk._tracing.script import Modes, Recording, Source
+from autochunk._tracing.substitutes import GeneratesError, substitute_for
 from autochunk._tracing.tracer import Subject, Tracer
 from autochunk.errors import AutoChunkError, UnsupportedOp, UnsupportedOpError, internal_errors
 
@@ -160,7 +161,7 @@ def trace(
                     return run.finish(effects, values)
         except _RetryError as retry:
             attempt = retry.attempt
-        except UnsupportedOpError:
+        except (UnsupportedOpError, GeneratesError):
             raise
         except Exception:
             if not attempt.is_open:
@@ -178,7 +179,7 @@ class _Run:
         self._attempt = attempt
         self._is_kept = changes is not None
         self.reads = Reads(changes if attempt.is_open else None, attempt.shared)
-        self._sandbox = Sandbox(self.reads)
+        self._sandbox = Sandbox(self.reads, substitute_for)
         self.tracer = Tracer(self.reads, subject, is_open=attempt.is_open)
 
     def call(self, values: Sequence[object]) -> Effects:
