@@ -62,10 +62,11 @@ def test_recipe(title, link, monkeypatch, tmp_path):
     Path("report.txt").write_text("a cat sleeps a dog " * 60)
     np.save("scan.npy", torch.randn(40, 40, 40).numpy())
     result, tolerance, sizes = CHECKS[title]
-    code = re.sub(r'"\d+GiB"', str(LIMIT), RECIPES[title]).replace('"cuda"', repr(link.device))
+    code = RECIPES[title]
     for large, small in sizes.items():
         assert large in code
         code = code.replace(large, small)
+    code = re.sub(r'"\d+GiB"', str(LIMIT), code).replace('"cuda"', repr(link.device))
 
     with link.within(LIMIT):
         ours = run(code, result)
