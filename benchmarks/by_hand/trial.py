@@ -1,6 +1,8 @@
 """Measures one model: in eager, in its loop, and compiled."""
 
 import functools
+import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -83,4 +85,10 @@ class Trial:
 
     def time(self) -> dict[str, float]:
         calls: dict[str, Callable[[], object]] = {"loop_ms": self._loop, "our_ms": self._ours}
+        if self._device == "cpu" and torch.get_num_threads() == 1:
+            # Unlike the wall clock, this does not count the turns of other processes.
+            return {
+                name: 1e3 * min(timeit.repeat(call, timer=time.process_time, number=1, repeat=3))
+                for name, call in calls.items()
+            }
         return {name: measure.median_ms(call, self._device, 3) for name, call in calls.items()}

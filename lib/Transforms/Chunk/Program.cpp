@@ -77,6 +77,18 @@ bool Program::needsPacked(OpOperand &use) const {
                                          layout->strides, target.device);
 }
 
+/// A CPU takes as long for a few elements of each row as for a whole vector.
+static double getRowWaste(ArrayRef<int64_t> shape, ArrayRef<Interval> loops) {
+  constexpr int64_t kLanes = 16;
+  while (!shape.empty() && shape.back() == 1)
+    shape = shape.drop_back();
+  if (shape.empty())
+    return 1;
+  int64_t row = std::max<int64_t>(loops[shape.size() - 1].size(), 1);
+  return static_cast<double>(std::min(std::max(row, kLanes), shape.back())) /
+         static_cast<double>(row);
+}
+
 void Program::addStep(StepOpInterface step) {
   Producer producer;
   producer.rule = getRule(step);
@@ -105,9 +117,13 @@ void Program::addStep(StepOpInterface step) {
             producer.getUploadBytes(number, *dataflow[operand].producer);
         bytes > 0 && dataflow[operand]->kind == Producer::Kind::Weight)
       producer.wholeCost.seconds += transport.link.upload(bytes).uploadSeconds;
-  producer.getCost = [model](ArrayRef<Interval> loops) {
-    return model.getCost(loops);
-  };
+  producer.getCost =
+      [model, isCuda = target.isCuda(),
+       shape = shapeOf(step->getResult(0))](ArrayRef<Interval> loops) {
+        StepCost cost = model.getCost(loops);
+        cost.seconds *= isCuda ? 1 : getRowWaste(shape, loops);
+        return cost;
+      };
   add(step->getResult(0), std::move(producer), operands);
 }
 
