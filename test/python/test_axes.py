@@ -97,6 +97,14 @@ def overlapping_frames():
 
 
 @model
+def folded_patches():
+    def forward(self, x):
+        return F.fold(self.up(x).tanh().mT, (600, 25), (3, 2), (1, 3), (1, 0), (2, 1)).amax(1)
+
+    return with_layer(forward, 2, 192), torch.randn(1, 300 * 22, 2)
+
+
+@model
 def lookup_by_batch():
     def forward(self, x, picks):
         return self.up(x)[torch.arange(len(x), device=x.device)[:, None], picks]

@@ -82,6 +82,30 @@ def overlap_add(out: Result, frames: Value, _: object, dim: int, size: int, step
     return g.narrow(signal, dim, 0, out.shape[dim])
 
 
+@lowers("col2im")
+def fold(out: Result, columns: Value, _: object, *geometry: Sizes) -> Value:
+    """Adds up the patches along their rows, and then along their columns."""
+    window, dilations, paddings, strides = (per_dim(sizes, 2) for sizes in geometry)
+    spans = [(n - 1) * step + 1 for n, step in zip(window, dilations, strict=True)]
+    padded = [size + 2 * low for size, low in zip(out.shape[-2:], paddings, strict=True)]
+    counts = [(n - span) // step + 1 for n, span, step in zip(padded, spans, strides, strict=True)]
+    first = out.rank - 2
+    x = g.reshape(columns, (*out.shape[:first], *window, *counts))
+    x = g.transpose(x, [*range(first), first + 2, first + 3, first, first + 1])
+    for i in (1, 0):
+        zeros, dim = (0,) * x.rank, first + i
+        spread = g.pad(
+            g.reshape(x, (*x.shape, 1)), "constant", (*zeros, 0), (*zeros, dilations[i] - 1)
+        )
+        x = g.reshape(spread, (*x.shape[:-1], window[i] * dilations[i]))
+        whole = Result(g.resized(x.shape[:-1], dim, padded[i]), x.dtype)
+        x = overlap_add(
+            whole, g.narrow(x, x.rank - 1, 0, spans[i]), None, dim, spans[i], strides[i]
+        )
+        x = g.narrow(x, dim, paddings[i], out.shape[dim])
+    return x
+
+
 @lowers("hardsigmoid_backward")
 def hardsigmoid_backward(_: Result, gradient: Value, x: Value) -> Value:
     """PyTorch's kernels round the slope to f32 in every type, unlike its decomposition."""
