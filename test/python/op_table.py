@@ -52,7 +52,7 @@ Nor are:
 - control flow that depends on such values, `assert` excepted, and `torch.cond`;
 - indexing with such a mask (`x[mask]`), unless it assigns one value, or the rows are
   [written back](python.md#mixtures-of-experts);
-- of complex numbers, `prod`, `cumprod` and the inverse circular and hyperbolic functions;
+- `prod` and `cumprod` of complex numbers;
 - quantised and sparse tensors, and `view(dtype)` of floats;
 - float8, other than in [weights](python.md#weights-of-8-bits-and-fewer);
 - active dropout and running statistics, except with [`training=True`](training.md);

@@ -91,7 +91,7 @@ def special_values(dtype, device):
     if dtype == torch.bool:
         return torch.tensor([False, True], device=device)
     if dtype.is_complex:  # Libraries disagree on their infinities.
-        numbers = [1, -2.5, 3j, -0.5j, 1e-5 + 1e-6j, -0.1 + 7j, 30 - 2j, -30 - 0.3j]
+        numbers = [0.9, -2.5, 3j, -0.5j, 1e-5 + 1e-6j, -0.1 + 7j, 30 - 2j, -30 - 0.3j]
     elif dtype.is_floating_point:
         sizes = [0.0, 0.1, 0.5, 1, 2.5, 3, 300, math.inf]
         numbers = [math.nan, *sizes, *(-x for x in sizes)]

@@ -164,9 +164,34 @@ def _tanh(z: _Number) -> _Number:
 
 
 def _sigmoid(z: _Number) -> _Number:
-    power = _exp(_Number(-z.x, -z.y))
-    overflows, result = g.apply("isinf", g.apply("exp", -z.x)), _Number(power.x + 1, power.y)
-    return _Number(*(_select(overflows, 0, x) for x in _reciprocal(result)[:2]))  # type: ignore[arg-type]
+    power, overflows = _exp(_Number(-z.x, -z.y)), g.apply("isinf", g.apply("exp", -z.x))
+    x, y, _ = _reciprocal(_Number(power.x + 1, power.y))
+    return _Number(_select(overflows, 0, x), _select(overflows, 0, y))
+
+
+def _roots_of_gaps(z: _Number) -> tuple[_Number, _Number]:
+    """Those of `1 - z` and `1 + z`, from which Kahan's formulas keep to the branch cuts."""
+    return _sqrt(_Number(-z.x + 1, -z.y)), _sqrt(_Number(z.x + 1, z.y))
+
+
+def _asin(z: _Number) -> _Number:
+    a, b = _roots_of_gaps(z)
+    return _Number(g.apply("atan2", z.x, _mul(a, b).x), g.apply("asinh", a.x * b.y - a.y * b.x))
+
+
+def _acos(z: _Number) -> _Number:
+    a, b = _roots_of_gaps(z)
+    return _Number(g.apply("atan2", a.x, b.x) * 2, g.apply("asinh", a.y * b.x - a.x * b.y))
+
+
+def _acosh(z: _Number) -> _Number:
+    angle = _acos(z)
+    return _Number(g.apply("abs", angle.y), g.apply("copysign", angle.x, z.y))
+
+
+def _atanh(z: _Number) -> _Number:
+    a, b = _log1p(z), _log1p(_Number(-z.x, -z.y))
+    return _Number((a.x - b.x) / 2, (a.y - b.y) / 2)
 
 
 def _circular(odd: Callable[[_Number], _Number], z: _Number) -> _Number:
@@ -198,6 +223,12 @@ _FUNCTIONS: dict[str, Callable[..., _Number]] = {
     "cos": lambda z: _cosh(_Number(-z.y, z.x)),
     "tan": partial(_circular, _tanh),
     "sigmoid": _sigmoid,
+    "asin": _asin,
+    "acos": _acos,
+    "atan": partial(_circular, _atanh),
+    "asinh": partial(_circular, _asin),
+    "acosh": _acosh,
+    "atanh": _atanh,
 }
 #: How each test of a number follows from that of its parts.
 _TESTS = {"eq": "and", "ne": "or", "isnan": "or", "isinf": "or"}
@@ -232,8 +263,12 @@ def _restate(x: Value, operands: Sequence[Value]) -> Value:
         return pair(*(g.splat(part, x.dtype.to_real(), x.shape) for part in given))
     if x.op == "cast":
         return _cast(operands[0], x.dtype)
-    if x.op == "matmul":
-        return _narrow(_multiply(_widen(operands[0]), _widen(operands[1]), g.matmul), x.dtype)
+    if x.op in ("matmul", "conv", "conv_transpose"):
+
+        def times(a: Value, b: Value) -> Value:
+            return dataclasses.replace(x, operands=(a, b), dtype=a.dtype)
+
+        return _narrow(_multiply(_widen(operands[0]), _widen(operands[1]), times), x.dtype)
     if x.op == "map" and kind in _FUNCTIONS:
         return _narrow(_FUNCTIONS[kind](*map(_widen, operands)), x.dtype)
     if x.op == "map" and kind in _TESTS:

@@ -159,6 +159,14 @@ def signbit(_: Result, x: Value) -> Value:
     return (g.apply("copysign", 1, x) if x.dtype.is_floating_point else x) < 0
 
 
+@lowers("isfinite")
+def isfinite(_: Result, x: Value) -> Value:
+    if not x.dtype.is_complex:
+        raise UnsupportedError
+    real, imag = (g.apply("abs", part) < math.inf for part in c.parts(x))
+    return real & imag
+
+
 @lowers("abs")
 def absolute(_: Result, x: Value) -> Value:
     return g.apply("hypot", *c.parts(x)) if x.dtype.is_complex else g.apply("abs", x)

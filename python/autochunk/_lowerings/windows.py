@@ -27,7 +27,7 @@ def convolution(
     transposed: bool = False,
     *_: object,
 ) -> Value:
-    if not out.dtype.is_floating_point:
+    if g.is_exact(out.dtype):
         raise UnsupportedError("it convolves integers")
     rank = kernel.rank - 2
     x, kernel = (

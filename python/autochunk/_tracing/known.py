@@ -15,12 +15,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
 
-from autochunk._tracing.inference import is_dynamic, leaves_of, storage_of, written_by
+from autochunk._tracing.inference import (
+    DATA_DEPENDENT,
+    is_dynamic,
+    leaves_of,
+    storage_of,
+    written_by,
+)
 
 if TYPE_CHECKING:
     from autochunk._tracing.record import Recorder
 
+aten = torch.ops.aten
 #: The most elements of a tensor that is computed. It is not for running the model itself.
 _MOST_ELEMENTS = 1 << 22
 _HOST = torch.device("cpu")
@@ -44,6 +52,18 @@ def _tensors_of(node: fx.Node) -> list[Tensor]:
     return [x for x in leaves_of([node.meta["val"]]) if isinstance(x, Tensor)]
 
 
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype == torch.bool and index.ndim > 0
+
+
+def _counts_a_mask(op: OpOverload, args: Any) -> bool:
+    """One value can be assigned through a mask without that."""
+    assigns = op._opname in ("index_put", "index_put_", "_index_put_impl_")
+    if not (assigns or op._opname == "index") or not any(map(_is_mask, args[1])):
+        return False
+    return not assigns or args[2].numel() != 1 or sum(x is not None for x in args[1]) > 1
+
+
 def _run(target: Any, args: Any, kwargs: Any) -> Any:
     if target is not operator.getitem and torch.Tag.nondeterministic_seeded in target.tags:
         raise UnknownError
@@ -61,7 +81,36 @@ class Known:
         #: The values that no operator has changed in place.
         self._steady: dict[fx.Node, Any] = {}
 
-    def call(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def resolve(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """The result of an operator that needs its operands' values, or else None."""
+        recorder = self._recorder
+        with contextlib.suppress(UnknownError):
+            if _counts_a_mask(op, args):
+                indices = [x for index in args[1] for x in self._positions(index)]
+                with recorder:
+                    return op(args[0], indices, *args[2:], **kwargs)
+        with contextlib.suppress(*DATA_DEPENDENT):
+            if op._schema.is_mutable or not is_dynamic(recorder.inference.run(op, args, kwargs)):
+                return None
+        with contextlib.suppress(UnknownError):
+            return self._fold(op, args, kwargs)
+        if op._can_decompose():  # Only some of its operands may have to be known.
+            with recorder:
+                return op.decompose(*args, **kwargs)
+        return None
+
+    def _positions(self, index: Tensor | None) -> Sequence[Tensor | None]:
+        return self._fold(aten.nonzero_numpy.default, (index,), {}) if _is_mask(index) else [index]
+
+    def _fold(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        def constant(x: Tensor) -> Any:
+            literal = self._recorder.literal(x)
+            with self._recorder:
+                return aten._to_copy(literal, device=leaves_of(args)[0].fake_device)
+
+        return pytree.tree_map_only(Tensor, constant, self._call(op, args, kwargs))
+
+    def _call(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """What `op` gives for the values of these stand-ins, with its tensors on the CPU."""
         arguments = fx.node.map_aggregate((args, kwargs), self._recorder.node_if_tensor)
         operands: list[fx.Node] = []

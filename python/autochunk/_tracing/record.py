@@ -26,22 +26,19 @@ from torch.utils._sympy.reference import TensorReferenceAnalysis
 from autochunk._dialect.graph import Location
 from autochunk._state.snapshot import TensorType, is_wrapper
 from autochunk._tracing.inference import (
-    DATA_DEPENDENT,
     UNKNOWN_NUMBERS,
     Inference,
-    is_dynamic,
     leaves_of,
     storage_of,
     written_by,
 )
-from autochunk._tracing.known import Known, UnknownError
+from autochunk._tracing.known import Known
 from autochunk._tracing.overrides import find_override
 from autochunk.errors import AutoChunkError
 
 aten = torch.ops.aten
 _AUTOCAST_KEYS = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64}
-_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 
 
 class Role(NamedTuple):
@@ -191,7 +188,7 @@ class Recorder(TorchDispatchMode):
     def _dispatch(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         self.has_strays |= not self.is_called
         if op is aten.lift_fresh.default:
-            return args[0] if isinstance(args[0], FakeTensor) else self._literal(args[0])
+            return args[0] if isinstance(args[0], FakeTensor) else self.literal(args[0])
         tensors = [x for x in leaves_of((*args, *kwargs.values())) if isinstance(x, Tensor)]
         if not all(isinstance(x, FakeTensor) for x in tensors):
             args, kwargs = fx.node.map_aggregate((args, kwargs), self._stand_in_if_real)
@@ -208,7 +205,7 @@ class Recorder(TorchDispatchMode):
             with self:
                 return expansion(*args, **kwargs)
 
-        if self.known and (result := self._with_values(self.known, op, args, kwargs)) is not None:
+        if self.known and (result := self.known.resolve(op, args, kwargs)) is not None:
             return result
         if not self.is_called and (gradient := torch._C._current_autograd_node()):
             index = bisect.bisect(
@@ -238,42 +235,6 @@ class Recorder(TorchDispatchMode):
             self._add("call_function", target, *operands, result)
         return result
 
-    def _with_values(self, known: Known, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """The result of an operator that needs its operands' values, or else None."""
-
-        def constant(x: Any) -> Any:
-            if not isinstance(x, Tensor):
-                return x
-            literal = self._literal(x)
-            with self:
-                return aten._to_copy(literal, device=leaves_of(args)[0].fake_device)
-
-        def positions(index: Tensor | None) -> list[Tensor | None]:
-            if index is None or index.dtype != torch.bool or not index.ndim:
-                return [index]
-            return list(map(constant, known.call(aten.nonzero_numpy.default, (index,), {})))
-
-        with contextlib.suppress(UnknownError):
-            if op._opname in _INDEXING and any(
-                x is not None and x.dtype == torch.bool and x.ndim for x in args[1]
-            ):
-                indices = [x for index in args[1] for x in positions(index)]
-                return self._dispatch(op, (args[0], indices, *args[2:]), kwargs)
-        with contextlib.suppress(*DATA_DEPENDENT):
-            if op._schema.is_mutable or not is_dynamic(self.inference.run(op, args, kwargs)):
-                return None
-        with contextlib.suppress(UnknownError):
-            result = known.call(op, args, kwargs)
-            return (
-                type(result)(map(constant, result))
-                if isinstance(result, tuple | list)
-                else constant(result)
-            )
-        if op._can_decompose():  # Only some of its operands may have to be known.
-            with self:
-                return op.decompose(*args, **kwargs)
-        return None
-
     def _hides_casts(self, op: OpOverload, tensors: Sequence[Tensor]) -> bool:
         """Whether `op` is made of others, for which autocast may have rules that it lacks."""
         has_rule = any(map(op.has_kernel_for_dispatch_key, self._autocasts))
@@ -287,12 +248,12 @@ class Recorder(TorchDispatchMode):
 
     def _stand_in_if_real(self, x: Any) -> Any:
         is_real = isinstance(x, Tensor) and not isinstance(x, FakeTensor)
-        return (self.stand_in or self._literal)(x) if is_real else x
+        return (self.stand_in or self.literal)(x) if is_real else x
 
     def node_if_tensor(self, x: Any) -> Any:
         return self.node_of(x) if isinstance(x, Tensor) else x
 
-    def _literal(self, real: Tensor) -> Tensor:
+    def literal(self, real: Tensor) -> Tensor:
         with torch._C.DisableTorchFunction():
             with torch.utils._python_dispatch._disable_current_modes():
                 real = real.detach().clone()
