@@ -215,7 +215,7 @@ void Extender::chooseBox(RuleOpInterface op) {
         (grown.size() - own.size()) * kLeastSizePerEdge <= own.size())
       own = grown;
   }
-  for (auto [operand, box] : getReads(op))
+  for (const auto &[operand, box] : getReads(op))
     if (auto source = extensions.find(operand.getDefiningOp());
         source != extensions.end())
       unite(source->second.wanted, box);
