@@ -295,6 +295,13 @@ WINDOWS = {
         F.interpolate(image, (3, 13), mode=mode, antialias=True) for mode in ("bilinear", "bicubic")
     ],
     "fft": lambda line: torch.fft.irfft(torch.fft.rfft(line), 9),
+    "fft_windows": lambda x: [
+        torch.hamming_window(1, device=x.device),
+        torch.hann_window(6, device=x.device) + torch.blackman_window(6, False, device=x.device),
+        torch.bartlett_window(5, device=x.device)
+        + torch.kaiser_window(5, True, 7, device=x.device),
+        torch.fft.fftfreq(5, 0.3, device=x.device) + torch.fft.rfftfreq(9, device=x.device),
+    ],
     "grid_sample": lambda image, grid: aten.grid_sampler_2d(image, grid, 0, 0, False),
     "fold": lambda image: aten.col2im(
         F.unfold(image, 3, stride=2), (7, 9), (3, 3), (1, 1), (0, 0), (2, 2)

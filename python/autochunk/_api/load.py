@@ -108,9 +108,9 @@ def _read_weights(path: Path, keys: Sequence[str], device: torch.device) -> dict
             stored = set(file.keys())
 
             def read(key: str) -> Tensor:
-                if key + COMPLEX_SUFFIX in stored:
-                    return torch.view_as_complex(file.get_tensor(key + COMPLEX_SUFFIX))
-                return file.get_tensor(key)
+                is_complex = key + COMPLEX_SUFFIX in stored
+                x: Tensor = file.get_tensor(key + COMPLEX_SUFFIX * is_complex)
+                return torch.view_as_complex(x) if is_complex else x
 
             # Copies, since the file is mapped and may be overwritten.
             return {key: read(key).to(device, copy=True) for key in keys}

@@ -1,12 +1,16 @@
-"""Fourier transforms, and the operators that only complex numbers have."""
+"""Fourier transforms, their windows, and the operators that only complex numbers have."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import cast
+
+import torch
 
 from autochunk._dialect import complex_numbers as c
 from autochunk._dialect import graph as g
 from autochunk._dialect.graph import Value
-from autochunk._lowerings.registry import Result, lowers
+from autochunk._lowerings.registry import LOWERINGS, Result, lowers
 
 
 @lowers("complex")
@@ -94,3 +98,54 @@ def inverse_real_fft(
         x = _along(x, dim, inverse=True)
     x = g.reshape(_along(x, dims[-1], inverse=True, real_size=size), out.shape)
     return _scaled(x, out.shape, dims, normalization)
+
+
+# Frequencies and windows
+
+
+@lowers("fft_fftfreq")
+def frequencies(out: Result, size: int, spacing: float = 1, **_: object) -> Value:
+    signed = (g.iota(size) + size // 2) % size - size // 2
+    return g.cast(signed, g.compute_type(out.dtype)) * (1 / (size * spacing))
+
+
+@lowers("fft_rfftfreq")
+def real_frequencies(out: Result, size: int, spacing: float = 1, **_: object) -> Value:
+    return g.cast(g.iota(out.shape[0]), g.compute_type(out.dtype)) * (1 / (size * spacing))
+
+
+def _window(
+    form: Callable[..., Value],
+    out: Result,
+    size: int,
+    is_periodic: bool = True,
+    *parameters: float,
+    **_: object,
+) -> Value:
+    """`form` takes positions from -1 to 1."""
+    if size == 1:
+        return g.splat(1, out.dtype)
+    half = (size - (not is_periodic)) / 2
+    return form(g.cast(g.iota(size), torch.float64) / half - 1, *parameters)
+
+
+def _hamming(x: Value, alpha: float = 0.54, beta: float = 0.46) -> Value:
+    return g.apply("cos", x * math.pi) * beta + alpha
+
+
+def _kaiser(x: Value, beta: float = 12) -> Value:
+    def bessel(x: Value) -> Value:
+        return cast(Value, LOWERINGS["aten::i0"](Result(x.shape, x.dtype), x))
+
+    return bessel(g.apply("sqrt", -x * x + 1) * beta) / bessel(g.splat(beta, x.dtype))
+
+
+_FORMS: dict[str, Callable[..., Value]] = {
+    "hamming": _hamming,
+    "hann": partial(_hamming, alpha=0.5, beta=0.5),
+    "blackman": lambda x: _hamming(x, 0.42, 0.5) + _hamming(x * 2, 0, 0.08),
+    "bartlett": lambda x: -g.apply("abs", x) + 1,
+    "kaiser": _kaiser,
+}
+for _name, _form in _FORMS.items():
+    lowers(f"{_name}_window")(partial(_window, _form))

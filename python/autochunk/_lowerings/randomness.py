@@ -6,7 +6,7 @@ is SplitMix64, and each operator takes the next stretch of its sequence.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from torch._ops import OpOverload
@@ -48,7 +48,7 @@ class Randomness:
         return self._draw(out.shape, out.dtype)
 
     def _uniform(self, out: Result, _: Value, low: float = 0, high: float = 1) -> Value:
-        corner: Any = complex(low, low) if out.dtype.is_complex else low
+        corner = cast(float, complex(low, low)) if out.dtype.is_complex else low
         return self._rand(out) * (high - low) + corner
 
     def _randn(self, out: Result, *_: object, **__: object) -> Value:
