@@ -64,7 +64,9 @@ _IMAGE = [
     timm_entry("fastvit_t8", 128),
     timm_entry("tiny_vit_5m_224", 224),
     timm_entry("hiera_tiny_224", 224, stages=(1, 1, 1, 1), embed_dim=24),
-    transformers_entry("SiglipModel", _captioned, text_config=ENCODER, vision_config=_VISION),
+    transformers_entry(
+        "SiglipModel", _captioned, text_config=ENCODER | _BASE, vision_config=_VISION
+    ),
     transformers_entry(
         "BlipForConditionalGeneration",
         _captioned,

@@ -8,6 +8,8 @@ import torch
 from torch import fft, nn
 
 import autochunk
+from autochunk._state.snapshot import TensorType
+from autochunk._tracing.record import Recorder
 from streaming import assert_as_eager
 from support import (
     Function,
@@ -97,6 +99,19 @@ def test_transforms(dtype, device):
     # On a GPU, PyTorch reads the imaginary parts that it says it ignores.
     expected = [x.to(device) for x in every_transform(*args)]
     assert_matches(results, expected, 10 * torch.finfo(dtype).eps)
+
+
+def test_a_gpus_transforms_are_traced_in_any_order_of_dimensions():
+    recorder, gpu = Recorder(), torch.device("cuda", 0)
+    with recorder.entered():
+        like = TensorType((3, 5, 14, 2), (1, 3, 15, 210), torch.float32, gpu, None)
+        x = recorder.placeholder(like, None)
+        for dims in ((2, 0), (0, 1, 2), (3, 1, 0, 2)):
+            z = recorder.call(fft.rfftn, (x, None, dims), {})
+            assert (
+                recorder.call(fft.irfftn, (z, [x.shape[d] for d in dims], dims), {}).shape
+                == x.shape
+            )
 
 
 @slow

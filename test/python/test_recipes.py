@@ -37,7 +37,7 @@ CHECKS = {
     "Video": ("frames", 1e-4, {"480": "16", "832": "32", "=81": "=5", "=30": "=2"}),
     "A long prompt": ("tokens", 1e-9, {"=200": "=5"}),
     "Training a LoRA": ("peft.load_peft_weights('adapter', 'cpu'), loss.detach()", 1e-3, {}),
-    "A huge image": ("image", 1e-4, {"512": "160"}),
+    "A huge image": ("image", 1e-4, {"512": "120"}),
     "A huge volume": ("labels", 1e-2, {}),
 }
 

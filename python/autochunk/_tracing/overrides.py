@@ -128,9 +128,9 @@ def _bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) 
 
 
 def _fft_in_order(op: OpOverload, x: Tensor, dims: Sequence[int], *rest: Any) -> Any:
-    """PyTorch infers wrong strides unless the dimensions ascend."""
+    """PyTorch infers wrong strides unless the dimensions ascend, in memory too."""
     last = list(range(x.ndim - len(dims), x.ndim))
-    return op(x.movedim(tuple(dims), last), last, *rest).movedim(last, tuple(dims))
+    return op(x.movedim(tuple(dims), last).contiguous(), last, *rest).movedim(last, tuple(dims))
 
 
 _CELLS: dict[str, _Cell] = {
@@ -185,8 +185,11 @@ def find_override(
         return op.decompose if may_draw else None
     if op is _ATTENTION and may_draw and len(args) > 4 and args[4]:
         return attention.scaled_dot_product_attention
-    if name.startswith("_fft_") and list(args[1]) != sorted(args[1]):
-        return functools.partial(_fft_in_order, op)
+    if name.startswith("fft_") and op._can_decompose():
+        return op.decompose
+    if name.startswith("_fft_") and len(dims := list(args[1])) > 1:
+        is_in_order = dims == sorted(dims) and args[0].is_contiguous()
+        return None if is_in_order else functools.partial(_fft_in_order, op)
     if name == "instance_norm" and args[3] is not None:
         return op.decompose
     return _BELOW_AUTOGRAD.get(op)
