@@ -155,6 +155,26 @@ def test_an_index_out_of_range_is_an_error(device):
     assert_matches(fast(good), model(good))
 
 
+def test_a_new_generator_matters_only_if_its_seed_is_read():
+    def function(x, generator):
+        return x + generator.initial_seed(), generator
+
+    fast, x = autochunk.compile(function), torch.ones(2)
+    returned = autochunk.compile(lambda x, generator: (x + 1, generator))
+    for seed in 1, 2:
+        generator = torch.Generator().manual_seed(seed)
+        assert fast(x, generator)[0].equal(x + seed)
+        assert returned(x, generator)[1] is generator
+
+
+def test_einsum_promotes_types_unless_it_sums():
+    x, y = torch.randn(3), torch.randn(3).double()
+    fast = autochunk.compile(torch.einsum)
+    assert_matches(fast("i,j->ij", x, y), torch.einsum("i,j->ij", x, y))
+    with pytest.raises(RuntimeError, match="type"):
+        fast("i,i->", x, y)
+
+
 def test_wrong_arguments_are_refused_and_the_model_still_works(compiled_mlp):
     model, x, fast = compiled_mlp
     with pytest.raises(autochunk.AutoChunkError, match="on meta"):

@@ -74,6 +74,7 @@ def test_components_take_turns_under_one_limit(link, compilations):
         other = {"prompt": "a dog sleeps", "seed": 1, "guidance_scale": 3}
         assert_matches(draw(fast, **other), draw(pipeline, **other))
         assert len(compilations) == 3
+    assert len(fast.vae._autochunk.programs._traces) == 1  # It is given each new generator.
     assert not isinstance(pipeline.unet, autochunk.CompiledModule)
     assert fast.unet.report.kept_bytes
     autochunk.release(fast)
@@ -127,6 +128,25 @@ def test_image_to_image_inpainting_and_a_controlnet(link):
                 draw(fast, image=image, **options), draw(pipeline, image=image, **options)
             )
             autochunk.release(fast)
+
+
+@pytest.mark.slow
+def test_a_controlnet_that_stops_halfway_compiles_nothing(link, compilations):
+    base, counts = stable_diffusion(), []
+    net = diffusers.ControlNetModel.from_unet(base.unet, conditioning_embedding_out_channels=[5])
+    for parameter in net.parameters():
+        parameter.normal_(std=0.1)
+    cls = diffusers.StableDiffusionControlNetPipeline
+    pipeline = stable_diffusion(cls, **base.components, controlnet=net)
+    options = {"image": torch.rand(1, 3, 16, 16), "control_guidance_end": 0.5}
+
+    def count(*args):
+        counts.append(len(compilations))
+        return args[-1]
+
+    ours = draw(link.compile(pipeline, max_memory=LIMIT), **options, callback_on_step_end=count)
+    assert_matches(ours, draw(pipeline, **options))
+    assert len(set(counts)) == 1
 
 
 @pytest.mark.slow

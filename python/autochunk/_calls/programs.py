@@ -53,6 +53,8 @@ class Entry(NamedTuple):
     parameters: tuple[str, ...]
     #: Set for a step of a loop in Python: the bytes of the limit that the loop holds meanwhile.
     held: int | None = None
+    #: Whether that loop runs it again and again, so that it may not be tied to tensors' values.
+    repeats: bool = False
 
 
 class _Key(NamedTuple):
@@ -62,6 +64,7 @@ class _Key(NamedTuple):
     #: Set if the model is compiled for a device that has a host.
     placement: Placement | None
     held: int | None
+    repeats: bool
 
 
 class _Example(NamedTuple):
@@ -173,7 +176,7 @@ class Programs:
         if self.subject.outputs and entry.method in ("", "forward"):
             request = request._replace(outputs=self.subject.outputs)
         target = Target.current(device or device_of(request.inputs) or _ANY_GPU)
-        return _Key(entry.method, request, target, placement, entry.held)
+        return _Key(entry.method, request, target, placement, entry.held, entry.repeats)
 
     def find(self, entry: Entry, call: Call) -> Match:
         key, values = self._key(entry, call), (entry.function, *call.holes)
@@ -226,7 +229,7 @@ class Programs:
         try:
             return self._compile(key, values, None)
         except UnsupportedOpError:
-            if key.held is not None:  # Each step of a loop would be traced anew.
+            if key.repeats:  # Each step of a loop would be traced anew.
                 raise
         return self._compile(key, values, inputs)
 
@@ -295,6 +298,10 @@ class Programs:
     ) -> Recorded:
         owner = self.subject.owner
         device = None if self.subject.device else device_of(request.inputs)
+        if self.subject.is_component:  # A pipeline passes scales that change from step to step.
+            for name, x in zip(request.names("hole"), values[1:], strict=True):
+                if type(x) is float:
+                    self._changes.expect(name)
         try:
             new, recording, binding = trace(self.subject, request, values, self._changes, inputs)
         except RuntimeError as error:

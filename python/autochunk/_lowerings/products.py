@@ -73,7 +73,7 @@ def _arrange(x: Value, labels: Sequence[str], groups: Sequence[Sequence[str]]) -
 def einsum(out: Result, equation: str, operands: Sequence[Value], **_: object) -> Value:
     """Two operands become one product whose free dimensions stay apart, to be chunked alone."""
     terms, arrow, result_term = equation.replace(" ", "").partition("->")
-    if len(operands) != 2 or not arrow:
+    if len(operands) != 2 or not arrow or operands[0].dtype != operands[1].dtype:
         raise UnsupportedError
     lhs, rhs = operands
     left, right = map(_labels, terms.split(","), (lhs.rank, rhs.rank))

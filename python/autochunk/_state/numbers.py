@@ -24,6 +24,10 @@ class Changes:
     def __init__(self) -> None:
         self._values: dict[str, set[str]] = {}
 
+    def expect(self, path: str) -> None:
+        """Takes the float at `path` to vary from its first value on."""
+        self._values.setdefault(path, {""})
+
     def varies(self, path: str, value: float) -> bool:
         values, enough = self._values.setdefault(path, set()), 2 + isinstance(value, int)
         if len(values) < enough:

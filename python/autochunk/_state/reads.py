@@ -214,10 +214,12 @@ class Reads:
         arrays = (node for node in self.originals if issubclass(node.cls, np.ndarray))
         classes = {type(x) for x, _ in self.opaque.values()}
         has_iterator = any(hasattr(x, "__next__") and not issubclass(x, io.IOBase) for x in classes)
+        has_generator = any(node.cls is torch.Generator for node in self.originals)
         return (
             any(pickle.dumps(x) != state for x, state in self._generators.values())
             or not all(same(elements_of(self.originals[node]), node.elements) for node in arrays)
             or (has_iterator and "next" in self.names)
+            or (has_generator and not self.names.isdisjoint(("initial_seed", "get_state")))
         )
 
     def _fix(self, value: object, edge: object) -> None:

@@ -29,7 +29,7 @@ from torch._C._dynamo.guards import TensorGuards, dict_version
 MISSING: Any = object()
 SEQUENCES = (list, deque, set)
 #: What changes without becoming another object, and has no dictionary whose version would tell.
-BY_ELEMENTS = (np.ndarray, bytearray, ContextVar, threading.local)
+BY_ELEMENTS = (np.ndarray, bytearray, ContextVar, threading.local, torch.Generator)
 
 _BY_TEXT = (float, complex, np.generic)  # So that NaN equals itself, and 0.0 is not -0.0.
 _BY_EQUALITY = (
@@ -141,6 +141,8 @@ def elements_of(value: Any) -> object:
         return tuple(vars(value).items())
     if isinstance(value, torch.jit.ScriptModule):
         return value.training, *value.parameters(), *value.buffers()
+    if isinstance(value, torch.Generator):  # No program draws from one, so any other will do.
+        return value.device
     if isinstance(value, bytearray):
         return bytes(value)
     return value.shape, str(value.dtype), value.tobytes()

@@ -25,7 +25,7 @@ from autochunk._translation.decompose import Decomposer
 from autochunk.errors import AutoChunkError, UnsupportedOp
 
 #: PyTorch refuses mixed types for these, but only once they run.
-_OF_ONE_TYPE = re.compile(r"linear|matmul|b?mm|addmm|baddbmm|einsum|conv\dd|convolution")
+_OF_ONE_TYPE = re.compile(r"linear|matmul|b?mm|addmm|baddbmm|conv\dd|convolution")
 
 
 class Translator:
