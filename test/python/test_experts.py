@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from diffusers.models.transformers.transformer_hidream_image import MOEFeedForwardSwiGLU
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
@@ -200,6 +201,12 @@ def test_a_loop_over_experts_that_is_written_by_hand(device, add):
     assert_within_limit(fast, (x,), device)
     (job,) = fast._autochunk.programs.builder.loaded
     assert job.text.count("routed_matmul") == 8
+
+
+@slow
+def test_hidream(device):
+    layer, x = MOEFeedForwardSwiGLU(16, 64, 4, 2).to(device).eval(), torch.randn(2, 50, 16)
+    assert_matches(autochunk.compile(layer)(x.to(device)), layer(x.to(device)))
 
 
 @pytest.mark.parametrize(

@@ -275,18 +275,35 @@ def test_rotary_embeddings_may_rescale_with_the_length(device, kind, length):
     assert_as_eager(autochunk.compile(copy.deepcopy(model), max_memory=2 * MIB), model, **inputs)
 
 
-@slow
-def test_a_prompt_may_hold_images(device, compilations):
+def llava():
     vision = {"image_size": 16, "patch_size": 4, "num_hidden_layers": 2, "num_attention_heads": 2}
-    vision = hf.CLIPVisionConfig(hidden_size=16, intermediate_size=32, **vision)
-    config = hf.LlavaConfig(
-        vision_config=vision, text_config=hf.LlamaConfig(**_DECODER), image_token_index=2
-    )
-    model = hf.LlavaForConditionalGeneration(config).to(device).eval()
+    vision |= {"hidden_size": 16, "intermediate_size": 32}
+    config = hf.LlavaConfig(vision_config=vision, text_config=_DECODER, image_token_index=2)
+    return config, lambda _: {"pixel_values": torch.randn(2, 3, 16, 16)}
+
+
+def qwen_vl():
+    vision = {"depth": 1, "num_heads": 2, "patch_size": 2, "temporal_patch_size": 1}
+    vision |= {"hidden_size": 16, "out_hidden_size": 32, "intermediate_size": 32, "window_size": 8}
+    text = _DECODER | {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+    config = hf.Qwen2_5_VLConfig(text_config=text, vision_config=vision, image_token_id=2)
+    return config, lambda ids: {
+        "pixel_values": torch.randn(128, 12),
+        "image_grid_thw": torch.tensor([[1, 4, 16], [1, 8, 8]]),
+        "mm_token_type_ids": (ids == 2).int(),
+    }
+
+
+@slow
+@pytest.mark.parametrize("make", [llava, qwen_vl])
+def test_a_prompt_may_hold_images(device, make, compilations):
+    config, images_for = make()
+    model = hf.AutoModelForImageTextToText.from_config(config).to(device).eval()
     fast, counts = autochunk.compile(model, max_memory=2 * MIB), set()
     for length in 40, 50:
-        inputs = prompts(length, device) | {"pixel_values": torch.randn(2, 3, 16, 16).to(device)}
+        inputs = prompts(length, device)
         inputs["input_ids"][:, 20:36] = 2
+        inputs |= {name: x.to(device) for name, x in images_for(inputs["input_ids"]).items()}
         assert_as_eager(fast, model, **inputs, suppress_tokens=[2])
         counts.add(len(compilations))
     assert len(counts) == 1

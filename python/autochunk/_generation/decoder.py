@@ -30,7 +30,9 @@ from autochunk.errors import AutoChunkError, MemoryLimitError
 #: The inputs that have an element for each new token, and the dimension in which they do.
 _PER_TOKEN = {
     **dict.fromkeys(("input_ids", "inputs_embeds", "decoder_input_ids"), 1),
-    **dict.fromkeys(("position_ids", "decoder_position_ids", "token_type_ids"), -1),
+    **dict.fromkeys(
+        ("position_ids", "decoder_position_ids", "token_type_ids", "mm_token_type_ids"), -1
+    ),
 }
 _KNOWN = {*_PER_TOKEN, "attention_mask", "decoder_attention_mask"}
 #: An encoder-decoder's prompt is mostly a few special tokens, which are not worth a program.
@@ -158,7 +160,7 @@ class Decoder:
 
     def _entry(self, function: Callable[..., Any], held: int) -> Entry:
         name = f"generate.{function.__name__}"
-        return Entry(name, MethodType(function, self._model), (), held)
+        return Entry(name, MethodType(function, self._model), (), held, function is not steps.embed)
 
     def _new_tokens(self, inputs: Inputs) -> Tensor:
         ids = inputs.get(f"{self._prefix}input_ids")
@@ -195,17 +197,15 @@ class Decoder:
         """Padding repeats the last token, and the mask hides it."""
         tokens = self._new_tokens(inputs)
         result = {name: x for name, x in inputs.items() if x is not None} | self._encoded
-        if step.width == tokens.shape[1] == 1:
+        if step.width == (count := tokens.shape[1]) == 1:
             taken = None
         else:
             taken = torch.arange(step.first, step.first + step.width, device=tokens.device)
             taken.clamp_(max=step.first + step.tokens - 1)
         for name in result.keys() & _PER_TOKEN:
-            x = (
-                result[name]
-                if taken is None
-                else result[name].index_select(_PER_TOKEN[name], taken)
-            )
+            # Some models are given those of the cached tokens too.
+            x = result[name].narrow(dim := _PER_TOKEN[name], -count, count)
+            x = x if taken is None else x.index_select(dim, taken)
             result[name] = x.reshape(-1).view(x.shape)  # A dimension of 1 may have had any stride.
         name, end = f"{self._prefix}attention_mask", start + step.first + step.tokens
         given = result.pop(name, None)

@@ -66,6 +66,18 @@ def grouped_mm(
     return product[:, 0]
 
 
+def hidream_forward(layer: Any, x: Tensor) -> Tensor:
+    """The layer of diffusers' HiDream, which counts each expert's tokens in NumPy."""
+    routes, weights, _ = layer.gate(x)
+    rows = x.flatten(0, -2)
+    result = torch.zeros_like(rows)
+    for number, expert in enumerate(layer.experts):
+        (chosen,) = torch.where((routes == number).any(1))
+        weight = weights.where(routes == number, 0).sum(1, keepdim=True)[chosen]
+        result = result.index_add(0, chosen, (expert(rows[chosen]) * weight).to(x.dtype))
+    return result.view_as(x).add(layer.shared_experts(x))
+
+
 def forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:

@@ -71,4 +71,7 @@ def substitute_for(method: FunctionType) -> Any:
                 return functools.partialmethod(_experts, method)
         case "diffusers.quantizers.gguf.utils":
             return _gguf_linear
+        case "diffusers.models.transformers.transformer_hidream_image":
+            if method.__qualname__ == "MOEFeedForwardSwiGLU.forward":
+                return experts.hidream_forward
     return method
