@@ -135,13 +135,74 @@ def wan_vae(size: int) -> Example:
     return Adapter(AutoencoderKLWan(), lambda m, z: m.decode(z).sample), (latent,)
 
 
-def wan14b(size: int) -> Example:
+def wan14b(size: int, **config: int) -> Example:
     """The transformer of Wan 14B, with its 40 blocks, on `size` frames of 480 x 832."""
     from diffusers import WanTransformer3DModel
 
     latent = torch.randn(1, 16, (size + 3) // 4, 60, 104)
     inputs = latent, torch.tensor([500]), torch.randn(1, 512, 4096)
-    return Adapter(WanTransformer3DModel(), lambda m, *x: m(*x).sample), inputs
+    return Adapter(WanTransformer3DModel(**config), lambda m, *x: m(*x).sample), inputs
+
+
+def wan(size: int) -> Example:
+    """The same for Wan 1.3B, with 6 of its 30 blocks."""
+    return wan14b(size, num_attention_heads=12, ffn_dim=8960, num_layers=6)
+
+
+def _llama(layers: int) -> nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=layers,
+        num_key_value_heads=8,
+        vocab_size=128256,
+        max_position_embeddings=2**20,
+    )
+    return LlamaForCausalLM(config)
+
+
+def llama(size: int) -> Example:
+    """Llama 1B with 8 of its 16 layers, giving the last logits of `size` tokens."""
+    model = Adapter(_llama(8), lambda m, ids: m(ids, use_cache=False, logits_to_keep=1).logits)
+    return model, (torch.randint(128256, (1, size)),)
+
+
+def llama_loss(size: int, switch: bool = False) -> Example:
+    """Its loss with 4 layers, for training. The switch is Liger's kernels, with checkpoints."""
+    model: Any = _llama(4)
+    if switch:
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama(model=model)
+        model.gradient_checkpointing_enable()
+    loss = Adapter(model, lambda m, ids: m(ids, labels=ids, use_cache=False).loss[None])
+    return loss, (torch.randint(128256, (1, size)),)
+
+
+def t5(size: int) -> Example:
+    """T5-base's encoder, whose attention has a learnt bias by distance, on 4 x `size` tokens."""
+    from transformers import T5Config, T5EncoderModel
+
+    model = T5EncoderModel(T5Config(d_model=768, d_ff=3072, num_layers=12, num_heads=12))
+    ids = torch.randint(32000, (4, size))
+    return Adapter(model, lambda m, ids: m(ids).last_hidden_state), (ids,)
+
+
+def swin(size: int) -> Example:
+    """timm's Swin-B with a third stage of 6 blocks, on `size` images."""
+    import timm
+
+    model = timm.create_model("swin_base_patch4_window7_224", depths=(2, 2, 6, 2))
+    return model, (torch.randn(size, 3, 224, 224),)
+
+
+def convnext(size: int) -> Example:
+    """timm's ConvNeXt-T on `size` images."""
+    import timm
+
+    return timm.create_model("convnext_tiny", ls_init_value=0.3), (torch.randn(size, 3, 224, 224),)
 
 
 def vit(size: int) -> Example:
@@ -204,13 +265,14 @@ ZOO = (
 )
 BUILDERS: dict[str, Callable[..., Example]] = {
     **{f.__name__: f for f in (unet, unet_plain, vae, gpt2, bert, vit, esmfold)},
-    **{f.__name__: f for f in (flux, wan14b, wan_vae, volume)},
+    **{f.__name__: f for f in (flux, wan, wan14b, wan_vae, volume)},
+    **{f.__name__: f for f in (llama, llama_loss, t5, swin, convnext)},
     **{name: functools.partial(classifier, name) for name in ZOO},
 }
-#: The models whose library has a memory switch of its own, for inference.
-SWITCHED = ("vae", "esmfold")
+#: The models whose library has a memory switch of its own.
+SWITCHED = ("vae", "esmfold", "llama_loss")
 #: The models that PyTorch runs fastest in the channels-last layout.
-CONVOLUTIONAL = ("unet", "unet_plain", "vae", *ZOO)
+CONVOLUTIONAL = ("unet", "unet_plain", "vae", "convnext", *ZOO)
 
 
 #: The models whose size is not their batch.
@@ -221,11 +283,15 @@ USUAL_SIZES = {
     "gpt2": 32768,
     "bert": 512,
     "flux": 4096,
+    "wan": 81,
     "wan14b": 81,
     "wan_vae": 81,
     "volume": 512,
     "vit": 2048,
     "esmfold": 768,
+    "llama": 32768,
+    "llama_loss": 16384,
+    "t5": 4096,
 }
 
 
