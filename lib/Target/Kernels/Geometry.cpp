@@ -32,6 +32,19 @@ static rt::Geometry spreadTeams(int64_t rows, int64_t most) {
           {team, kBlockThreads / team}};
 }
 
+std::optional<rt::Geometry> autochunk::spreadRows(rt::Device device,
+                                                  int64_t rows, int64_t vectors,
+                                                  int64_t lanes) {
+  constexpr int64_t kShortRow = 128, kEnoughRows = 2048, kVectorsPerThread = 3;
+  if (vectors > kShortRow &&
+      rows < (device == rt::Device::Cpu ? 16 : kEnoughRows / 2))
+    return std::nullopt;
+  if (device == rt::Device::Cpu)
+    return spreadTasks(rows, vectors * lanes);
+  return spreadTeams(rows, rows < kEnoughRows ? vectors
+                                              : vectors / kVectorsPerThread);
+}
+
 static rt::Geometry spreadColumns(const ReductionShape &shape,
                                   int64_t enoughBlocks) {
   int64_t groups = shape.outputs / shape.lanes;

@@ -13,6 +13,11 @@ namespace autochunk {
 
 rt::Geometry spreadMap(rt::Device device, int64_t vectors, int64_t lanes);
 
+/// For rows of that many `vectors`, each reduced and then mapped. Nothing if
+/// they are too few to keep the device busy.
+std::optional<rt::Geometry> spreadRows(rt::Device device, int64_t rows,
+                                       int64_t vectors, int64_t lanes);
+
 struct ReductionShape {
   int64_t outputs, length, lanes;
   /// Whether the lanes run along the reduction, and not across the outputs.

@@ -200,6 +200,17 @@ Index Index::getTerm(llvm::StringRef variable) const {
   return index;
 }
 
+Index Index::getTermsOf(llvm::StringRef variable) const {
+  Index index;
+  for (const auto &[text, term] : terms)
+    if (const Index &number = term.atom->number;
+        term.atom->isDigit()
+            ? number.getTermsOf(variable).terms.size() == number.terms.size()
+            : text == variable)
+      index.add(term);
+  return index;
+}
+
 int64_t Index::getFactor(llvm::StringRef variable) const {
   auto entry = terms.find(variable.str());
   return entry == terms.end() ? 0 : entry->second.factor;

@@ -43,6 +43,8 @@ public:
   bool dependsOn(llvm::StringRef variable) const;
   /// The multiple of `variable` that is a term of this index, or zero.
   Index getTerm(llvm::StringRef variable) const;
+  /// The terms that depend on `variable`, and on no other.
+  Index getTermsOf(llvm::StringRef variable) const;
   int64_t getFactor(llvm::StringRef variable) const;
 
   /// C source, which is the same for indices that were simplified alike.

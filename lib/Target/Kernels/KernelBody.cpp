@@ -159,7 +159,12 @@ std::string KernelBody::spellWithin(const Index &index, int64_t begin,
   auto test = [&](StringRef relation, const Index &bound) {
     magnitude = std::max(magnitude, bound.magnitude());
     std::string left = spell(rest) + relation.str();
-    tests.push_back(left + parameters.addInteger(left, bound));
+    // A test of the lane alone is decided once the lanes are unrolled.
+    bool isOfLane =
+        first.str() == (first.getTermsOf(kLane) + first.getConstant()).str() &&
+        first.dependsOn(kLane);
+    tests.push_back(
+        left + (isOfLane ? bound.str() : parameters.addInteger(left, bound)));
   };
   if (index.least() < begin)
     test(" >= ", Index(begin) - uniform);
@@ -186,12 +191,45 @@ KernelBody::Address KernelBody::getAddress(const KernelMemory &memory,
   return {base, (isAlignedVector ? first : index) - base, isAlignedVector};
 }
 
+/// Lanes that read a few aligned vectors, in whatever order, each pick their
+/// element out of one. Nothing if the address is not of that kind.
+std::optional<Expression> KernelBody::loadFromVector(const KernelMemory &memory,
+                                                     const Index &address) {
+  constexpr int64_t kVectorBytes = 16, kMostVectors = 4;
+  Index ofLane = address.getTermsOf(kLane);
+  Index first = address - ofLane - address.getConstant();
+  int64_t width = std::min(lanes, kVectorBytes / byteWidth(memory.element));
+  while (!first.isMultipleOf(width))
+    width /= 2;
+  int64_t skipped = llvm::mod(address.getConstant() + ofLane.least(), width);
+  Index offset = ofLane + (skipped - ofLane.least());
+  if (width == 1 || !address.dependsOn(kLane) || first.dependsOn(kLane) ||
+      offset.most() >= kMostVectors * width)
+    return std::nullopt;
+  first = address - offset;
+  Index base = parameters.getUniformPart(first);
+  Expression element{formatv(
+      "loadLane<{0}>(&{1}[{2}], {3})", width,
+      parameters.addPointer(spellType(memory.element), memory.buffer, base),
+      spell(first - base), offset.str())};
+  return isInLane ? bind(element) : computeEachLane([&] { return element; });
+}
+
 Expression KernelBody::load(size_t input, const Position &position) {
+  if (intercept)
+    if (std::optional<Expression> element = intercept(input, position))
+      return *element;
   const KernelMemory &memory = inputs[input];
   auto [base, index, isAlignedVector] = getAddress(memory, position);
+  Index address = base + index;
+  if (isAlignedVector)
+    address = address + Index::variable(kLane, 0, lanes - 1);
+  reads[input].push_back(address);
+  if (!isAlignedVector)
+    if (std::optional<Expression> element = loadFromVector(memory, address))
+      return *element;
   std::string pointer =
       parameters.addPointer(spellType(memory.element), memory.buffer, base);
-  reads[input].push_back(index);
   std::string element = formatv("(&{0}[{1}])", pointer, spell(index));
   if (isAlignedVector)
     return bind({"load<kLanes>" + element, /*isVector=*/true});

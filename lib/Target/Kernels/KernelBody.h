@@ -49,6 +49,9 @@ public:
   /// The addresses that the code reads in the input of this number.
   llvm::ArrayRef<Index> getReads(size_t input) const { return reads[input]; }
 
+  /// If it is set, it may give an input's element in place of a load.
+  std::function<std::optional<Expression>(size_t input, const Position &)>
+      intercept;
   Parameters parameters;
   /// The tables of constants, and then the statements.
   SourceWriter tables{2}, code{2};
@@ -64,6 +67,8 @@ private:
 
   Expression computeOp(mlir::Operation *op, const Position &position);
   Expression load(size_t input, const Position &position);
+  std::optional<Expression> loadFromVector(const KernelMemory &memory,
+                                           const Index &address);
   Expression emit(graph::ConstantOp op, const Position &position);
   Expression emit(graph::IotaOp op, const Position &position);
   Expression emit(graph::MapOp op, const Position &position);

@@ -10,8 +10,10 @@
 #include "Geometry.h"
 #include "KernelBody.h"
 #include "autochunk/Analysis/CostModel.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 #include <numeric>
+#include <set>
 
 using namespace mlir;
 using namespace autochunk;
@@ -28,6 +30,12 @@ public:
   LogicalResult schedule();
 
 private:
+  struct Launch {
+    KernelSource source;
+    rt::Launch launch;
+  };
+
+  LogicalResult locate();
   FailureOr<Position> getOrigin(unsigned number, size_t rank);
   KernelMemory getMemory(Value value, const Position &origin);
   int64_t chooseLanes(int64_t count);
@@ -36,6 +44,12 @@ private:
   bool isPlainCopy();
   void addCopy();
   void addMap();
+  ArrayRef<int64_t> getReduced() const;
+  KernelBody::Expression computeTerm(KernelBody &body, Position position,
+                                     int64_t lanes);
+  std::string spellReducer();
+  std::optional<Launch> mapRows(KernelScheduler &rows);
+  bool leaveToReader();
   void addReduction(ReduceOp reduce);
   void addLaunch(KernelSource source, StringRef kind, StringRef operation,
                  rt::Launch launch);
@@ -103,6 +117,11 @@ int64_t KernelScheduler::chooseLanes(int64_t count) {
   return count % lanes != 0 && work < kSmall ? 1 : std::gcd(lanes, count);
 }
 
+static std::string spellFunction(const KernelBody &body, StringRef signature) {
+  return formatv("\n  AC_INLINE auto operator()({0}) const {{\n{1}{2}  }\n",
+                 signature, body.tables.str(), body.code.str());
+}
+
 /// The members of the function object, of which `first` comes before the
 /// parameters.
 static std::string spellMembers(const KernelBody &body, int64_t lanes,
@@ -118,9 +137,7 @@ static std::string spellMembers(const KernelBody &body, int64_t lanes,
     members.line("{0};", first);
   for (const Parameters::Member &member : body.parameters.getMembers())
     members.line("{0}{1};", member.type, member.name);
-  members.blank();
-  members.line("AC_INLINE auto operator()({0}) const {{", signature);
-  return members.str() + body.tables.str() + body.code.str() + "  }\n";
+  return members.str() + spellFunction(body, signature);
 }
 
 /// What a profiler will call the kernel, such as autochunk_map_sub_mul_silu.
@@ -217,40 +234,175 @@ void KernelScheduler::addMap() {
             launch);
 }
 
+/// The extents of the loops that a reduction runs along.
+ArrayRef<int64_t> KernelScheduler::getReduced() const {
+  return ArrayRef(extents).drop_front(rankOf(kernel->getResult(0)));
+}
+
+/// The term `r` of the reduction for the result at `position`.
+KernelBody::Expression KernelScheduler::computeTerm(KernelBody &body,
+                                                    Position position,
+                                                    int64_t lanes) {
+  ReduceOp reduce = kernel.getReduction();
+  Index term = countElements("r", llvm::product_of(getReduced()), lanes);
+  for (auto [dim, index, begin] :
+       llvm::zip(reduce.getDims(), delinearize(term, getReduced()),
+                 ArrayRef(origin).drop_front(rankOf(reduce))))
+    position[dim] = index + begin;
+  return body.compute(reduce.getInput(), position);
+}
+
+std::string KernelScheduler::spellReducer() {
+  static constexpr StringLiteral kReducers[] = {"Sum",    "",        "Product",
+                                                "Max",    "Min",     "ArgMax",
+                                                "ArgMin", "Moments", "ExpSum"};
+  ReduceOp reduce = kernel.getReduction();
+  return formatv("{0}<{1}>", kReducers[static_cast<int>(reduce.getReducer())],
+                 spellType(elementOf(reduce.getInput())));
+}
+
+/// The tensor of which `value` is a view or a tile.
+static Value getWhole(Value value) {
+  while (isa_and_nonnull<ViewOpInterface, tensor::ExtractSliceOp>(
+      value.getDefiningOp()))
+    value = value.getDefiningOp()->getOperand(0);
+  return value;
+}
+
+/// Each tensor and address that `body` reads. A read within a vector counts for
+/// all of it.
+static auto listReads(KernelOp kernel, const KernelBody &body, int64_t lanes) {
+  std::set<std::pair<void *, std::string>> reads;
+  for (auto [number, input] : llvm::enumerate(kernel.getInputs()))
+    for (const Index &address : body.getReads(number)) {
+      Index vector = address / lanes;
+      reads.emplace(getWhole(input).getAsOpaquePointer(),
+                    vector.dependsOn(kLane) || !address.dependsOn(kLane)
+                        ? address.str()
+                        : "vector " + vector.str());
+    }
+  return reads;
+}
+
+/// This map and the reduction `rows` as one launch, which finds a row's
+/// statistics just before it needs them, as for a norm or a softmax.
+///
+/// That takes a map each of whose rows reads one statistic. And the reduction
+/// may read only what the map does at the same place: nothing else is sure to
+/// be still there.
+std::optional<KernelScheduler::Launch>
+KernelScheduler::mapRows(KernelScheduler &rows) {
+  int64_t length = llvm::product_of(rows.getReduced()),
+          count = llvm::product_of(extents);
+  int64_t lanes = chooseLanes(length);
+  size_t stacks =
+      getNumStatistics(rows.kernel.getReduction().getReducer()) != 0;
+  std::optional<rt::Geometry> geometry =
+      spreadRows(state.target.device, count / length, length / lanes, lanes);
+  if (count !=
+          length * llvm::product_of(ArrayRef(rows.extents)
+                                        .drop_back(rows.getReduced().size())
+                                        .drop_front(stacks)) ||
+      !geometry)
+    return std::nullopt;
+
+  Index element = countElements("i", count / length, 1) * length +
+                  countElements("r", length, lanes);
+  Position position = delinearize(element, extents), row;
+  for (auto [index, begin] : llvm::zip(position, origin))
+    index = index + begin;
+  KernelBody body(inputs, lanes, state);
+  bool readsOneRow = true;
+  body.intercept =
+      [&](size_t input,
+          const Position &at) -> std::optional<KernelBody::Expression> {
+    if (kernel.getInputs()[input] != rows.kernel)
+      return std::nullopt;
+    if (row.empty())
+      row.assign(at.begin() + stacks, at.end());
+    Index statistic = stacks ? at.front() : 0;
+    readsOneRow &= statistic.least() == statistic.most() &&
+                   llvm::equal(row, llvm::drop_begin(at, stacks),
+                               [](const Index &a, const Index &b) {
+                                 return a.str() == b.str();
+                               });
+    return KernelBody::Expression{
+        formatv("statistics[{0}]", statistic.least())};
+  };
+  rt::Address out = body.store(getMemory(kernel, origin), position,
+                               body.compute(kernel.getRoot(), position));
+  for (auto [dim, index] : llvm::enumerate(row)) {
+    Index within = index - rows.origin[dim + stacks];
+    readsOneRow &= (within - within.getTermsOf("i")).str() == "0" &&
+                   within.least() >= 0 &&
+                   within.most() < rows.extents[dim + stacks];
+  }
+  if (row.empty() || !readsOneRow)
+    return std::nullopt;
+
+  KernelBody terms(rows.inputs, lanes, state);
+  terms.parameters = body.parameters;
+  terms.code.line("return {0};", rows.computeTerm(terms, row, lanes).text);
+  if (!std::ranges::includes(listReads(kernel, body, lanes),
+                             listReads(rows.kernel, terms, lanes)))
+    return std::nullopt;
+
+  rt::Launch launch{0, *geometry, {out}, {}};
+  appendArguments(terms, launch);
+  launch.arguments.insert(launch.arguments.end(), {rt::Affine(count / length),
+                                                   rt::Affine(length / lanes)});
+  std::string members =
+      spellMembers(terms, lanes, std::max(count, body.getMagnitude()),
+                   spellType(elementOf(kernel)).str() + " *out",
+                   "Index i, Index r") +
+      spellFunction(body, "Index i, Index r, const auto *statistics");
+  return Launch{
+      {getSymbol("rows", body), "MapRows", rows.spellReducer(), members},
+      launch};
+}
+
+/// Whether the one kernel that reads this reduction will do it too.
+bool KernelScheduler::leaveToReader() {
+  auto reader =
+      kernel->hasOneUse() ? dyn_cast<KernelOp>(*kernel->user_begin()) : nullptr;
+  if (!reader || reader.getReduction() ||
+      reader->getBlock() != kernel->getBlock() ||
+      state.rowReductions.contains(reader) || kernel.getAccumulator() ||
+      !isa<FloatType>(elementOf(kernel)))
+    return false;
+  KernelScheduler map(reader, state, steps);
+  if (failed(map.locate()) || !map.mapRows(*this))
+    return false;
+  state.rowReductions[reader] = kernel;
+  return true;
+}
+
 void KernelScheduler::addReduction(ReduceOp reduce) {
   bool stacks = getNumStatistics(reduce.getReducer()) != 0;
   size_t rank = rankOf(reduce);
   ArrayRef<int64_t> kept =
       ArrayRef(extents).take_front(rank).drop_front(stacks);
-  ArrayRef<int64_t> reduced = ArrayRef(extents).drop_front(rank);
-  int64_t outputs = llvm::product_of(kept), length = llvm::product_of(reduced);
+  int64_t outputs = llvm::product_of(kept),
+          length = llvm::product_of(getReduced());
 
   // The lanes follow the innermost dimension, whether it is kept or reduced.
   bool alongRows = true;
   for (auto [dim, size] : llvm::enumerate(shapeOf(reduce.getInput())))
     if (size != 1)
       alongRows = llvm::is_contained(reduce.getDims(), dim);
+  if (alongRows && leaveToReader())
+    return;
   int64_t lanes = chooseLanes(alongRows ? length : outputs);
 
   Position position =
       delinearize(countElements("i", outputs, alongRows ? 1 : lanes), kept);
   for (auto [dim, index] : llvm::enumerate(position))
     index = index + origin[dim + stacks];
-  for (auto [dim, index, begin] :
-       llvm::zip(reduce.getDims(),
-                 delinearize(countElements("r", length, alongRows ? lanes : 1),
-                             reduced),
-                 ArrayRef(origin).drop_front(rank)))
-    position[dim] = index + begin;
   KernelBody body(inputs, lanes, state);
-  body.code.line("return {0};", body.compute(reduce.getInput(), position).text);
+  body.code.line("return {0};",
+                 computeTerm(body, position, alongRows ? lanes : 1).text);
 
-  static constexpr StringLiteral kReducers[] = {"Sum",    "",        "Product",
-                                                "Max",    "Min",     "ArgMax",
-                                                "ArgMin", "Moments", "ExpSum"};
-  std::string reducer =
-      formatv("{0}<{1}>", kReducers[static_cast<int>(reduce.getReducer())],
-              spellType(elementOf(reduce.getInput())));
+  std::string reducer = spellReducer();
   StringRef kind = stringifyReducer(reduce.getReducer());
   auto [geometry, splits, merging] = spreadReduction(
       state.target.device,
@@ -299,12 +451,8 @@ void KernelScheduler::addCopy() {
                             state.locate(kernel), bytesOf(kernel)}});
 }
 
-LogicalResult KernelScheduler::schedule() {
-  ReduceOp reduce = kernel.getReduction();
-  if (reduce &&
-      (reduce.getReducer() == Reducer::Mean ||
-       isHalf(elementOf(reduce.getInput())) || sizeOf(reduce.getInput()) == 0))
-    return reduce.emitOpError("needs to be simplified first");
+/// Finds the tile of the loops, and where the inputs lie.
+LogicalResult KernelScheduler::locate() {
   extents = kernel.getExtents() ? Shape(*kernel.getExtents())
                                 : sizesOf(kernel.getRule().wholeLoops());
   FailureOr<Position> ofLoops = getOrigin(0, extents.size());
@@ -317,12 +465,30 @@ LogicalResult KernelScheduler::schedule() {
       return failure();
     inputs.push_back(getMemory(input, *ofInput));
   }
-  if (reduce)
+  return success();
+}
+
+LogicalResult KernelScheduler::schedule() {
+  ReduceOp reduce = kernel.getReduction();
+  if (reduce &&
+      (reduce.getReducer() == Reducer::Mean ||
+       isHalf(elementOf(reduce.getInput())) || sizeOf(reduce.getInput()) == 0))
+    return reduce.emitOpError("needs to be simplified first");
+  if (failed(locate()))
+    return failure();
+  if (KernelOp reduction = state.rowReductions.lookup(kernel)) {
+    KernelScheduler rows(reduction, state, steps);
+    if (failed(rows.locate()))
+      return failure();
+    auto [source, launch] = mapRows(rows).value();
+    addLaunch(source, "rows", "kernel", launch);
+  } else if (reduce) {
     addReduction(reduce);
-  else if (isPlainCopy())
+  } else if (isPlainCopy()) {
     addCopy();
-  else
+  } else {
     addMap();
+  }
   return success();
 }
 

@@ -48,6 +48,8 @@ public:
   Target target;
   /// The induction variables of the enclosing loops.
   llvm::SmallVector<mlir::Value> loops;
+  /// For a kernel, the reduction of rows that it does itself.
+  llvm::DenseMap<mlir::Operation *, graph::KernelOp> rowReductions;
   CompiledProgram program;
 
 private:

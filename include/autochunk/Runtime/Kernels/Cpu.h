@@ -71,6 +71,8 @@ AC_INLINE uint64_t multiplyHigh(uint64_t a, uint64_t b) {
   return __uint128_t{a} * b >> 64;
 }
 
+constexpr bool kSharesLoads = false;
+
 template <typename Packet>
 AC_INLINE Packet readPacket(const void *address) {
   Packet packet;
@@ -190,6 +192,24 @@ template <typename Reducer, typename Body>
 using ReduceRows = Reduce<true, Reducer, Body>;
 template <typename Reducer, typename Body>
 using ReduceColumns = Reduce<false, Reducer, Body>;
+
+/// A task is one row, which is reduced and then mapped with its statistics.
+template <typename Reducer, typename Body>
+struct MapRows {
+  Body body;
+  int64_t rows, steps;
+
+  AC_INLINE void run(int64_t row) const {
+    Reducer states[Body::kLanes];
+    reduceRange<Reducer, true>(body, row, 0, steps, states);
+    for (int lane = 1; lane < Body::kLanes; ++lane)
+      states[0].merge(states[lane]);
+    typename Reducer::Output statistics[kMostStatistics];
+    states[0].write(statistics, 1);
+    for (int64_t step = 0; step < steps; ++step)
+      body(row, step, statistics);
+  }
+};
 
 /// A task is one output.
 template <typename Reducer>

@@ -71,6 +71,8 @@ AC_INLINE uint64_t multiplyHigh(uint64_t a, uint64_t b) {
   return __umul64hi(a, b);
 }
 
+constexpr bool kSharesLoads = true;
+
 /// Plain words of a packet's size and alignment, which are copied in the widest
 /// accesses that there are.
 template <typename Packet>
@@ -210,6 +212,31 @@ struct ReduceRows {
     mergeTeam(state);
     if (threadIdx.x == 0 && row < job.outputs)
       job.deliver(row, blockIdx.y, state);
+  }
+};
+
+/// A team reduces a row, and then maps it with the statistics. It reads the row
+/// again, from the cache.
+template <typename Reducer, typename Body>
+struct MapRows {
+  Body body;
+  Word<typename Body::Index> rows, steps;
+
+  AC_INLINE void run() const {
+    using Index = typename Body::Index;
+    auto row = Index(op::min<int64_t, int64_t>(getTeamNumber(), rows - 1));
+    __builtin_assume(row >= 0);
+    Reducer state;
+    reduceSteps<true>(body, row, Index(threadIdx.x), Index(blockDim.x),
+                      Index(steps), &state);
+    mergeTeam(state);
+    typename Reducer::Output statistics[kMostStatistics] = {};
+    state.write(statistics, 1);
+    for (auto &statistic : statistics)
+      statistic = __shfl_sync(~0U, statistic, 0, blockDim.x);
+    if (getTeamNumber() < rows)
+      for (Index step = threadIdx.x; step < steps; step += blockDim.x)
+        body(row, step, statistics);
   }
 };
 

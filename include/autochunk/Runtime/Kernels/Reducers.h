@@ -14,6 +14,9 @@
 
 namespace autochunk::kernels {
 
+/// The most values that a reducer writes for one output.
+constexpr int kMostStatistics = 3;
+
 template <typename T, typename Function>
 struct Fold {
   using Output = T;

@@ -118,6 +118,17 @@ AC_INLINE auto load(const T *address) {
   return result;
 }
 
+/// Loads `address[offset]`, where the address is aligned for N elements and the
+/// offset depends on the lane alone. On a GPU, the lanes then share their
+/// loads.
+template <int N, typename T>
+AC_INLINE auto loadLane(const T *address, int offset) {
+  if constexpr (kSharesLoads)
+    return load<N>(address + offset / N * N).lanes[offset % N];
+  else
+    return load(address + offset);
+}
+
 template <typename T, typename Value>
 AC_INLINE void store(T *address, Value value) {
   *address = T(value);
