@@ -54,6 +54,11 @@ static int64_t countTaps(Operation *op) {
   return 1;
 }
 
+static bool isPerRow(Value operand, Value result) {
+  return rankOf(operand) == 0 ||
+         (shapeOf(operand).back() == 1 && shapeOf(result).back() != 1);
+}
+
 /// Whether the least change to an operand can change the result by much.
 static bool isDiscontinuous(Operation *op) {
   using enum Function;
@@ -97,6 +102,7 @@ public:
       if (!goesInKernel(&op))
         for (OpOperand &use : op.getOpOperands())
           storeFor(use);
+    reshare();
     for (Operation &op : body)
       if (goesInKernel(&op))
         decide(&op);
@@ -110,6 +116,7 @@ public:
 
 private:
   void unshare();
+  void reshare();
   void findForks();
   void storeRemnants();
   bool accepts(OpOperand &use, Value buffer, ArrayRef<Operation *> views);
@@ -162,6 +169,40 @@ void Fuser::unshare() {
       value.replaceUsesWithIf(builder.clone(*op)->getResult(0), isForLibrary);
     }
   }
+}
+
+/// Whether two values are the same views of one tensor.
+static bool areSameViews(Value a, Value b) {
+  Operation *x = a.getDefiningOp(), *y = b.getDefiningOp();
+  return a == b || (isView(x) && isView(y) && x->getName() == y->getName() &&
+                    a.getType() == b.getType() &&
+                    x->getAttrDictionary() == y->getAttrDictionary() &&
+                    areSameViews(x->getOperand(0), y->getOperand(0)));
+}
+
+/// Neighbouring library calls that need the same copy, such as the windows from
+/// which queries, keys and values are projected, get just one.
+void Fuser::reshare() {
+  constexpr int64_t kMostCalls = 2;
+  Operation *last = nullptr;
+  int64_t calls = 0;
+  for (Operation &op : body) {
+    calls += isa<LibraryOpInterface>(op);
+    if (!isa<TransposeOp>(op) || !stored.contains(&op) ||
+        returned.contains(op.getResult(0)))
+      continue;
+    if (last && calls <= kMostCalls &&
+        areSameViews(last->getResult(0), op.getResult(0))) {
+      op.replaceAllUsesWith(last);
+      stored.erase(&op);
+    } else {
+      last = &op;
+    }
+    calls = 0;
+  }
+  eraseUnused(body);
+  forks.clear();
+  findForks();
 }
 
 /// An op all of whose uses lead into one later fork or root is no fork itself,
@@ -286,26 +327,38 @@ Expression Fuser::getExpression(Value value) {
     expression.leaves.set_union(inner.leaves);
     expression.scatters |= inner.scatters;
     expression.size += inner.size * countTaps(op);
-    expression.arithmetic += inner.arithmetic * countTaps(op);
+    // What is the same along a row is computed once for each vector of it.
+    if (!isa<MapOp>(op) || !isPerRow(operand, value) ||
+        sizeOf(operand) == sizeOf(value))
+      expression.arithmetic += inner.arithmetic * countTaps(op);
   }
   return expressions[value] = expression;
 }
 
 /// Stores `operand` if `op` would otherwise compute its elements many times.
 void Fuser::storeIfReread(Operation *op, Value operand) {
-  constexpr int64_t kLeastRereads = 2, kTableRereads = 256, kCheapPerRow = 4;
+  constexpr int64_t kLeastRereads = 2, kTableRereads = 256, kCheapPerRow = 4,
+                    kIntricate = 8;
   Value result = op->getResult(0);
   if (!isInlined(operand) || isa<ConcatOp, PadOp>(op) ||
       sizeOf(result) * countTaps(op) < kLeastRereads * sizeOf(operand))
     return;
-  // What is the same along a row is computed once for each vector of it.
-  bool isPerRow = rankOf(operand) == 0 ||
-                  (shapeOf(operand).back() == 1 && shapeOf(result).back() != 1);
   Expression expression = getExpression(operand);
-  bool isTable = sizeOf(result) >= kTableRereads * sizeOf(operand);
-  if (isPerRow
+  // A table that is pieced together takes much index arithmetic to read.
+  bool isTable = sizeOf(result) >=
+                 (expression.size > kIntricate ? kIntricate : kTableRereads) *
+                     sizeOf(operand);
+  if (isPerRow(operand, result)
           ? expression.arithmetic > kCheapPerRow
           : expression.arithmetic > 0 || (isTable && expression.scatters)) {
+    // Each reader has its own reshape of a table that many share.
+    if (auto reshape = operand.getDefiningOp<ReshapeOp>();
+        reshape && expression.arithmetic > kCheapPerRow &&
+        isInlined(reshape.getInput()) &&
+        forks.contains(reshape.getInput().getDefiningOp())) {
+      expressions.erase(operand);
+      operand = reshape.getInput();
+    }
     // A half type is widened as cheaply when it is read.
     auto cast = operand.getDefiningOp<CastOp>();
     if (cast && isHalf(elementOf(cast.getInput())) &&

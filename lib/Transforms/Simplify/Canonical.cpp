@@ -156,6 +156,23 @@ static Value flattenConcat(ConcatOp op, GraphBuilder &b) {
   return b.concat(inputs, op.getDim());
 }
 
+/// Models split a tensor to pass it on, and join it again at once.
+static Value rejoinSlices(ConcatOp op, GraphBuilder &) {
+  auto first = op.getInputs().front().getDefiningOp<SliceOp>();
+  if (!first || first.getInput().getType() != op.getType())
+    return {};
+  Shape starts(rankOf(op), 0), ones(rankOf(op), 1);
+  for (Value input : op.getInputs()) {
+    auto slice = input.getDefiningOp<SliceOp>();
+    if (!slice || slice.getInput() != first.getInput() ||
+        slice.getStarts() != ArrayRef(starts) ||
+        slice.getSteps() != ArrayRef(ones))
+      return {};
+    starts[op.getDim()] += shapeOf(input)[op.getDim()];
+  }
+  return first.getInput();
+}
+
 static Value sliceConcat(SliceOp op, GraphBuilder &b) {
   auto concat = op.getInput().getDefiningOp<ConcatOp>();
   if (!concat)
@@ -268,6 +285,7 @@ void autochunk::addCanonicalRewrites(RewritePatternSet &patterns) {
   addRewrite(patterns, transposeUnits);
   addRewrite(patterns, reshapeBroadcast);
   addRewrite(patterns, flattenConcat);
+  addRewrite(patterns, rejoinSlices);
   addRewrite(patterns, sliceConcat);
   addRewrite(patterns, resizeNothing);
   addRewrite(patterns, mapBeforeBroadcast);

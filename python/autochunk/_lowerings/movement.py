@@ -158,6 +158,12 @@ def slice_scatter(
     if step == 1:
         rest = g.narrow(x, dim, taken.stop, x.shape[dim] - taken.stop)
         return cat(out, [g.narrow(x, dim, 0, taken.start), update, rest], dim)
+    if len(taken) * step == x.shape[dim]:  # As in rotary embeddings, whose halves interleave.
+        runs = g.reshape(x, (*x.shape[:dim], len(taken), step, *x.shape[dim + 1 :]))
+        update = g.reshape(update, g.resized(runs.shape, dim + 1, 1))
+        phase = taken.start
+        joined = slice_scatter(out._replace(shape=runs.shape), runs, update, dim + 1, phase, phase + 1)
+        return g.reshape(joined, x.shape)
     offset = g.iota(x.shape[dim], dim, x.rank) - taken.start
     source = g.apply("min", g.apply("max", offset // step, 0), len(taken) - 1)
     spread = g.gather(update, [source], g.resized(range(x.rank), dim, -1), x.shape)
