@@ -146,7 +146,8 @@ Value GraphBuilder::matmul(Value lhs, Value rhs) {
   shape.append({shapeOf(lhs).drop_back().back(), shapeOf(rhs).back()});
   lhs = expandTo(lhs, shape.size());
   rhs = expandTo(rhs, shape.size());
-  return create<MatmulOp>(shape, elementOf(lhs), lhs, rhs, Value(), Value());
+  return create<MatmulOp>(shape, elementOf(lhs), lhs, rhs, Value(), Value(),
+                          Activation::None, Value());
 }
 
 Value GraphBuilder::kernel(

@@ -89,7 +89,8 @@ def Graph_Combiner : Graph_Enum<"Combiner", "a way to combine two values", [
   ["Max", "max"], ["Min", "min"], ["LogAddExp", "logaddexp"]]>;
 
 def Graph_Activation : Graph_Enum<"Activation", "an activation", [
-  ["None", "none"], ["Relu", "relu"], ["GeluTanh", "gelu_tanh"]]>;
+  ["None", "none"], ["Relu", "relu"], ["GeluTanh", "gelu_tanh"],
+  ["Gelu", "gelu"], ["Silu", "silu"]]>;
 
 def Graph_PadMode : Graph_Enum<"PadMode", "a padding mode", [
   ["Constant", "constant"], ["Reflect", "reflect"],

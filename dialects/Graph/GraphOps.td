@@ -438,11 +438,17 @@ def Graph_MatmulOp : Graph_LibraryOp<"matmul", [
   let description = [{
     Operands have one rank, and batch dimensions of size 1 broadcast. The result
     is `activation(product + bias + residual)`, with a bias of rank 1. Half
-    operands may give an `f32` result if there is no bias or activation.
+    operands may give an `f32` result if there is only a residual.
+
+    With a `gate`, the result is `activation(product + bias) * gate + residual`.
+    The gate has the result's shape, but for a run of dimensions of size 1 just
+    before the last. It may be `f32` beside half operands.
   }];
   let arguments = !con((ins Graph_Tensor:$lhs, Graph_Tensor:$rhs),
-                       EpilogueArguments);
-  let assemblyFormat = "$lhs `,` $rhs" # Epilogue # Types;
+                       EpilogueArguments,
+                       (ins Optional<Graph_FloatTensor>:$gate));
+  let assemblyFormat =
+      "$lhs `,` $rhs" # Epilogue # "(`gate` $gate^)?" # Types;
 }
 
 def Graph_ContractOp : Graph_LibraryOp<"contract", [
@@ -519,6 +525,26 @@ def Graph_DecodeOp : Graph_LibraryOp<"decode", [
   let assemblyFormat = "$query `,` $key `,` $value `with` $new_key `,` "
       "$new_value `at` $is_new `bias` $bias `scale` $scale "
       "(`zero_masked` $zero_masked^)?" # Types;
+}
+
+def Graph_AttentionGradientOp : Graph_LibraryOp<"attention_gradient", [
+    SameOperandsAndResultElementType, Ruled<>, Step<["acceptsStrides"]>]> {
+  let summary = "The gradients of a `graph.attention`'s query, key and value";
+  let description = [{
+    Takes those three, what the attention gave, and the gradient of that. All
+    have one batch dimension, a half type and the same 128 features at most. The
+    scale is positive, and a row that the bias masks whole has no effect.
+
+    The result is `[batch, row, key head, feature]`. Its rows are the queries of
+    each query head that a key head serves, then the keys, and then the values.
+  }];
+  let arguments = (ins Graph_FloatTensor:$query, Graph_FloatTensor:$key,
+                       Graph_FloatTensor:$value, Graph_FloatTensor:$attended,
+                       Graph_FloatTensor:$gradient,
+                       Optional<Graph_FloatTensor>:$bias, F64Attr:$scale,
+                       UnitAttr:$causal);
+  let assemblyFormat = "$query `,` $key `,` $value `gave` $attended `,` "
+      "$gradient (`bias` $bias^)? `scale` $scale (`causal` $causal^)?" # Types;
 }
 
 def Graph_ScanOp : Graph_LibraryOp<"scan", [

@@ -130,10 +130,9 @@ static bool runsForward(ArrayRef<int64_t> strides) {
   return llvm::all_of(strides, [](int64_t stride) { return stride >= 0; });
 }
 
-/// The residual, if there is one, is the last operand.
 template <typename OpT>
 static bool isResidual(OpT op, unsigned operand) {
-  return op.getResidual() && operand == op->getNumOperands() - 1;
+  return op.getResidual() && operand == (op.getBias() ? 3 : 2);
 }
 
 bool ConvOp::acceptsStrides(unsigned operand, ArrayRef<int64_t> strides,
@@ -169,7 +168,7 @@ bool MatmulOp::acceptsStrides(unsigned operand, ArrayRef<int64_t> strides,
 }
 
 bool MatmulOp::canOverwrite(unsigned operand) {
-  return isResidual(*this, operand);
+  return !getGate() && isResidual(*this, operand);
 }
 
 bool ContractOp::canOverwrite(unsigned operand) { return operand == 2; }
@@ -181,6 +180,15 @@ bool AttentionOp::acceptsStrides(unsigned operand, ArrayRef<int64_t> strides,
   ArrayRef<int64_t> shape = shapeOf(getOperand(operand));
   return runsForward(strides) && (strides.back() == 1 || shape.back() == 1) &&
          getMergedStride(shape.drop_back(3), strides.drop_back(3));
+}
+
+bool AttentionGradientOp::acceptsStrides(unsigned operand,
+                                         ArrayRef<int64_t> strides,
+                                         rt::Device) {
+  if (operand == 3 || operand == 4)
+    return isPackedOperand(*this, operand, strides);
+  return runsForward(strides) &&
+         (strides.back() == 1 || shapeOf(getOperand(operand)).back() == 1);
 }
 
 bool KernelOp::acceptsStrides(unsigned operand, ArrayRef<int64_t> strides,

@@ -11,8 +11,8 @@ using namespace mlir;
 using namespace autochunk;
 using namespace autochunk::graph;
 
-static_assert(static_cast<int>(Activation::GeluTanh) ==
-                      static_cast<int>(rt::Activation::GeluTanh) &&
+static_assert(static_cast<int>(Activation::Silu) ==
+                      static_cast<int>(rt::Activation::Silu) &&
                   static_cast<int>(Combiner::LogAddExp) ==
                       static_cast<int>(rt::Combiner::LogAddExp),
               "the dialect's enums are the runtime's");
@@ -179,6 +179,12 @@ void MatmulOp::describe(const CallSite &site, LibraryCall &call) {
   if (!site.strides.empty())
     setMatmulStrides(problem, *this, site.strides);
   call = {problem, {getLhs(), getRhs(), getBias(), getResidual()}};
+  if (Value gate = getGate()) {
+    int64_t repeats = volume(site.loops.drop_back()) /
+                      llvm::product_of(getNeeded(site, getNumOperands() - 1));
+    call.problem = rt::GatedMatmulProblem{problem, {getTypeOf(gate), repeats}};
+    call.operands.push_back(gate);
+  }
 }
 
 void ContractOp::describe(const CallSite &site, LibraryCall &call) {
@@ -197,6 +203,29 @@ void ContractOp::describe(const CallSite &site, LibraryCall &call) {
                             .activation = rt::Activation::None,
                             .allowTF32 = site.matmulTF32},
           {getLhs(), getRhs(), Value(), getAccumulator()}};
+}
+
+/// The query, key and value are the first operands of `op`.
+static void setAttentionStrides(rt::AttentionProblem &problem, Operation *op,
+                                const CallSite &site, unsigned firstBias) {
+  // The problem has one batch dimension.
+  auto flatten = [&](unsigned operand, auto settle) {
+    ArrayRef<int64_t> shape = shapeOf(op->getOperand(operand)),
+                      strides = site.strides[operand];
+    Shape flat = {llvm::product_of(shape.drop_back(3))};
+    Shape steps = {
+        getMergedStride(shape.drop_back(3), strides.drop_back(3)).value_or(0)};
+    llvm::append_range(flat, shape.take_back(3));
+    llvm::append_range(steps, strides.take_back(3));
+    return settle(flat, steps);
+  };
+  unsigned operand = 0;
+  for (int64_t *strides :
+       {problem.queryStrides, problem.keyStrides, problem.valueStrides})
+    std::copy_n(flatten(operand++, settleUnitStrides).begin(), 3, strides);
+  for (int32_t bias = 0; bias < problem.numBiases; ++bias)
+    llvm::copy(flatten(firstBias + bias, zeroUnitStrides),
+               problem.biasStrides[bias]);
 }
 
 void AttentionOp::describe(const CallSite &site, LibraryCall &call) {
@@ -227,27 +256,34 @@ void AttentionOp::describe(const CallSite &site, LibraryCall &call) {
     problem.seeing = getPast() + others / 2 + 1;
   if (getSeeing())
     call.bindings.emplace_back("seeing", call.operands.pop_back_val());
-  // The problem has one batch dimension.
-  auto flatten = [&](unsigned operand, auto settle) {
-    ArrayRef<int64_t> shape = shapeOf(getOperand(operand)),
-                      strides = site.strides[operand];
-    Shape flat = {llvm::product_of(shape.drop_back(3))};
-    Shape steps = {
-        getMergedStride(shape.drop_back(3), strides.drop_back(3)).value_or(0)};
-    llvm::append_range(flat, shape.take_back(3));
-    llvm::append_range(steps, strides.take_back(3));
-    return settle(flat, steps);
-  };
-  if (!site.strides.empty()) {
-    unsigned operand = 0;
-    for (int64_t *strides :
-         {problem.queryStrides, problem.keyStrides, problem.valueStrides})
-      std::copy_n(flatten(operand++, settleUnitStrides).begin(), 3, strides);
-    for (int32_t bias = 0; bias < problem.numBiases; ++bias)
-      llvm::copy(flatten(operand++, zeroUnitStrides),
-                 problem.biasStrides[bias]);
-  }
+  if (!site.strides.empty())
+    setAttentionStrides(problem, *this, site, /*firstBias=*/3);
   call.problem = problem;
+}
+
+void AttentionGradientOp::describe(const CallSite &site, LibraryCall &call) {
+  Shape query = getNeeded(site, 0), key = getNeeded(site, 1);
+  rt::AttentionProblem problem{.type = getTypeOf(*this),
+                               .batch = query[0],
+                               .heads = query[2],
+                               .keyHeads = key[2],
+                               .queries = query[1],
+                               .keys = key[1],
+                               .headSize = key[3],
+                               .valueSize = key[3],
+                               .queryStrides = {},
+                               .keyStrides = {},
+                               .valueStrides = {},
+                               .numBiases = getBias() ? 1 : 0,
+                               .biasStrides = {},
+                               .scale = getScale().convertToDouble(),
+                               .causal = getCausal(),
+                               .zeroMaskedRows = true,
+                               .allowTF32 = false,
+                               .seeing = {}};
+  if (!site.strides.empty())
+    setAttentionStrides(problem, *this, site, /*firstBias=*/5);
+  call.problem = rt::AttentionGradientProblem{problem};
 }
 
 //===----------------------------------------------------------------------===//

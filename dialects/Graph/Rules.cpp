@@ -251,7 +251,7 @@ static void readEpilogue(Rule &rule, OpT op) {
   if (op.getBias())
     rule.reads.push_back({2, {Access::parallel(rule.resultRank - 1)}});
   if (op.getResidual())
-    readAligned(rule, op, op->getNumOperands() - 1);
+    readAligned(rule, op, op.getBias() ? 3 : 2);
 }
 
 /// Reads the spatial dimension `dim` of a convolution's input, for a `loop`
@@ -335,11 +335,14 @@ Rule MatmulOp::getRule() {
   Rule rule = Rule::forResult(shapeOf(*this));
   int64_t inner = rule.resultRank;
   rule.loops.push_back({shapeOf(getLhs()).back()});
-  if ((getBias() && getResidual()) || getActivation() != Activation::None)
+  if ((getBias() && getResidual()) || getGate() ||
+      getActivation() != Activation::None)
     rule.block(inner);
   readAligned(rule, *this, 0).dims[inner - 1] = Access::parallel(inner);
   readAligned(rule, *this, 1).dims[inner - 2] = Access::parallel(inner);
   readEpilogue(rule, *this);
+  if (getGate())
+    readAligned(rule, *this, getNumOperands() - 1);
   return rule;
 }
 
@@ -442,6 +445,22 @@ void AttentionOp::adaptToTile(const Tile &tile) {
   AffineMap seeing = AffineMap::get(tile.chunks.size(), 0, before + 1);
   getSeeingMutable().assign(
       affine::AffineApplyOp::create(builder, getLoc(), seeing, tile.chunks));
+}
+
+/// Each tile has all the tokens of some key heads.
+Rule AttentionGradientOp::getRule() {
+  Rule rule = ruleBlockedAt(*this, 1);
+  rule.block(3);
+  for (Read &read : rule.reads) {
+    ArrayRef<int64_t> shape = shapeOf(getOperand(read.operand));
+    read.dims[2] = Access::whole(shape[2]);
+    read.dims[3] = Access::whole(shape[3]);
+    // A bias has its heads before its queries.
+    int head = read.operand == 5 ? 1 : 2;
+    if (shape[head] > 1)
+      read.dims[head] = blockwise(rule, 2, rule.loops[2].extent, shape[head]);
+  }
+  return rule;
 }
 
 /// The updates are a reduction: each tile applies its own to the whole of

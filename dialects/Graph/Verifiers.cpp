@@ -2,6 +2,7 @@
 
 #include "Graph/Expect.h"
 
+#include "autochunk/Runtime/Library/AttentionGradient.h"
 #include "autochunk/Runtime/Library/Lines.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 
@@ -273,7 +274,7 @@ LogicalResult ConvOp::verify() {
       filter.front() % getGroups() != 0)
     return emitOpError("cannot apply the filter ")
            << getFilter().getType() << " to " << shape.back() << " channels";
-  if (getActivation() == Activation::GeluTanh)
+  if (getActivation() > Activation::Relu)
     return emitOpError("fuses no activation but relu");
   for (size_t i = 0; i < getLow().size(); ++i)
     shape[i + 1] =
@@ -336,6 +337,17 @@ LogicalResult FilterGradientOp::verify() {
                  succeeded(expectSum(*this, filter, element)));
 }
 
+static LogicalResult expectGate(MatmulOp op) {
+  Value gate = op.getGate();
+  Shape shape(shapeOf(op));
+  for (int64_t dim = rankOf(op) - 2;
+       dim >= 0 && rankOf(gate) == rankOf(op) && shapeOf(gate)[dim] == 1; --dim)
+    shape[dim] = 1;
+  Type element = elementOf(op);
+  return expectType(op, "gate", gate, shape,
+                    elementOf(gate).isF32() ? computeType(element) : element);
+}
+
 LogicalResult MatmulOp::verify() {
   ArrayRef<int64_t> lhs = shapeOf(getLhs()), rhs = shapeOf(getRhs());
   if (lhs.size() < 2 || lhs.size() != rhs.size())
@@ -352,11 +364,13 @@ LogicalResult MatmulOp::verify() {
   Type element = elementOf(getLhs());
   if (elementOf(getRhs()) != element)
     return emitOpError("mixes ") << element << " and " << elementOf(getRhs());
-  bool isPlain = !getBias() && getActivation() == Activation::None;
+  bool isPlain =
+      !getBias() && !getGate() && getActivation() == Activation::None;
   if (isPlain && elementOf(*this).isF32())
     element = computeType(element);
   return success(succeeded(expectResult(*this, shape, element)) &&
-                 succeeded(expectEpilogue(*this)));
+                 succeeded(expectEpilogue(*this)) &&
+                 (!getGate() || succeeded(expectGate(*this))));
 }
 
 LogicalResult ContractOp::verify() {
@@ -409,6 +423,31 @@ LogicalResult AttentionOp::verify() {
       return emitOpError("broadcasts a bias along only a part of the batch");
   }
   return expectResult(*this, batched({query[0], query[1], valueSize}));
+}
+
+LogicalResult AttentionGradientOp::verify() {
+  ArrayRef<int64_t> query = shapeOf(getQuery()), key = shapeOf(getKey());
+  Type element = elementOf(*this);
+  if (query.size() != 4 || key.size() != 4 || !isHalf(element) ||
+      sizeOf(getQuery()) == 0 || sizeOf(getKey()) == 0 ||
+      query[2] % key[2] != 0 ||
+      query[3] > rt::AttentionGradientProblem::kMaxHead ||
+      !(getScale().convertToDouble() > 0))
+    return emitOpError("expects heads of a half type and of up to 128 "
+                       "features, and a positive scale");
+  Shape ofKeys = {query[0], key[1], key[2], query[3]};
+  Shape scores = {query[0], query[2], query[1], key[1]};
+  if (getBias() && rankOf(getBias()) != 4)
+    return emitOpError("expects a bias of rank 4");
+  return success(
+      succeeded(expectType(*this, "key", getKey(), ofKeys, element)) &&
+      succeeded(expectType(*this, "value", getValue(), ofKeys, element)) &&
+      succeeded(expectType(*this, "result", getAttended(), query, element)) &&
+      succeeded(expectType(*this, "gradient", getGradient(), query, element)) &&
+      (!getBias() || succeeded(expectBroadcast(*this, getBias(), scores))) &&
+      succeeded(expectResult(*this, {query[0],
+                                     query[2] / key[2] * query[1] + 2 * key[1],
+                                     key[2], query[3]})));
 }
 
 LogicalResult ScanOp::verify() {

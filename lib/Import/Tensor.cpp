@@ -172,9 +172,9 @@ Tensor matmul(Tensor a, Tensor b) {
   Shape shape =
       join({broadcastShapes(a.shape().drop_back(2), b.shape().drop_back(2)),
             a.dim(-2), b.dim(-1)});
-  return a.graph().create<graph::MatmulOp>(shape, a.type(), align(a, shape),
-                                           align(b, shape), /*bias=*/Tensor(),
-                                           /*residual=*/Tensor());
+  return a.graph().create<graph::MatmulOp>(
+      shape, a.type(), align(a, shape), align(b, shape), /*bias=*/Tensor(),
+      /*residual=*/Tensor(), graph::Activation::None, /*gate=*/Tensor());
 }
 
 //===----------------------------------------------------------------------===//

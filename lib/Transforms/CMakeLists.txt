@@ -24,12 +24,14 @@ autochunk_add_layer(
           Simplify/Canonical.cpp
           Simplify/Decoding.cpp
           Simplify/Epilogues.cpp
+          Simplify/Gates.cpp
           Simplify/Gathers.cpp
           Simplify/Libraries.cpp
           Simplify/Lines.cpp
           Simplify/LopsidedAttention.cpp
           Simplify/Masks.cpp
           Simplify/Merges.cpp
+          Simplify/Patches.cpp
           Simplify/Projections.cpp
           Simplify/Reductions.cpp
           Simplify/Renumber.cpp

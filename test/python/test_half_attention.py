@@ -68,3 +68,24 @@ def test_a_bias_in_f32_keeps_its_precision(dtype, device):
     for ours, exact in zip(results, attend(*(x.double() for x in inputs)), strict=True):
         assert ours.dtype == dtype
         assert error(ours, exact) < 5e-3
+
+
+@pytest.mark.parametrize("limit", [None, 1])
+def test_gradients_under_a_large_mask(limit, device):
+    """The fused op takes its mask whole, so the smallest limit has it written out."""
+
+    def attend(q, k, v):
+        behind = torch.arange(1024, device=q.device)[:, None] - torch.arange(1024, device=q.device)
+        return f.scaled_dot_product_attention(q, k, v, behind.abs() % 200 < 50, enable_gqa=True)
+
+    model = Function(attend)
+    *inputs, slope = (torch.randn(1, n, 1024, 8).to(device, torch.bfloat16) for n in (2, 1, 1, 2))
+    inputs = [x.requires_grad_() for x in inputs]
+    with torch.enable_grad():
+        fast = compile_tightly(model, inputs, limit=limit, training=True)
+        ours = torch.autograd.grad(fast(*inputs), inputs, slope)
+        wide = [x.double() for x in inputs]
+        exact = torch.autograd.grad(model(*wide), wide, slope.double())
+    assert max(map(error, ours, exact)) < 5e-3
+    mask_bytes = 2 * 1024**2
+    assert (fast.report.peak_bytes < mask_bytes) == (limit is not None)

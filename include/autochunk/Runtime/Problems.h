@@ -25,6 +25,7 @@
 #define AUTOCHUNK_RUNTIME_PROBLEMS_H
 
 #include "autochunk/Runtime/Library/Attention.h"
+#include "autochunk/Runtime/Library/AttentionGradient.h"
 #include "autochunk/Runtime/Library/Conv.h"
 #include "autochunk/Runtime/Library/Decode.h"
 #include "autochunk/Runtime/Library/Fft.h"
@@ -40,7 +41,8 @@ namespace autochunk::rt {
 using Problem =
     std::variant<ConvProblem, MatmulProblem, AttentionProblem, ScanProblem,
                  ArgsortProblem, ScatterProblem, FilterGradientProblem,
-                 FftProblem, RoutedProblem, DecodeProblem>;
+                 FftProblem, RoutedProblem, DecodeProblem,
+                 AttentionGradientProblem, GatedMatmulProblem>;
 
 /// How many tensors a call reads, absent ones included, and how many it writes.
 inline std::pair<size_t, size_t> countOperands(const Problem &problem) {

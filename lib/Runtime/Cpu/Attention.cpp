@@ -10,53 +10,9 @@
 #include "TiledProduct.h"
 
 #include <array>
-#include <bit>
 #include <limits>
 
 namespace autochunk::rt::cpu {
-
-/// exp(x) for x <= 0 or NaN, within two units in the last place, and without
-/// branches. Zero where the result would be subnormal.
-[[gnu::always_inline]] static inline float expOfNegative(float x) {
-  // x = n ln 2 + r. Adding kRound leaves the integer n in the lowest bits.
-  constexpr float kRound = 0x1.8p23F, kLn2High = 0.693359375F,
-                  kLn2Low = -2.12194440e-4F;
-  float rounded = x * std::numbers::log2e_v<float> + kRound;
-  float n = rounded - kRound;
-  float r = x - n * kLn2High - n * kLn2Low;
-  float series = 1.F / 5040;
-  series = series * r + 1.F / 720;
-  series = series * r + 1.F / 120;
-  series = series * r + 1.F / 24;
-  series = series * r + 1.F / 6;
-  series = series * r + 1.F / 2;
-  series = series * r + 1;
-  series = series * r + 1;
-  auto power =
-      std::bit_cast<float>((std::bit_cast<uint32_t>(rounded) + 127) << 23);
-  return x < -87 ? 0 : series * power;
-}
-
-/// Replaces each score by exp(score - shift), and returns their sum.
-AUTOCHUNK_VECTORIZED
-static float exponentiate(float *scores, int64_t count, float shift) {
-  float sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (int64_t i = 0; i < count; ++i) {
-    scores[i] = expOfNegative(scores[i] - shift);
-    sum += scores[i];
-  }
-  return sum;
-}
-
-static double exponentiate(double *scores, int64_t count, double shift) {
-  double sum = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    scores[i] = std::exp(scores[i] - shift);
-    sum += scores[i];
-  }
-  return sum;
-}
 
 /// The largest of `maximum` and the scores that are not NaN. Compilers do not
 /// vectorise a plain loop for that.

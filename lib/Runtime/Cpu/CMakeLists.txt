@@ -10,6 +10,7 @@ find_path(KISSFFT_INCLUDE_DIR kissfft/kissfft.hh REQUIRED)
 autochunk_add_backend(
   cpu
   Attention.cpp
+  AttentionGradient.cpp
   CpuBackend.cpp
   Decode.cpp
   DepthwiseConv.cpp

@@ -133,6 +133,15 @@ private:
                   const FilterGradientOperands &operands, Workspace) {
     filterGradient(problem, operands);
   }
+  static void run(const AttentionGradientProblem &problem,
+                  const AttentionGradientOperands &operands,
+                  Workspace workspace) {
+    attentionGradient(problem, operands, workspace);
+  }
+  static void run(const GatedMatmulProblem &problem,
+                  const GatedMatmulOperands &operands, Workspace) {
+    matmul(problem, operands);
+  }
   static void run(const MatmulProblem &problem, const MatmulOperands &operands,
                   Workspace) {
     matmul(problem, operands);

@@ -10,9 +10,8 @@
 namespace autochunk::rt::cpu {
 
 template <typename Real>
-static void attend(const DecodeProblem &p,
-                                        const DecodeOperands &o, int64_t batch,
-                                        int64_t head) {
+static void attend(const DecodeProblem &p, const DecodeOperands &o,
+                   int64_t batch, int64_t head) {
   int64_t keyHead = head / (p.heads / p.keyHeads), row = batch * p.heads + head;
   auto at = [&](const void *tensor) { return FloatPointer{p.type, tensor}; };
   auto read = [&](int64_t key, const void *cache, const int64_t *strides,

@@ -14,6 +14,10 @@ public:
                            problem.m, problem.n, problem.k, Matmul::kDepth),
         problem(problem), operands(operands),
         epilogue(problem, operands, problem.outputType) {}
+  Matmul(const GatedMatmulProblem &problem, const GatedMatmulOperands &operands)
+      : Matmul(problem.product, operands.getUngated()) {
+    epilogue.setGate(problem.gate, operands.gate, problem.product.n);
+  }
 
 private:
   Matrix<Real> load(TileSlot slot, const void *operand, const int64_t *strides,
@@ -48,7 +52,7 @@ private:
   }
 
   const MatmulProblem &problem;
-  const MatmulOperands &operands;
+  MatmulOperands operands;
   Epilogue epilogue;
 };
 
@@ -56,6 +60,14 @@ private:
 
 void matmul(const MatmulProblem &problem, const MatmulOperands &operands) {
   if (problem.type == DType::F64)
+    Matmul<double>(problem, operands).run();
+  else
+    Matmul<float>(problem, operands).run();
+}
+
+void matmul(const GatedMatmulProblem &problem,
+            const GatedMatmulOperands &operands) {
+  if (problem.product.type == DType::F64)
     Matmul<double>(problem, operands).run();
   else
     Matmul<float>(problem, operands).run();

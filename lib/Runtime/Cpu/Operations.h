@@ -32,11 +32,16 @@ void convDepthwise(const ConvProblem &problem, const ConvOperands &operands);
 void filterGradient(const FilterGradientProblem &problem,
                     const FilterGradientOperands &operands);
 void matmul(const MatmulProblem &problem, const MatmulOperands &operands);
+void matmul(const GatedMatmulProblem &problem,
+            const GatedMatmulOperands &operands);
 void attention(const AttentionProblem &problem,
                const AttentionOperands &operands);
 void routedMatmul(const RoutedProblem &problem, const RoutedOperands &operands,
                   Workspace workspace);
 void decode(const DecodeProblem &problem, const DecodeOperands &operands);
+void attentionGradient(const AttentionGradientProblem &problem,
+                       const AttentionGradientOperands &operands,
+                       Workspace workspace);
 void scan(const ScanProblem &problem, const void *input, void *output);
 void argsort(const ArgsortProblem &problem, const void *input, void *output,
              Workspace workspace);

@@ -37,18 +37,29 @@ public:
         residual(problem.hasAccumulator ? operands.accumulator : nullptr),
         output(operands.output), activation(Activation::None) {}
 
+  /// Has `factors` apply, which is a matrix with rows of `length`.
+  void setGate(Gate gating, const void *factors, int64_t length) {
+    gate = {gating.type, factors};
+    rowLength = length;
+    elementsPerGateRow = gating.repeats * length;
+  }
+
   /// Finishes and stores `count` results. They belong at element `offset` of
   /// the output, and at element `column` of the bias.
   template <typename Real>
   void apply(Real *row, int64_t count, int64_t offset, int64_t column) const {
     if (bias)
       add(row, FloatPointer{type, bias} + column, count);
+    if (gate.address) {
+      activate(row, count);
+      const Real *factors = viewRow<Real>(
+          gate + (offset / elementsPerGateRow * rowLength + column), count);
+      std::transform(row, row + count, factors, row, std::multiplies());
+    }
     if (residual)
       add(row, FloatPointer{type, residual} + offset, count);
-    if (activation == Activation::Relu)
-      std::transform(row, row + count, row, [](Real x) { return relu(x); });
-    else if (activation == Activation::GeluTanh)
-      std::transform(row, row + count, row, geluTanh<Real>);
+    if (!gate.address)
+      activate(row, count);
     storeRow(type, output, offset, row, count);
   }
 
@@ -59,6 +70,23 @@ public:
   }
 
 private:
+  template <typename Real>
+  void activate(Real *row, int64_t count) const {
+    auto apply = [&](auto function) {
+      std::transform(row, row + count, row, function);
+    };
+    if (activation == Activation::Relu)
+      apply([](Real x) { return relu(x); });
+    else if (activation == Activation::GeluTanh)
+      apply(geluTanh<Real>);
+    else if (activation == Activation::Gelu)
+      apply([](Real x) {
+        return x / 2 * std::erfc(-x / std::numbers::sqrt2_v<Real>);
+      });
+    else if (activation == Activation::Silu)
+      apply([](Real x) { return x / (1 + std::exp(-x)); });
+  }
+
   template <typename Real>
   static Real geluTanh(Real x) {
     // (1 + tanh(u)) / 2 is the sigmoid of 2u.
@@ -78,6 +106,8 @@ private:
   const void *bias, *residual;
   void *output;
   Activation activation;
+  FloatPointer gate{};
+  int64_t rowLength = 0, elementsPerGateRow = 0;
 };
 
 /// `batch` products of an [m, k] matrix with a [k, n] matrix. A subclass says

@@ -7,7 +7,10 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <cmath>
 #include <dnnl.h>
+#include <numbers>
 #include <vector>
 
 namespace autochunk::rt::cpu {
@@ -159,6 +162,52 @@ void multiply(double *result, Matrix<double> lhs, Matrix<double> rhs, int64_t m,
   for (int64_t row = 0; row < m; ++row)
     addRowProduct(result + row * n, lhs.data + row * lhs.rowStride,
                   lhs.columnStride, rhs, n, k);
+}
+
+/// exp(x) for x <= 0 or NaN, within two units in the last place, and without
+/// branches. Zero where the result would be subnormal.
+[[gnu::always_inline]] static inline float expOfNegative(float x) {
+  // x = n ln 2 + r. Adding kRound leaves the integer n in the lowest bits.
+  constexpr float kRound = 0x1.8p23F, kLn2High = 0.693359375F,
+                  kLn2Low = -2.12194440e-4F;
+  float rounded = x * std::numbers::log2e_v<float> + kRound;
+  float n = rounded - kRound;
+  float r = x - n * kLn2High - n * kLn2Low;
+  float series = 1.F / 5040;
+  series = series * r + 1.F / 720;
+  series = series * r + 1.F / 120;
+  series = series * r + 1.F / 24;
+  series = series * r + 1.F / 6;
+  series = series * r + 1.F / 2;
+  series = series * r + 1;
+  series = series * r + 1;
+  auto power =
+      std::bit_cast<float>((std::bit_cast<uint32_t>(rounded) + 127) << 23);
+  return x < -87 ? 0 : series * power;
+}
+
+AUTOCHUNK_VECTORIZED
+static float exponentiateRow(float *scores, int64_t count, float shift) {
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int64_t i = 0; i < count; ++i) {
+    scores[i] = expOfNegative(scores[i] - shift);
+    sum += scores[i];
+  }
+  return sum;
+}
+
+float exponentiate(float *scores, int64_t count, float shift) {
+  return exponentiateRow(scores, count, shift);
+}
+
+double exponentiate(double *scores, int64_t count, double shift) {
+  double sum = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    scores[i] = std::exp(scores[i] - shift);
+    sum += scores[i];
+  }
+  return sum;
 }
 
 } // namespace autochunk::rt::cpu

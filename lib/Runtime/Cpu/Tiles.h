@@ -85,6 +85,11 @@ void multiply(float *result, Matrix<float> lhs, Matrix<float> rhs, int64_t m,
 void multiply(double *result, Matrix<double> lhs, Matrix<double> rhs, int64_t m,
               int64_t n, int64_t k, bool accumulate);
 
+/// Turns scores of at most `shift` into exp(score - shift), and returns their
+/// sum.
+float exponentiate(float *scores, int64_t count, float shift);
+double exponentiate(double *scores, int64_t count, double shift);
+
 } // namespace autochunk::rt::cpu
 
 #endif // AUTOCHUNK_LIB_RUNTIME_CPU_TILES_H

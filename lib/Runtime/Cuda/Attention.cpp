@@ -51,6 +51,27 @@ bool suitsCudnn(const AttentionProblem &p, int64_t minScores = 1 << 26) {
              minScores;
 }
 
+/// The copy engine reads all that this kernel does, and needs rows to start on
+/// vectors. With few queries, most of a block's warps would idle.
+bool suitsHopperKernel(const AttentionProblem &p, const AttentionOperands &o) {
+  constexpr int64_t kLeastQueries = 65;
+  const int64_t *bias = p.biasStrides[0];
+  bool isBiasFit =
+      p.numBiases == 0 ||
+      (p.numBiases == 1 && bias[3] == 1 &&
+       commonAlignment(o.biases[0], 2 * (bias[0] | bias[1] | bias[2])) ==
+           kVectorBytes);
+  auto isBroadcast = [](const int64_t *strides) {
+    return std::count(strides, strides + 3, 0) > 0;
+  };
+  return byteWidth(p.type) == 2 && canStream(p) && p.scale > 0 && isBiasFit &&
+         p.queries >= kLeastQueries && getAlignment(p, o) == kVectorBytes &&
+         std::ranges::none_of(
+             std::array{p.queryStrides, p.keyStrides, p.valueStrides},
+             isBroadcast) &&
+         getComputeCapability() == 90;
+}
+
 bool suitsWideKernel(const AttentionProblem &p) {
   int64_t features = std::max(p.headSize, p.valueSize);
   return features > kMaxCudnnHead && features <= kMaxWideHead && !p.causal &&
@@ -267,6 +288,8 @@ Key getKey(const AttentionProblem &p, const AttentionOperands &o) {
       .add("cudnn", isPlain(p, o) && suitsCudnn(p))
       .addSizes("size", p.batch, p.heads, p.keyHeads, p.queries, p.keys)
       .addSizes("scale", std::bit_cast<int64_t>(p.scale));
+  if (suitsHopperKernel(p, o))
+    key.add("hopper", true);
   if (p.seeing)
     key.add("tile", true);
   for (const int64_t *s : {p.queryStrides, p.keyStrides, p.valueStrides})
@@ -286,16 +309,25 @@ void run(Solver &solver, const AttentionProblem &p, const AttentionOperands &o,
         check(launch(o.place(p), o, solver.getStream()), "compute attention");
       });
     };
+    bool isHopper = suitsHopperKernel(p, o);
     // Where lengths vary, each is met too seldom to repay a compilation so
     // soon.
-    if (contest.isBorrowing() && canStream(p) &&
+    if (contest.isBorrowing() && contest.wants("cudnn") && canStream(p) &&
         !suitsCudnn(p, /*minScores=*/1 << 29))
-      contest.want("streaming");
+      contest.want(isHopper ? "hopper" : "streaming");
+    if (isHopper)
+      contest.enter("hopper", [p, &solver](const TileOperands &o,
+                                           Workspace room) {
+        check(launchHopperAttention(o.place(p), o, room, solver.getStream()),
+              "compute attention");
+      });
+    // The first tile, which would be timed, has next to no work.
+    if (p.seeing && isHopper)
+      return;
     if (isPlain(p, o) && suitsCudnn(p))
       contest.enterFamily("cudnn", 1, [&](const std::string &wanted) {
         return listCudnnPlans(solver, p, workspace, wanted);
       });
-    // The first tile, which would be timed, has next to no work.
     if (p.seeing && !contest.empty())
       return;
     if (canStream(p))
@@ -310,6 +342,12 @@ void run(Solver &solver, const AttentionProblem &p, const AttentionOperands &o,
                   });
   };
   solver.solve(getKey(p, o), TileOperands{o, p.seeing}, workspace, propose);
+}
+
+void run(Solver &solver, const AttentionGradientProblem &p,
+         const AttentionGradientOperands &o, Workspace workspace) {
+  check(launchAttentionGradient(p, o, workspace, solver.getStream()),
+        "compute attention's gradient");
 }
 
 } // namespace autochunk::rt::cuda

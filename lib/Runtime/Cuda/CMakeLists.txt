@@ -56,8 +56,10 @@ autochunk_add_backend(
   Kernels/FilterGradient.cu
   Kernels/ImplicitGemm.cu
   Kernels/Lines.cu
+  Kernels/ListMatrices.cu
   Kernels/OnlineSoftmax.cu
   Kernels/Routed.cu
+  Kernels/SlidingDepthwise.cu
   Kernels/StreamingAttention.cu)
 target_include_directories(
   autochunk_cuda SYSTEM PRIVATE ${AUTOCHUNK_CUDNN_INCLUDE_DIR}
@@ -70,7 +72,9 @@ target_compile_options(
   PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_80,code=sm_90>)
 
 # The instructions of sm_90a exist on no other GPU, earlier or later.
-add_library(AutoChunkHopperKernels OBJECT Kernels/WideAttention.cu)
+add_library(AutoChunkHopperKernels OBJECT
+  Kernels/AttentionGradient.cu Kernels/HopperAttention.cu Kernels/HopperGemm.cu
+  Kernels/WideAttention.cu)
 target_include_directories(AutoChunkHopperKernels
                            PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_compile_options(AutoChunkHopperKernels
@@ -80,6 +84,11 @@ set_target_properties(
   PROPERTIES CUDA_ARCHITECTURES OFF
              CUDA_VISIBILITY_PRESET hidden
              POSITION_INDEPENDENT_CODE ON)
+# This one has other instructions for the other GPUs.
+set_source_files_properties(
+  Kernels/AttentionGradient.cu
+  PROPERTIES COMPILE_OPTIONS
+             "--generate-code=arch=compute_80,code=[compute_80,sm_80]")
 target_link_libraries(autochunk_cuda PRIVATE AutoChunkHopperKernels)
 
 # cuDNN and cuBLASLt are named by soname, so a process that has loaded them, as

@@ -154,6 +154,8 @@ void enterEngines(Contest<ConvOperands> &contest, Solver &solver,
       check(launch(p, o, solver.getStream()), "convolve");
     });
   };
+  if (isDepthwise(p) && canSlideDepthwise(p, o))
+    enterKernel("sliding", launchSlidingDepthwise);
   if (isDepthwise(p) && product(p.window, p.rank) <= kMaxDepthwiseTaps)
     enterKernel("depthwise", launchDepthwise);
   else

@@ -64,6 +64,11 @@ struct Description {
     describe(lhs, g.type, g.batch, g.m, g.k, g.lhs);
     describe(rhs, g.type, g.batch, g.k, g.n, g.rhs);
     describe(output, g.outputType, g.batch, g.m, g.n, g.output);
+    if (g.listedAlignment)
+      for (auto *matrix : {&lhs, &rhs, &output})
+        set(cublasLtMatrixLayoutSetAttribute, *matrix,
+            CUBLASLT_MATRIX_LAYOUT_BATCH_MODE,
+            uint32_t{CUBLASLT_BATCH_MODE_POINTER_ARRAY});
   }
 
   void setBias(const void *bias) {
@@ -101,8 +106,10 @@ struct Alignments {
   uint32_t lhs, rhs, output;
 
   Alignments(const Gemm &g, const MatmulOperands &o)
-      : lhs(of(g.type, g.lhs, o.lhs)), rhs(of(g.type, g.rhs, o.rhs)),
-        output(of(g.outputType, g.output, o.output, o.residual, o.bias)) {}
+      : lhs(of(g.type, g.lhs, o.lhs, g.listedAlignment)),
+        rhs(of(g.type, g.rhs, o.rhs, g.listedAlignment)),
+        output(of(g.outputType, g.output, o.output, o.residual, o.bias,
+                  g.listedAlignment)) {}
 
 private:
   template <typename... Pointers>
@@ -210,7 +217,8 @@ auto listLibraryPlans(Solver &solver, const Gemm &g, const MatmulOperands &o,
 bool canFuseActivation(const Gemm &g, const MatmulOperands &o) {
   if (g.activation == Activation::GeluTanh)
     return byteWidth(g.type) == 2 || (g.type == DType::F32 && g.allowTF32);
-  return g.activation == Activation::None || o.bias;
+  return g.activation == Activation::None ||
+         (g.activation == Activation::Relu && o.bias);
 }
 
 /// Leaves the bias and the activation to a kernel of ours.
@@ -231,11 +239,40 @@ void multiplyThenFinish(Solver &solver, const Gemm &g, const MatmulOperands &o,
   }
 }
 
-} // namespace
+/// Whether our kernels apply, and have enough tiles to compete.
+bool suitsHopperKernels(const Gemm &g, Alignments aligned) {
+  constexpr int64_t kLeastOutputs = 1 << 18, kLongestSide = 1 << 30;
+  return byteWidth(g.outputType) == 2 && g.batch == 1 && !g.listedAlignment &&
+         !g.lhs.columnMajor && g.m * g.n >= kLeastOutputs && g.n % 8 == 0 &&
+         std::max({g.m, g.n, g.k}) <= kLongestSide &&
+         std::min({aligned.lhs, aligned.rhs, aligned.output}) == kVectorBytes &&
+         getComputeCapability() == 90;
+}
 
-void gemm(Solver &solver, const Gemm &g, const MatmulOperands &operands,
-          Workspace workspace) {
-  Alignments alignments(g, operands);
+template <typename Operands>
+void enterHopperKernels(Contest<Operands> &contest, Solver &solver,
+                        const Gemm &g, Gate gate = {}) {
+  for (auto [name, launch] : {std::pair("wide", &launchWideTiles),
+                              std::pair("alternate", &launchAlternateTiles)})
+    contest.enter(name, [=, &solver](const Operands &o, Workspace) {
+      HopperGemm call{o.lhs,
+                      o.rhs,
+                      g.k,
+                      g.lhs.pitch,
+                      g.rhs.pitch,
+                      g.rhs.columnMajor,
+                      {g.outputType, g.m, g.n, /*inputPitch=*/0, g.output.pitch,
+                       g.activation,
+                       /*input=*/nullptr, o.bias, o.residual, o.output,
+                       /*gate=*/nullptr, gate}};
+      if constexpr (requires { o.gate; })
+        call.epilogue.gate = o.gate;
+      check(launch(call, solver.getStream()), "multiply matrices");
+    });
+}
+
+Key getKey(const Gemm &g, const MatmulOperands &operands,
+           Alignments alignments) {
   // A batch is of activations, as in attention, whose every side may vary.
   auto classify = [&](uint64_t side) {
     return g.batch > 1 ? std::bit_ceil(side) : side;
@@ -252,6 +289,22 @@ void gemm(Solver &solver, const Gemm &g, const MatmulOperands &operands,
       .add("epilogue", operands.bias != nullptr, operands.residual != nullptr,
            operands.residual == operands.output, g.activation)
       .add("aligned", alignments.lhs, alignments.rhs, alignments.output);
+  if (g.listedAlignment)
+    key.add("listed", true);
+  return key;
+}
+
+} // namespace
+
+void gemm(Solver &solver, const Gemm &g, const MatmulOperands &operands,
+          Workspace workspace) {
+  Alignments alignments(g, operands);
+  Key key = getKey(g, operands, alignments);
+  // Our kernels gain on the library's only through their epilogue.
+  bool triesOurs = (operands.residual || g.activation != Activation::None) &&
+                   suitsHopperKernels(g, alignments);
+  if (triesOurs)
+    key.add("hopper", true);
 
   solver.solve(key, operands, workspace, [&](Contest<MatmulOperands> &contest) {
     if (g.activation == Activation::Relu)
@@ -264,6 +317,24 @@ void gemm(Solver &solver, const Gemm &g, const MatmulOperands &operands,
     if (contest.empty() && (operands.bias || g.activation != Activation::None))
       contest.enter("unfused",
                     std::bind_front(multiplyThenFinish, std::ref(solver), g));
+    if (triesOurs)
+      enterHopperKernels(contest, solver, g);
+  });
+}
+
+void gatedGemm(Solver &solver, const Gemm &g, Gate gate,
+               const GatedMatmulOperands &o, Workspace workspace,
+               const Plan<GatedMatmulOperands> &unfused) {
+  Alignments alignments(g, o.getUngated());
+  if (!suitsHopperKernels(g, alignments) ||
+      commonAlignment(o.gate) != kVectorBytes ||
+      (gate.type != DType::F32 && (gate.repeats > 1 || o.residual)))
+    return unfused(o, workspace);
+  Key key = getKey(g, o.getUngated(), alignments);
+  key.add("gate", gate.type).addSizes("repeats", gate.repeats);
+  solver.solve(key, o, workspace, [&](Contest<GatedMatmulOperands> &contest) {
+    contest.enter("unfused", unfused);
+    enterHopperKernels(contest, solver, g, gate);
   });
 }
 

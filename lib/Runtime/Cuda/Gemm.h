@@ -29,10 +29,18 @@ struct Gemm {
   Layout lhs, rhs, output;
   Activation activation;
   bool allowTF32;
+  /// Unless it is 0, there is no bias, and each operand is an array on the
+  /// device that points to its matrices. They are aligned to this many bytes.
+  int64_t listedAlignment = 0;
 };
 
 /// The bias and the residual count unless they are null.
 void gemm(Solver &, const Gemm &, const MatmulOperands &, Workspace);
+
+/// For a batch of one with a packed output. `unfused` is a plan that always
+/// works.
+void gatedGemm(Solver &, const Gemm &, Gate, const GatedMatmulOperands &,
+               Workspace, const Plan<GatedMatmulOperands> &unfused);
 
 } // namespace autochunk::rt::cuda
 

@@ -103,22 +103,24 @@ void forEachElement(const Gemm &g, const MatmulOperands &operands,
                    axes.first(axes.size() - 1), visit);
 }
 
-} // namespace
+/// One product of the batch.
+Gemm describeOne(const MatmulProblem &p) {
+  return {p.type,
+          p.outputType,
+          1,
+          p.m,
+          p.n,
+          p.k,
+          getLayout(p.lhsStrides + p.batchRank, p.m, p.k),
+          getLayout(p.rhsStrides + p.batchRank, p.k, p.n),
+          {p.n},
+          p.activation,
+          p.allowTF32};
+}
 
-void run(Solver &solver, const MatmulProblem &p, const MatmulOperands &operands,
-         Workspace workspace) {
-  Gemm g{p.type,
-         p.outputType,
-         1,
-         p.m,
-         p.n,
-         p.k,
-         getLayout(p.lhsStrides + p.batchRank, p.m, p.k),
-         getLayout(p.rhsStrides + p.batchRank, p.k, p.n),
-         {p.n},
-         p.activation,
-         p.allowTF32};
-
+/// The tallest such product, and the axes along which it repeats.
+std::pair<Gemm, std::vector<Axis>> describe(const MatmulProblem &p) {
+  Gemm g = describeOne(p);
   // A batch that shares its right operand may just be more rows.
   std::vector<Axis> axes = getAxes(p);
   if (!axes.empty() && axes[0].rhs == 0 && !g.lhs.columnMajor &&
@@ -126,8 +128,15 @@ void run(Solver &solver, const MatmulProblem &p, const MatmulOperands &operands,
     g.m *= axes[0].size;
     axes.erase(axes.begin());
   }
+  return {g, axes};
+}
 
-  // The library takes the longest axis, and we loop over the others.
+/// The library takes the longest axis, and we loop over the others.
+void multiplyInLoops(Solver &solver, const MatmulProblem &p,
+                     const MatmulOperands &operands, Workspace workspace) {
+  Gemm g;
+  std::vector<Axis> axes;
+  std::tie(g, axes) = describe(p);
   Axis batch{1, 0, 0, 0};
   if (auto longest = std::ranges::max_element(axes, {}, &Axis::size);
       longest != axes.end()) {
@@ -138,10 +147,7 @@ void run(Solver &solver, const MatmulProblem &p, const MatmulOperands &operands,
   g.rhs.batchStride = batch.rhs;
   g.output.batchStride = batch.output;
 
-  MatmulOperands present = operands;
-  present.bias = p.hasBias ? operands.bias : nullptr;
-  present.residual = p.hasResidual ? operands.residual : nullptr;
-  forEachElement(g, present, axes, [&](const MatmulOperands &element) {
+  forEachElement(g, operands, axes, [&](const MatmulOperands &element) {
     for (int64_t first = 0; first < batch.size; first += kMaxBatch) {
       for (int64_t top = 0; top < g.m; top += kMaxRows) {
         Gemm part = g;
@@ -156,6 +162,100 @@ void run(Solver &solver, const MatmulProblem &p, const MatmulOperands &operands,
       }
     }
   });
+}
+
+/// The bytes to which all the matrices of a batch are aligned.
+int64_t getAlignment(const MatmulProblem &p, const MatmulOperands &o) {
+  int64_t strides = 0;
+  for (int dim = 0; dim < p.batchRank; ++dim)
+    strides |= p.lhsStrides[dim] | p.rhsStrides[dim];
+  return commonAlignment(o.lhs, o.rhs, o.residual, o.output,
+                         strides * byteWidth(p.type),
+                         p.m * p.n * byteWidth(p.outputType));
+}
+
+/// One call for as many matrices as half the workspace can point to.
+void multiplyFromLists(Solver &solver, const MatmulProblem &p,
+                       const MatmulOperands &o, Workspace workspace) {
+  constexpr int64_t kLists = 4;
+  Gemm g = describeOne(p);
+  g.activation = Activation::None;
+  g.listedAlignment = getAlignment(p, o);
+  int64_t total = product(p.batch, p.batchRank),
+          half = workspace.bytes / 512 * 256;
+  int64_t most = std::min<int64_t>(kMaxBatch, half / kLists / sizeof(void *));
+  auto *lists = static_cast<const void **>(workspace.data);
+  for (int64_t first = 0; first < total; first += g.batch) {
+    g.batch = std::min(most, total - first);
+    check(launchListMatrices(p, o, first, g.batch, lists, solver.getStream()),
+          "multiply matrices");
+    auto list = [&](int64_t number) {
+      return static_cast<void *>(lists + number * g.batch);
+    };
+    gemm(solver, g,
+         {list(0), list(1), nullptr,
+          o.residual ? list(o.residual == o.output ? 3 : 2) : nullptr, list(3)},
+         {advance(workspace.data, half, DType::U8), half});
+  }
+  if (o.bias || p.activation != Activation::None)
+    check(launchEpilogue({p.outputType, total * p.m, p.n, p.n, p.n,
+                          p.activation, o.output, o.bias, nullptr, o.output},
+                         solver.getStream()),
+          "finish a product");
+}
+
+} // namespace
+
+void run(Solver &solver, const MatmulProblem &p, const MatmulOperands &operands,
+         Workspace workspace) {
+  MatmulOperands o = operands;
+  o.bias = p.hasBias ? o.bias : nullptr;
+  o.residual = p.hasResidual ? o.residual : nullptr;
+  auto [g, axes] = describe(p);
+  if (axes.size() < 2 || workspace.bytes < kBookkeepingBytes)
+    return multiplyInLoops(solver, p, o, workspace);
+
+  Key key(
+      "batches",
+      std::min(product(p.batch, p.batchRank) * p.m * p.n, kOutputsOfManyWaves),
+      /*reach=*/2);
+  key.add("type", p.type, p.outputType, p.allowTF32)
+      .add("epilogue", p.hasBias, p.hasResidual, o.residual == o.output,
+           p.activation)
+      .add("aligned", getAlignment(p, o))
+      .add("order", g.lhs.columnMajor, g.rhs.columnMajor)
+      .addSizes("size", p.m, g.m, g.n, g.k, g.lhs.pitch, g.rhs.pitch);
+  for (Axis axis : axes)
+    key.addSizes("axis", axis.size, axis.lhs, axis.rhs);
+  solver.solve(key, o, workspace, [&](Contest<MatmulOperands> &contest) {
+    contest.enter("loops",
+                  std::bind_front(multiplyInLoops, std::ref(solver), p));
+    contest.enter("lists",
+                  std::bind_front(multiplyFromLists, std::ref(solver), p));
+  });
+}
+
+void run(Solver &solver, const GatedMatmulProblem &problem,
+         const GatedMatmulOperands &operands, Workspace workspace) {
+  auto unfused = [problem, &solver](const GatedMatmulOperands &o,
+                                    Workspace room) {
+    MatmulProblem p = problem.product;
+    p.hasBias = p.hasResidual = false;
+    Activation activation = std::exchange(p.activation, Activation::None);
+    run(solver, p, o.getUngated(), room);
+    check(launchEpilogue({p.outputType, product(p.batch, p.batchRank) * p.m,
+                          p.n, p.n, p.n, activation, o.output, o.bias,
+                          o.residual, o.output, o.gate, problem.gate},
+                         solver.getStream()),
+          "finish a product");
+  };
+  GatedMatmulOperands present = operands;
+  present.bias = problem.product.hasBias ? operands.bias : nullptr;
+  present.residual = problem.product.hasResidual ? operands.residual : nullptr;
+  if (auto [g, axes] = describe(problem.product); axes.empty())
+    gatedGemm(solver, g, problem.gate, present, workspace, unfused);
+  else
+    unfused(present, workspace);
 }
 
 } // namespace autochunk::rt::cuda

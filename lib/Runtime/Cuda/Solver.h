@@ -74,6 +74,9 @@ public:
 
   /// Whether the wanted plan is one that won at another size.
   bool isBorrowing() const { return borrows; }
+  bool wants(const std::string &family) const {
+    return wanted.starts_with(family + '#');
+  }
   /// Wants the plan that `enter` is given under this name, instead.
   void want(const std::string &name) { wanted = name + "#0"; }
 
@@ -218,8 +221,12 @@ void run(Solver &, const ConvProblem &, const ConvOperands &, Workspace);
 void run(Solver &, const FilterGradientProblem &,
          const FilterGradientOperands &, Workspace);
 void run(Solver &, const MatmulProblem &, const MatmulOperands &, Workspace);
+void run(Solver &, const GatedMatmulProblem &, const GatedMatmulOperands &,
+         Workspace);
 void run(Solver &, const AttentionProblem &, const AttentionOperands &,
          Workspace);
+void run(Solver &, const AttentionGradientProblem &,
+         const AttentionGradientOperands &, Workspace);
 
 /// Moves a pointer on by some elements, unless it is null.
 template <typename Void>

@@ -73,6 +73,13 @@ static int64_t getWholeBytes(Operation *op) {
     }
     return bytes;
   }
+  if (auto gradient = dyn_cast<AttentionGradientOp>(op)) {
+    Value bias = gradient.getBias();
+    return bias && shapeOf(bias)[2] > 1 &&
+                   Program::getStored(bias).getDefiningOp<StepOpInterface>()
+               ? bytesOf(bias) / shapeOf(bias)[0] / shapeOf(bias)[1]
+               : 0;
+  }
   if (auto scan = dyn_cast<ScanOp>(op))
     return canScanInRuns(scan) ? 2 * perSample(scan.getDim()) : 0;
   std::optional<int64_t> dim = findWrappedDim(op);
@@ -111,6 +118,8 @@ static LogicalResult restate(ModuleOp module, int64_t bytes) {
     GraphBuilder b(builder, op->getLoc());
     if (auto attention = dyn_cast<AttentionOp>(op))
       attention.replaceAllUsesWith(writeOutAttention(attention, b));
+    else if (auto gradient = dyn_cast<AttentionGradientOp>(op))
+      gradient.replaceAllUsesWith(writeOutAttention(gradient, b));
     else if (auto scan = dyn_cast<ScanOp>(op))
       scan.replaceAllUsesWith(scanInRuns(scan, b));
     else

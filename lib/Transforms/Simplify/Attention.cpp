@@ -258,9 +258,9 @@ static Value dropCausalTerms(Value mask, ArrayRef<int64_t> matrix,
 }
 
 /// Returns the bias without its causal mask, in the manner of dropCausalTerms.
-static Value dropCausalMask(Value bias, AttentionOp op,
-                            std::optional<int64_t> &past, GraphBuilder &b) {
-  Shape matrix = {shapeOf(op)[1], shapeOf(op.getKey())[1]};
+static Value dropCausalMask(Value bias, ArrayRef<int64_t> matrix,
+                            bool isOnlyBias, std::optional<int64_t> &past,
+                            GraphBuilder &b) {
   Value source = bias;
   if (auto reshape = bias.getDefiningOp<ReshapeOp>())
     source = reshape.getInput();
@@ -268,7 +268,7 @@ static Value dropCausalMask(Value bias, AttentionOp op,
   if (!select || select.getFunction() != Function::Select ||
       rankOf(source) < 2 ||
       shapeOf(bias).take_back(rankOf(source)) != shapeOf(source) ||
-      shapeOf(bias).take_back(2) != ArrayRef(matrix))
+      shapeOf(bias).take_back(2) != matrix)
     return bias;
   Value mask = select.getOperand(0);
   bool isInverted = getUniformValue(select.getOperand(1)) != 0.0;
@@ -280,8 +280,7 @@ static Value dropCausalMask(Value bias, AttentionOp op,
   // With a finite fill, a row that something else masks whole attends to every
   // key, the later ones too.
   bool isInfinite = getUniformValue(fill) == -INFINITY;
-  if ((isInfinite || op.getBiases().size() == 1) &&
-      shapeOf(mask).take_back(2) == ArrayRef(matrix) &&
+  if ((isInfinite || isOnlyBias) && shapeOf(mask).take_back(2) == matrix &&
       absorbMask(mask, isInverted, past))
     return {};
   if (!isInfinite || isInverted)
@@ -294,6 +293,35 @@ static Value dropCausalMask(Value bias, AttentionOp op,
                          ValueRange{rest, zero, fill});
 }
 
+/// Returns what is left of a bias of `op`, in the same manner.
+template <typename OpT>
+static Value simplifyBias(OpT op, Value bias, bool isOnlyBias,
+                          std::optional<int64_t> &past, GraphBuilder &b) {
+  // One element stays as it is: a broadcast is its canonical form.
+  if (auto broadcast = bias.getDefiningOp<BroadcastOp>();
+      broadcast && sizeOf(bias) > 1)
+    bias = b.expandTo(broadcast.getInput(), 4);
+  if (getUniformValue(bias) == 0.0)
+    return {};
+  return dropCausalMask(bias,
+                        {shapeOf(op.getQuery())[1], shapeOf(op.getKey())[1]},
+                        isOnlyBias, past, b);
+}
+
+static Value simplifyBiasOfGradient(AttentionGradientOp op, GraphBuilder &b) {
+  std::optional<int64_t> past;
+  if (op.getCausal())
+    past = 0;
+  Value bias =
+      op.getBias() ? simplifyBias(op, op.getBias(), true, past, b) : Value();
+  if (bias == op.getBias() || past.value_or(0) != 0)
+    return {};
+  return b.create<AttentionGradientOp>(
+      shapeOf(op), elementOf(op), op.getQuery(), op.getKey(), op.getValue(),
+      op.getAttended(), op.getGradient(), bias, op.getScale(),
+      past.has_value());
+}
+
 static Value simplifyBiases(AttentionOp op, GraphBuilder &b) {
   if (rankOf(op) != 4)
     return {};
@@ -301,16 +329,10 @@ static Value simplifyBiases(AttentionOp op, GraphBuilder &b) {
   std::optional<int64_t> past;
   if (op.getCausal())
     past = op.getPast();
-  for (Value bias : op.getBiases()) {
-    // One element stays as it is: a broadcast is its canonical form.
-    if (auto broadcast = bias.getDefiningOp<BroadcastOp>();
-        broadcast && sizeOf(bias) > 1)
-      bias = b.expandTo(broadcast.getInput(), 4);
-    if (getUniformValue(bias) == 0.0)
-      continue;
-    if (Value rest = dropCausalMask(bias, op, past, b))
+  for (Value bias : op.getBiases())
+    if (Value rest =
+            simplifyBias(op, bias, op.getBiases().size() == 1, past, b))
       biases.push_back(rest);
-  }
   if (llvm::equal(biases, op.getBiases()))
     return {};
   return b.create<AttentionOp>(shapeOf(op), elementOf(op), op.getQuery(),
@@ -361,6 +383,44 @@ static Value shareKeyHeads(AttentionOp op, GraphBuilder &b) {
   return shared;
 }
 
+/// If `value` is a view of a tensor times a positive number, returns that view
+/// of the tensor, and multiplies `scale` by the number.
+static Value takeFactor(Value value, double &scale, GraphBuilder &b) {
+  Operation *op = value.getDefiningOp();
+  if (!op || !value.hasOneUse())
+    return {};
+  if (isa<ReshapeOp, TransposeOp>(op)) {
+    Value source = takeFactor(op->getOperand(0), scale, b);
+    Operation *view = source ? b.builder.clone(*op) : nullptr;
+    if (view)
+      view->setOperand(0, source);
+    return view ? view->getResult(0) : Value();
+  }
+  auto map = dyn_cast<MapOp>(op);
+  if (!map || map.getOperand(0).getType() != value.getType() ||
+      !llvm::is_contained({Function::Mul, Function::Div}, map.getFunction()))
+    return {};
+  double number = getUniformValue(map.getOperand(1)).value_or(0);
+  if (!std::isnormal(static_cast<float>(number)) || number < 0)
+    return {};
+  scale *= map.getFunction() == Function::Mul ? number : 1 / number;
+  return map.getOperand(0);
+}
+
+/// Many models scale their queries or keys, in place of their scores.
+static Value absorbScale(AttentionOp op, GraphBuilder &b) {
+  for (unsigned operand : {0, 1}) {
+    double scale = op.getScale().convertToDouble();
+    if (Value unscaled = takeFactor(op.getOperand(operand), scale, b)) {
+      auto scaled = cast<AttentionOp>(b.builder.clone(*op));
+      scaled.setOperand(operand, unscaled);
+      scaled.setScale(APFloat(scale));
+      return scaled;
+    }
+  }
+  return {};
+}
+
 /// Whether a cast to `element` plainly loses nothing, as that of a mask.
 static bool fitsIn(Type element, Value value, int depth = 0) {
   constexpr int kMaxDepth = 8;
@@ -399,6 +459,8 @@ void autochunk::addAttentionRewrites(RewritePatternSet &patterns) {
   addRewrite(patterns, foldComparison);
   addRewrite(patterns, recogniseAttention);
   addRewrite(patterns, simplifyBiases);
+  addRewrite(patterns, simplifyBiasOfGradient);
   addRewrite(patterns, shareKeyHeads);
+  addRewrite(patterns, absorbScale);
   addRewrite(patterns, unifyTypes);
 }

@@ -22,6 +22,9 @@ static OpT getOpenCall(Value value) {
   if (reshape && value.hasOneUse())
     value = reshape.getInput();
   auto call = value.getDefiningOp<OpT>();
+  if constexpr (std::is_same_v<OpT, MatmulOp>)
+    if (call && call.getGate())
+      return nullptr;
   if (!call || !value.hasOneUse() || call.getActivation() != Activation::None ||
       !isa<FloatType>(elementOf(value)) ||
       elementOf(value) != elementOf(call->getOperand(0)))
@@ -116,6 +119,10 @@ static Value fuseInto(MapOp op, unsigned operand, GraphBuilder &b) {
     epilogue.activation = Activation::Relu;
   } else if (function == Function::GeluTanh && std::is_same_v<OpT, MatmulOp>) {
     epilogue.activation = Activation::GeluTanh;
+  } else if ((function == Function::Gelu || function == Function::Silu) &&
+             std::is_same_v<OpT, MatmulOp> && hasRichEpilogue(call)) {
+    epilogue.activation =
+        function == Function::Gelu ? Activation::Gelu : Activation::Silu;
   } else if (function == Function::Add ||
              (function == Function::Sub && operand == 0)) {
     if (!epilogue.addTerm(other, function, b))

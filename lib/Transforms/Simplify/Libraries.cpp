@@ -290,7 +290,7 @@ static Value convolveBeforeUpsampling(ConvOp op, GraphBuilder &b) {
 //===----------------------------------------------------------------------===//
 
 static bool hasEpilogue(MatmulOp op) {
-  return op.getBias() || op.getResidual() ||
+  return op.getBias() || op.getResidual() || op.getGate() ||
          op.getActivation() != Activation::None;
 }
 

@@ -70,7 +70,7 @@ static Shape replaceAt(ArrayRef<int64_t> values, int64_t dim,
 
 /// Whether `op` sums over the rows of two matrices, as they lie in memory.
 static bool isContraction(MatmulOp op) {
-  return rankOf(op) == 2 && !op.getBias() &&
+  return rankOf(op) == 2 && !op.getBias() && !op.getGate() &&
          op.getActivation() == Activation::None &&
          op.getLhs().getDefiningOp<TransposeOp>() &&
          !op.getRhs().getDefiningOp<TransposeOp>();

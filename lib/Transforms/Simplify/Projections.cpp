@@ -61,7 +61,7 @@ static LogicalResult splitProjection(MatmulOp product,
   constexpr int64_t kLeastSize = 1 << 20, kLeastColumns = 64;
   SmallVector<Part> parts;
   if (sizeOf(product) < kLeastSize || product.getResidual() ||
-      !findParts(product, product, parts))
+      product.getGate() || !findParts(product, product, parts))
     return failure();
   int64_t columns = 0;
   for (const Part &part : parts) {
@@ -84,7 +84,7 @@ static LogicalResult splitProjection(MatmulOp product,
     Value rhs = take(product.getRhs()), bias = take(product.getBias());
     Value result =
         b.create<MatmulOp>(shape, elementOf(product), product.getLhs(), rhs,
-                           bias, Value(), product.getActivation());
+                           bias, Value(), product.getActivation(), Value());
     for (const auto &[view, sliced] : llvm::reverse(part.views)) {
       auto transpose = dyn_cast<TransposeOp>(view);
       result = transpose ? b.transpose(result, transpose.getPermutation())

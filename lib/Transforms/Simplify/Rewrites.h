@@ -20,6 +20,11 @@ void addLibraryRewrites(mlir::RewritePatternSet &patterns);
 void addAttentionRewrites(mlir::RewritePatternSet &patterns);
 /// Moves scales, biases, residuals and activations into library calls.
 void addEpilogueRewrites(mlir::RewritePatternSet &patterns);
+/// Moves gates, and the residuals after them, into products. No rewrite of
+/// products may follow.
+void addGateRewrites(mlir::RewritePatternSet &patterns);
+/// Moves the taps of a strided convolution into its few channels.
+void addPatchRewrites(mlir::RewritePatternSet &patterns);
 /// Splits a product whose result is only ever sliced into columns.
 void addProjectionRewrites(mlir::RewritePatternSet &patterns);
 /// Convolves before upsampling, in place of after.
@@ -49,6 +54,8 @@ bool canScanInRuns(graph::ScanOp op);
 mlir::Value scanInRuns(graph::ScanOp op, graph::GraphBuilder &b);
 /// As two products and a softmax.
 mlir::Value writeOutAttention(graph::AttentionOp op, graph::GraphBuilder &b);
+mlir::Value writeOutAttention(graph::AttentionGradientOp op,
+                              graph::GraphBuilder &b);
 /// The dimension in which `op` is a circular padding or a short roll, if any.
 std::optional<int64_t> findWrappedDim(mlir::Operation *op);
 /// Moves those up the graph, by computing their sources past their ends.
@@ -71,6 +78,13 @@ void renumberDims(mlir::Operation *op, llvm::ArrayRef<int64_t> origins);
 std::optional<int64_t> matchCausalMask(mlir::Value mask, bool isInverted);
 /// The constant that a comparison of known positions gives everywhere, or null.
 mlir::Value foldComparison(graph::MapOp op, graph::GraphBuilder &builder);
+
+/// Whether a product may take any activation, and a gate. Libraries fuse none
+/// of that, so it pays only where a kernel of ours could compete.
+inline bool hasRichEpilogue(mlir::Value product) {
+  return graph::isHalf(graph::elementOf(product)) &&
+         graph::sizeOf(product) >= 1 << 18;
+}
 
 /// The number that every element of `value` is, if that is plain to see.
 std::optional<double> getUniformValue(mlir::Value value);

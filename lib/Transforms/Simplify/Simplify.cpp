@@ -91,8 +91,11 @@ struct Simplify : autochunk::impl::SimplifyPassBase<Simplify> {
     // For inference, a workspace lets cuDNN do that where it pays.
     if (Target::of(getOperation()).isCuda() && isTrainingStep(*body))
       rewrite(*body, addAlignmentRewrites);
+    else
+      rewrite(*body, addPatchRewrites);
     rewrite(*body, addReductionRewrites);
     postponeMerges(*body);
+    rewrite(*body, addGateRewrites);
     noteGatherWindows(*body);
     setPhase(getOperation(), Phase::Simplified);
   }

@@ -34,7 +34,7 @@ static bool canPermute(Operation *op, ArrayRef<int64_t> permutation) {
   if (auto matmul = dyn_cast<MatmulOp>(op))
     return permutation.back() == std::ssize(permutation) - 1 &&
            llvm::product_of(shapeOf(matmul.getRhs()).drop_back(2)) == 1 &&
-           !matmul.getResidual();
+           !matmul.getResidual() && !matmul.getGate();
   if (auto pool = dyn_cast<PoolOp>(op)) {
     // A tap's number depends on the order of the window's dimensions.
     SmallVector<int64_t> pooled;
@@ -84,7 +84,13 @@ static Value sinkThroughReshape(ReshapeOp op, ArrayRef<int64_t> permutation,
   auto liesBefore = [&](ReshapeGroup x, ReshapeGroup y) {
     return outermost(x) < outermost(y);
   };
-  if (llvm::is_sorted(groups, liesBefore))
+  // Long rows that the transpose leaves whole are as good a layout as any.
+  constexpr int64_t kLongRow = 16;
+  bool keepsRows =
+      permutation.back() == std::ssize(from) - 1 && from.back() >= kLongRow;
+  if (llvm::is_sorted(groups, liesBefore) ||
+      (keepsRows && outermost(groups.back()) <
+                        outermost(*llvm::max_element(groups, liesBefore))))
     return {};
   llvm::sort(groups, liesBefore);
 

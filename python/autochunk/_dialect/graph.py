@@ -487,6 +487,15 @@ def attention(
     return _op("attention", f"{assembly} scale {_literal(scale)}{flags}", operands, shape)
 
 
+def attention_gradient(
+    operands: Sequence[Value], bias: Value | None, shape: Shape, scale: float, *, causal: bool
+) -> Value:
+    """`operands` are the query, the key, the value, the result and its gradient."""
+    assembly = f"%, %, % gave %, %{' bias %' * (bias is not None)} scale {_literal(scale)}"
+    operands = [*operands, bias] if bias is not None else operands
+    return _op("attention_gradient", assembly + " causal" * causal, operands, shape)
+
+
 def scan(combiner: str, x: Value, dim: int) -> Value:
     return _same_type("scan", f"{combiner} % dim {dim}", x)
 

@@ -99,6 +99,21 @@ def einsum(out: Result, equation: str, operands: Sequence[Value], **_: object) -
     return _arrange(product, order, [[a] for a in result])
 
 
+def _as_bias(mask: Value, dtype: torch.dtype) -> Value:
+    if mask.dtype != torch.bool:
+        return mask
+    return g.apply("select", mask, g.splat(0, dtype), g.splat(-math.inf, dtype))
+
+
+@lowers("autochunk::attention_gradient")
+def attention_gradient(
+    out: Result, tensors: Sequence[Value], mask: Value | None, causal: bool, scale: float
+) -> Value:
+    bias = None if mask is None else g.with_rank(_as_bias(mask, out.dtype), 4)
+    operands = [g.move_dim(x, 1, 2) for x in tensors]
+    return g.attention_gradient(operands, bias, out.shape, scale, causal=causal)
+
+
 @lowers("scaled_dot_product_attention", "autochunk::attention")
 def scaled_dot_product_attention(
     out: Result,
@@ -131,8 +146,7 @@ def scaled_dot_product_attention(
     query, key, value = (g.move_dim(x, 1, 2) for x in operands)
 
     if mask is not None:
-        if mask.dtype == torch.bool:
-            mask = g.apply("select", mask, g.splat(0, out.dtype), g.splat(-math.inf, out.dtype))
+        mask = _as_bias(mask, out.dtype)
         if mask.dtype != g.compute_type(out.dtype):
             mask = g.cast(mask, out.dtype)
         if len(batch) > 1:

@@ -1,6 +1,7 @@
-"""Attention for training: fused in the forward pass, and written out again in the backward one.
+"""Attention for training, which saves no scores.
 
-So no scores are saved, and the backward pass can be chunked like any other ops.
+The backward pass is one op where the runtime has a kernel for it. Otherwise it is written out, and
+chunked like any other ops.
 
 Half types round where they do in flash attention: only as operands of a product. A score near 90
 in bf16 would be off by up to 0.25, and its weight by a quarter.
@@ -84,12 +85,51 @@ def _written_out(
 _fused = torch.library.custom_op("autochunk::attention", _written_out, mutates_args=())
 
 
+@torch.library.custom_op("autochunk::attention_gradient", mutates_args=())
+def _gradient(tensors: list[Tensor], mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    """`graph.attention_gradient`, which only a compiled program runs."""
+    raise NotImplementedError
+
+
+@_gradient.register_fake
+def _gradient_type(tensors: list[Tensor], *_: object) -> Tensor:
+    (batch, heads, queries, features), (_, key_heads, keys, _) = (x.shape for x in tensors[:2])
+    return tensors[0].new_empty(batch, heads // key_heads * queries + 2 * keys, key_heads, features)
+
+
+def _has_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    return (
+        query.dim() == key.dim() == 4
+        and query.itemsize == 2
+        and key.shape == value.shape
+        and query.shape[0] == key.shape[0]
+        and query.shape[-1] <= 128
+        and min(query.numel(), key.numel()) > 0
+        and query.shape[1] % key.shape[1] == 0
+        and (mask is None or (mask.dtype in (torch.bool, query.dtype) and not mask.requires_grad))
+    )
+
+
+def _differentiate_fused(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    query, key, value, mask, result = ctx.saved_tensors
+    _, causal, scale = ctx.options
+    scale = float(query.shape[-1] ** -0.5 if scale is None else scale)
+    rows = _gradient([query, key, value, result, gradient], mask, causal, scale)
+    keys = key.shape[2]
+    of_query, of_key, of_value = rows.split([rows.shape[1] - 2 * keys, keys, keys], 1)
+    of_query = of_query.unflatten(1, (-1, query.shape[2])).movedim(1, 3).flatten(2, 3)
+    return *(x.transpose(1, 2) for x in (of_query, of_key, of_value)), None, None, None, None
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4])
+    ctx.is_fused = _has_kernel(*inputs[:4]) and (inputs[6] is None or inputs[6] > 0)
+    ctx.save_for_backward(*inputs[:4], *[output] * ctx.is_fused)
     ctx.options = inputs[4:]
 
 
 def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    if ctx.is_fused:
+        return _differentiate_fused(ctx, gradient)
     tensors = [
         x.detach().requires_grad_() if needed else x
         for x, needed in zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)

@@ -19,7 +19,7 @@ struct Call {
   int64_t workspaceBytes;
 };
 
-constexpr size_t kInputs = 5;
+constexpr size_t kInputs = 6;
 
 template <size_t Case = 0>
 Problem getProblem(const Call &call) {

@@ -24,6 +24,8 @@ ACTIVATIONS = {
     None: lambda x: x,
     "relu": torch.relu,
     "gelu": functools.partial(functional.gelu, approximate="tanh"),
+    "erf gelu": functional.gelu,
+    "silu": functional.silu,
 }
 COMBINERS = ["replace", "sum", "prod", "amax", "amin"]
 GUARD_BYTES = 4096
@@ -93,6 +95,10 @@ Scatter = struct(
 )
 FilterGradient = struct(6, (Conv, "conv"), (i32, "outputType"), (flag, "hasAccumulator"))
 FilterGradient.allowTF32 = property(lambda self: self.conv.allowTF32)
+AttentionGradient = struct(10, (Attention, "attention"))
+GatedMatmul = struct(11, (Matmul, "product"), (i32, "type"), (i64, "repeats"))
+AttentionGradient.allowTF32 = False
+GatedMatmul.allowTF32 = property(lambda self: self.product.allowTF32)
 Header = struct(None, (i32, "problemKind"), (ctypes.c_void_p, "problem"), (i64, "workspaceBytes"))
 
 
@@ -132,7 +138,7 @@ class Call:
     def run(self, output=None, seconds=None):
         """Enqueues the call on the current stream."""
         output = self.output if output is None else output
-        inputs = (ctypes.c_void_p * 5)(*(None if x is None else x.data_ptr() for x in self.inputs))
+        inputs = (ctypes.c_void_p * 6)(*(None if x is None else x.data_ptr() for x in self.inputs))
         check(
             library().run(
                 self.executor,
@@ -283,6 +289,20 @@ def matmul(dtype, lhs, rhs, *, transposed="", output_type=None, bias=False, resi
     return Call(problem, [a, b, *terms], output, lambda a, b, *terms: finish(a @ b, *terms))
 
 
+def gated_matmul(dtype, *args, gate, gate_type=None, activation=None, **options):
+    """Takes the arguments of `matmul`, and the shape of the gate."""
+    plain = matmul(dtype, *args, activation=activation, **options)
+    factors = random(gate, gate_type or dtype, options.get("offset", 0))
+
+    def reference(a, b, bias, residual, factors):
+        result = plain.reference(a, b, bias) * factors
+        return result if residual is None else result + residual
+
+    repeats = plain.output.numel() // factors.numel()
+    problem = GatedMatmul(plain.problem, DTYPES.index(factors.dtype), repeats)
+    return Call(problem, [*plain.inputs, factors], plain.output, reference)
+
+
 def attention(dtype, batch, heads, queries, size, *, keys=None, key_heads=None, value_size=None,
               biases=(), scale=None, causal=False, zero_masked=False, tf32=False,
               offset=0, seeing=None):  # fmt: skip
@@ -314,3 +334,28 @@ def attention(dtype, batch, heads, queries, size, *, keys=None, key_heads=None, 
     )  # fmt: skip
     output = random((batch, queries, heads, value_size), dtype, offset)
     return Call(problem, [q, k, v, *biases], output, reference)
+
+
+def attention_gradient(dtype, *args, **options):
+    """Takes the arguments of `attention`."""
+    forward = attention(dtype, *args, zero_masked=True, **options)
+    q, k, v, *biases = forward.inputs
+    result = forward.reference(*(x.double() for x in forward.inputs)).to(dtype).contiguous()
+    gradient = random(result.shape, dtype, options.get("offset", 0))
+
+    def reference(q, k, v, _, gradient, bias):
+        leaves = [x.requires_grad_() for x in (q, k, v)]
+        if bias is not None:  # Autograd would give NaN for a row that is all masked.
+            is_masked = bias.isneginf().all(-1, keepdim=True)
+            gradient = gradient.masked_fill(is_masked.transpose(1, 2), 0)
+            bias = bias.masked_fill(is_masked, 0)
+        with torch.enable_grad():
+            result = forward.reference(*leaves, *[bias] * len(biases))
+            of_q, *others = torch.autograd.grad(result, leaves, gradient)
+        of_q = of_q.unflatten(2, (k.shape[2], -1)).movedim(3, 1).flatten(1, 2)
+        return torch.cat([of_q, *others], 1)
+
+    rows = q.shape[2] // k.shape[2] * q.shape[1] + 2 * k.shape[1]
+    output = random((len(q), rows, *k.shape[2:]), dtype)
+    inputs = [q, k, v, result, gradient, biases[0] if biases else None]
+    return Call(AttentionGradient(forward.problem), inputs, output, reference)

@@ -27,6 +27,13 @@ CASES = {
     ),
     "attention gpt2": partial(attention, bf16, 1, 12, 32768, 64, causal=True),
     "attention vit": partial(attention, bf16, 1, 12, 16385, 64),
+    "attention wan": partial(attention, bf16, 1, 12, 32760, 128),
+    "attention flux": partial(attention, bf16, 1, 24, 4608, 128),
+    "attention heads of 32": partial(attention, bf16, 8, 8, 4096, 32),
+    "attention heads of 72": partial(attention, bf16, 4, 16, 4096, 72),
+    "attention bert": partial(attention, bf16, 64, 12, 512, 64),
+    "attention t5": partial(attention, bf16, 4, 12, 4096, 64, biases=[(1, 12, 4096, 4096)]),
+    "attention swin": partial(attention, bf16, 8192, 4, 49, 32, biases=[(1, 4, 49, 49)]),
     "attention vae": partial(attention, bf16, 1, 1, 65536, 512),
     "attention vae chunk": partial(attention, bf16, 1, 1, 8192, 512, keys=65536),
     "conv vae": partial(conv, bf16, (1, 2048, 2048, 128), 128, 3),
@@ -56,6 +63,9 @@ CASES = {
         conv, f16, (128, 14, 14, 256), 1024, 1, residual="in place", activation="relu"
     ),
     "conv depthwise strip": partial(conv, f16, (12, 56, 56, 144), 144, 3, groups=144, pads=FIRST),
+    "conv depthwise 3": partial(conv, f16, (128, 56, 56, 144), 144, 3, groups=144),
+    "conv depthwise 5": partial(conv, f16, (256, 28, 28, 240), 240, 5, groups=240),
+    "conv depthwise 7": partial(conv, f16, (256, 56, 56, 96), 96, 7, groups=96),
     "conv vit patches": partial(
         conv, bf16, (1, 2048, 2048, 3), 768, 16, stride=16, pads=[(0, 0), (0, 0)]
     ),
@@ -65,6 +75,10 @@ CASES = {
     ),
     "matmul unet": partial(
         matmul, f32, (9216, 448), (448, 1344), transposed="rhs", bias=True, tf32=True
+    ),
+    "matmul of two batches": partial(matmul, bf16, (64, 1, 128, 64), (1, 64, 64, 128)),
+    "matmul erf gelu": partial(
+        matmul, f16, (100352, 384), (384, 1536), transposed="rhs", bias=True, activation="erf gelu"
     ),
     "matmul esmfold": partial(matmul, bf16, (128, 768, 768), (128, 768, 768), transposed="rhs"),
 }

@@ -11,12 +11,14 @@ from harness import (
     FLOATS,
     assert_matches,
     attention,
+    attention_gradient,
     bf16,
     conv,
     f16,
     f32,
     f64,
     filter_gradient,
+    gated_matmul,
     matmul,
     only_on,
     random,
@@ -186,8 +188,13 @@ MATMULS = {
     "long sums": case((16, 4096), (4096, 16)),
     "shared weights": case((3, 5, 7, 32), (32, 24), bias=True, residual="apart"),
     "broadcast batches": case((3, 1, 9, 16), (1, 4, 16, 8), bias=True, activation="gelu"),
+    "batches that do not merge": case((40, 1, 24, 16), (1, 30, 16, 8), residual="in place"),
     "many batches": case((70001, 2, 3), (70001, 3, 2)),
     "long ragged rows": case((19, 24), (24, 2051), bias=True, activation="gelu", offset=1),
+    "erf gelu": case((70, 96), (96, 40), bias=True, activation="erf gelu"),
+    "silu": case((3, 70, 96), (3, 96, 40), residual="apart", activation="silu"),
+    "many tiles": case((1301, 72), (72, 328), bias=True, residual="in place", activation="relu"),
+    "many deep tiles": case((700, 456), (456, 392), transposed="rhs", activation="erf gelu"),
     "staged": case((2100, 128), (128, 5027), transposed="rhs", bias=True, residual="in place"),
 }
 
@@ -198,13 +205,32 @@ def test_matmul(dtype, tf32, args, options, check_every_plan):
     check_every_plan(lambda: matmul(dtype, *args, tf32=tf32, **options))
 
 
+GATES = {
+    "whole": case((70, 96), (96, 40), gate=(70, 40), bias=True, activation="silu"),
+    "odd sizes": case((37, 13), (13, 11), gate=(1, 11), residual="apart", offset=1),
+    "batched": case((3, 9, 16), (3, 16, 8), gate=(3, 1, 8), bias=True, residual="apart"),
+    "many tiles": case((1301, 72), (72, 328), transposed="rhs", gate=(1301, 328), activation="silu"),
+    "a row for each of the batch": case(
+        (3, 437, 200), (200, 328), gate=(3, 1, 328), gate_type=f32, bias=True, residual="apart"
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [f16, bf16, f32], ids=str)
+@each(GATES)
+def test_gated_matmul(dtype, args, options, check_every_plan):
+    check_every_plan(lambda: gated_matmul(dtype, *args, **options))
+
+
 @pytest.mark.parametrize("dtype", [f16, bf16], ids=str)
 def test_matmul_keeps_f32_sums(dtype):
     assert_matches(matmul(dtype, (70, 96), (96, 40), output_type=f32, residual="in place"))
 
 
 ATTENTIONS = {
-    **{f"heads of {size}": case(2, 3, 203, size) for size in (1, 8, 20, 32, 64, 128, 160)},
+    **{f"heads of {size}": case(2, 3, 203, size) for size in (1, 8, 20, 32, 64, 72, 128, 160)},
+    "windows": case(9, 4, 49, 32, biases=[(1, 4, 49, 49), (9, 1, 49, 49)]),
+    "more blocks than run at once": case(40, 4, 200, 64, keys=136, biases=[(1, 4, 200, 136)]),
     "one token": case(1, 2, 1, 32),
     "many keys": case(1, 2, 130, 8, keys=9216),
     "causal": case(2, 2, 333, 64, causal=True),
@@ -229,13 +255,61 @@ ATTENTIONS = {
 
 @each_precision
 @each(ATTENTIONS)
-def test_attention(dtype, tf32, args, options):
-    call = attention(dtype, *args, tf32=tf32, **options)
-    if tf32:
-        # TF32 rounds queries and keys to f16's precision, which the softmax magnifies.
-        exact = call.reference
-        call.reference = lambda q, k, *rest: exact(q.half().double(), k.half().double(), *rest)
-    assert_matches(call)
+def test_attention(dtype, tf32, args, options, check_every_plan):
+    def make():
+        call = attention(dtype, *args, tf32=tf32, **options)
+        if tf32:
+            # TF32 rounds queries and keys to f16's precision, which the softmax magnifies.
+            exact = call.reference
+            call.reference = lambda q, k, *rest: exact(q.half().double(), k.half().double(), *rest)
+        return call
+
+    check_every_plan(make)
+
+
+def make_mask(kind, dtype, batch, tokens):
+    """Each hides some tiles whole, leaves others clear, and masks some row entirely."""
+    position = torch.arange(tokens)
+    behind = position[:, None] - position
+    lengths = torch.arange(batch)[:, None, None, None] * (tokens - 50) // max(batch - 1, 1)
+    is_hidden = {
+        "window": (behind <= 0) | (behind > 500),
+        "padding": position >= lengths,
+        "left padding": (position < lengths) | (behind < 0),
+        "stripes": (position // 256 % 2 == 0) | (position[:, None] == 7),
+    }[kind]
+    return torch.zeros(is_hidden.shape, dtype=dtype).masked_fill(is_hidden, -math.inf)
+
+
+@only_on("cuda")
+@pytest.mark.parametrize("kind", ["window", "padding", "left padding", "stripes"])
+@pytest.mark.parametrize(("dtype", "size"), [(f16, 64), (bf16, 128)], ids=str)
+@pytest.mark.parametrize("is_finite", [False, True])
+def test_attention_skips_what_a_mask_hides(kind, dtype, size, is_finite, check_every_plan):
+    mask = make_mask(kind, dtype, 3, 1400)
+    if is_finite and dtype == bf16:
+        mask = mask.clamp(min=torch.finfo(dtype).min)
+    options = {"biases": [mask], "zero_masked": True, "causal": is_finite and dtype == f16}
+    check_every_plan(lambda: attention(dtype, 3, 2, 1400, size, **options))
+
+
+@pytest.mark.parametrize("dtype", [f16, bf16], ids=str)
+@each(
+    {
+        **{f"heads of {size}": case(2, 2, 203, size, keys=150) for size in (5, 40, 64, 128)},
+        "causal and grouped": case(2, 4, 333, 64, key_heads=2, causal=True),
+        "causal with more keys": case(1, 2, 70, 96, keys=300, causal=True),
+        "bias": case(2, 3, 131, 32, biases=[(1, 3, 131, 131)]),
+        "misaligned": case(1, 2, 70, 32, offset=1),
+    }
+)
+def test_attention_gradient(dtype, args, options):
+    assert_matches(attention_gradient(dtype, *args, **options))
+
+
+@pytest.mark.parametrize("kind", ["padding", "left padding"])
+def test_attention_gradient_of_masked_rows(kind):
+    assert_matches(attention_gradient(bf16, 3, 2, 150, 32, biases=[make_mask(kind, bf16, 3, 150)]))
 
 
 @only_on("cuda")
@@ -246,8 +320,8 @@ def test_attention(dtype, tf32, args, options):
         "wide and causal": case(1, 1, 4200, 264, causal=True),
     }
 )
-def test_attention_in_several_blocks(dtype, tf32, args, options):
-    test_attention(dtype, tf32, args, options)
+def test_attention_in_several_blocks(dtype, tf32, args, options, check_every_plan):
+    test_attention(dtype, tf32, args, options, check_every_plan)
 
 
 @pytest.mark.parametrize(
@@ -312,6 +386,10 @@ CONTESTS = {
     "long sums": lambda: conv(f32, (1, 12, 12, 1792), 96, 3, residual="apart"),
     "f64 groups": lambda: conv(f64, (2, 31, 33, 48), 72, 3, groups=2, pads=[(1, 0), (1, 1)]),
     "depthwise": lambda: conv(f16, (3, 17, 19, 136), 136, 3, groups=136, residual="in place"),
+    "depthwise of 7": lambda: conv(f16, (3, 33, 19, 37), 37, 7, groups=37, activation="relu"),
+    "depthwise strip": lambda: conv(
+        bf16, (1, 40, 16, 24), 24, 5, groups=24, pads=[(0, 2), (4, 1)], residual="apart"
+    ),
     "depthwise pairs": lambda: conv(bf16, (2, 17, 19, 58), 58, 5, groups=58, stride=2),
     "depthwise 3-D": lambda: conv(f64, (2, 5, 7, 9, 37), 37, 3, groups=37, dilation=2),
     "depthwise 1-D": lambda: conv(f32, (2, 101, 8), 8, 4, groups=8, pads=[(3, 0)], offset=1),

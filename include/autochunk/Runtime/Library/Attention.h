@@ -98,8 +98,16 @@ constexpr int64_t lengthsBytes(const AttentionProblem &p) {
   return p.seeing ? roundUp(p.batch * byteWidth(DType::I32), 256) : 0;
 }
 
+/// A byte for each tile of a mask, to say whether it can be skipped.
+constexpr int64_t surveyBytes(const AttentionProblem &p) {
+  constexpr int64_t kSide = 128;
+  int64_t tiles = p.batch * ceilDiv(p.queries, kSide) * ceilDiv(p.keys, kSide);
+  return p.numBiases == 1 ? std::max(roundUp(tiles, 256), kKiB) : kKiB;
+}
+
 constexpr int64_t workspaceBytes(const AttentionProblem &p) {
-  return (canStream(p) ? kKiB : AttentionBlock(p).end) + 2 * lengthsBytes(p);
+  return (canStream(p) ? surveyBytes(p) : AttentionBlock(p).end) +
+         2 * lengthsBytes(p);
 }
 
 } // namespace cuda

@@ -11,7 +11,8 @@
 
 namespace autochunk::rt {
 
-AUTOCHUNK_ENUM(Activation, None, Relu, GeluTanh)
+/// A convolution takes only the first two.
+AUTOCHUNK_ENUM(Activation, None, Relu, GeluTanh, Gelu, Silu)
 
 /// Scratch memory that one library call may use as it likes.
 struct Workspace {

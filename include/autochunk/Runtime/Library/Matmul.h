@@ -68,6 +68,45 @@ constexpr int64_t workspaceBytes(const MatmulProblem &p, Device device) {
   return device == Device::Cuda ? cuda::workspaceBytes(p) : 0;
 }
 
+struct GatedMatmulOperands {
+  const void *lhs, *rhs, *bias, *residual, *gate;
+  void *output;
+  static constexpr size_t kResults = 1;
+
+  MatmulOperands getUngated() const {
+    return {lhs, rhs, bias, residual, output};
+  }
+};
+
+/// A packed matrix that multiplies a product's result, element by element.
+struct Gate {
+  /// That of the result, or F32 beside a half type.
+  DType type;
+  /// How many neighbouring rows of the result share each of its own.
+  int64_t repeats;
+
+  AUTOCHUNK_FIELDS(type, repeats)
+};
+
+/// output = activation(lhs * rhs + bias) * gate + residual, where the output is
+/// a buffer of its own.
+struct GatedMatmulProblem {
+  MatmulProblem product;
+  Gate gate;
+
+  AUTOCHUNK_FIELDS(product, gate)
+  static constexpr std::string_view kName = "gatedMatmul";
+  using Operands = GatedMatmulOperands;
+};
+
+constexpr Arithmetic getArithmetic(const GatedMatmulProblem &p) {
+  return getArithmetic(p.product);
+}
+
+constexpr int64_t workspaceBytes(const GatedMatmulProblem &p, Device device) {
+  return workspaceBytes(p.product, device);
+}
+
 } // namespace autochunk::rt
 
 #endif // AUTOCHUNK_RUNTIME_LIBRARY_MATMUL_H

@@ -48,6 +48,14 @@ bool allowSharedBytes(Kernel kernel, int bytes) {
                               bytes) == cudaSuccess;
 }
 
+/// Those of the current device.
+inline unsigned countMultiprocessors() {
+  int device = 0, count = 1;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
+  return count;
+}
+
 /// Calls `launch` with a value of the float type that `type` names, and returns
 /// the status of its launches.
 template <typename Launch>

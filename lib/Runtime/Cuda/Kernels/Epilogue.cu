@@ -1,38 +1,51 @@
-//===- Epilogue.cu - Bias, residual and activation in one pass ------------===//
+//===- Epilogue.cu - Bias, residual, activation and gate in one pass ------===//
 
-#include "Elements.cuh"
+#include "Activations.cuh"
 
 #include <bit>
 
 namespace autochunk::rt::cuda {
 namespace {
 
+/// The factors for the elements from this one on.
 template <typename T, int Width>
-__device__ void activate(T (&values)[Width], Activation activation) {
-  if (activation == Activation::Relu) {
-    for (T &x : values)
-      x = x < 0 ? T(0) : x;
-  } else if (activation == Activation::GeluTanh) {
-    for (T &x : values)
-      x *= T(0.5) *
-           (1 + tanh(T(0.7978845608028654) * (x + T(0.044715) * x * x * x)));
-  }
+__device__ void loadGate(Wide<T> (&factors)[Width], const Epilogue &e,
+                         int64_t row, int64_t column) {
+  auto load = [&]<typename Factor>(const Factor *gate) {
+    gate += (e.gating.repeats == 1 ? row : row / e.gating.repeats) * e.columns +
+            column;
+    auto pack = *reinterpret_cast<const Vector<Factor, Width> *>(gate);
+#pragma unroll
+    for (int i = 0; i < Width; ++i)
+      factors[i] = pack.at[i];
+  };
+  if (e.gating.type == e.type)
+    load(static_cast<const T *>(e.gate));
+  else
+    load(static_cast<const Wide<T> *>(e.gate));
 }
 
+/// The result for the elements from `row` and `column` on.
 template <typename T, int Width>
 __device__ Vector<T, Width>
 finish(Vector<T, Width> input, Vector<T, Width> bias, Vector<T, Width> residual,
-       Activation activation) {
-  Wide<T> sums[Width];
+       const Epilogue &e, int64_t row, int64_t column) {
+  Wide<T> sums[Width], factors[Width];
+  if (e.gate)
+    loadGate<T>(factors, e, row, column);
 #pragma unroll
   for (int i = 0; i < Width; ++i)
-    sums[i] =
-        Wide<T>(input.at[i]) + Wide<T>(bias.at[i]) + Wide<T>(residual.at[i]);
-  activate(sums, activation);
+    sums[i] = Wide<T>(input.at[i]) + Wide<T>(bias.at[i]) +
+              (e.gate ? 0 : Wide<T>(residual.at[i]));
+  withActivation<T>(e.activation, [&](auto activate) {
+    for (Wide<T> &sum : sums)
+      sum = activate(sum);
+  });
   Vector<T, Width> result;
 #pragma unroll
   for (int i = 0; i < Width; ++i)
-    result.at[i] = T(sums[i]);
+    result.at[i] =
+        T(e.gate ? sums[i] * factors[i] + Wide<T>(residual.at[i]) : sums[i]);
   return result;
 }
 
@@ -70,7 +83,7 @@ __global__ void epilogue(Epilogue e, unsigned columnBlocks) {
       return;
     storeVector(static_cast<T *>(e.output) + (first + r) * e.outputPitch +
                     column,
-                finish(input[r], bias, residual[r], e.activation));
+                finish(input[r], bias, residual[r], e, first + r, column));
   }
 }
 
@@ -113,7 +126,7 @@ __global__ void raggedEpilogue(Epilogue e, unsigned columnBlocks) {
     };
     storeVector(output + column,
                 finish(term(e.input, e.inputPitch), term(e.bias, 0),
-                       term(e.residual, e.outputPitch), e.activation));
+                       term(e.residual, e.outputPitch), e, row, column));
   };
 
   int64_t begin =
@@ -152,11 +165,12 @@ void launch(const Epilogue &e, cudaStream_t stream) {
 cudaError_t launchEpilogue(const Epilogue &e, cudaStream_t stream) {
   return launchForFloat(e.type, [&]<typename T>(T) {
     int64_t alignment = commonAlignment(
-        e.input, e.bias, e.residual, e.output, e.columns * sizeof(T),
+        e.input, e.bias, e.residual, e.gate, e.output, e.columns * sizeof(T),
         e.inputPitch * sizeof(T), e.outputPitch * sizeof(T));
     if (alignment == kVectorBytes)
       launch<T, kVectorBytes / sizeof(T)>(e, stream);
-    else if (e.columns * sizeof(T) >= kBlockThreads * kVectorBytes / 2)
+    else if (!e.gate &&
+             e.columns * sizeof(T) >= kBlockThreads * kVectorBytes / 2)
       launchRagged<T>(e, stream);
     else
       launch<T, 1>(e, stream);

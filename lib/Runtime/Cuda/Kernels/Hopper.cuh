@@ -1,4 +1,4 @@
-//===- Hopper.cuh - The asynchronous instructions of sm_90a ---------------===//
+//===- Hopper.cuh - The barriers and the copy engine of sm_90a ------------===//
 //
 // Addresses here are 32-bit offsets in shared memory.
 //
@@ -7,9 +7,11 @@
 #ifndef AUTOCHUNK_LIB_RUNTIME_CUDA_KERNELS_HOPPER_CUH
 #define AUTOCHUNK_LIB_RUNTIME_CUDA_KERNELS_HOPPER_CUH
 
-#include "TensorCores.cuh"
+#include "Warpgroup.cuh"
 
 #include <cuda.h>
+
+#include <array>
 
 namespace autochunk::rt::cuda {
 
@@ -69,14 +71,195 @@ private:
   uint64_t state;
 };
 
-/// Starts to copy a box of a 4-D tensor, whose bytes count towards `barrier`.
-__device__ inline void copyBox(uint32_t to, const CUtensorMap &tensor, int4 at,
+/// Whether each of some tiles in rotation has arrived, and has been read. The
+/// n-th tile lies in stage n % Stages.
+template <int Stages>
+class Ring {
+public:
+  __device__ void initialize(int readers) {
+    for (int stage = 0; stage < Stages; ++stage) {
+      full[stage].initialize(1);
+      empty[stage].initialize(readers);
+    }
+  }
+
+  /// Waits for room, and returns the barrier for the copies of these `bytes`.
+  __device__ Barrier &fill(unsigned n, int bytes) {
+    return fill(n, bytes, [] {});
+  }
+
+  /// Likewise, and calls `write` for what else comes with the tile.
+  template <typename Write>
+  __device__ Barrier &fill(unsigned n, int bytes, Write write) {
+    empty[n % Stages].await(n / Stages - 1);
+    write();
+    full[n % Stages].arriveExpecting(bytes);
+    return full[n % Stages];
+  }
+
+  __device__ void await(unsigned n) { full[n % Stages].await(n / Stages); }
+
+  /// Counts this warp as one reader that is done.
+  __device__ void release(unsigned n) {
+    if (threadIdx.x % 32 == 0)
+      empty[n % Stages].arrive();
+  }
+
+  /// Likewise in both blocks of a cluster.
+  __device__ void releaseInPair(unsigned n) {
+    if (threadIdx.x % 32 < 2)
+      empty[n % Stages].arriveIn(threadIdx.x % 32);
+  }
+
+private:
+  Barrier full[Stages], empty[Stages];
+};
+
+/// Has some warpgroups take turns, from the first on. It uses the hardware's
+/// barriers 1 to Groups.
+template <int Groups>
+class Turns {
+public:
+  __device__ explicit Turns(int group) : group(group) {
+    if (group == Groups - 1)
+      pass();
+  }
+  __device__ void await() const {
+    asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+  }
+  __device__ void pass() const {
+    asm volatile("bar.arrive %0, 256;" ::"r"(1 + (group + 1) % Groups)
+                 : "memory");
+  }
+
+private:
+  int group;
+};
+
+/// A block has some warpgroups that compute, and then one that feeds them tiles
+/// and gives them its registers.
+template <int Groups>
+struct Roles {
+  static constexpr int kWarps = 4 * Groups, kThreads = 32 * kWarps + 128;
+
+  __device__ static bool isFeeder() { return threadIdx.x >= 32 * kWarps; }
+  __device__ static void giveRegisters() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kFew));
+  }
+  __device__ static void takeRegisters() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMany));
+  }
+
+private:
+  static constexpr int kFew = Groups == 2 ? 40 : 32;
+  static constexpr int kMany = Groups == 2 ? 232 : 160;
+};
+
+/// Waits for the kernel before, in one that launchEarly has started.
+__device__ inline void awaitEarlierKernels() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::
+                   : "memory");
+}
+
+/// Lets a kernel set itself up while the one before it still runs.
+template <typename Shared, typename Kernel, typename... Arguments>
+cudaError_t launchEarly(Kernel kernel, unsigned blocks, unsigned threads,
+                        cudaStream_t stream, const Arguments &...arguments) {
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{blocks, threads, kSharedBytes<Shared>,
+                            stream, &early,  1};
+  if (allowSharedBytes(kernel, kSharedBytes<Shared>))
+    cudaLaunchKernelEx(&config, kernel, arguments...);
+  return cudaGetLastError();
+}
+
+/// Describes a tensor of a half type to the copy engine, innermost dimension
+/// first. That one is packed, and a box is 64 of it by `rows` of the next. The
+/// engine reads zeros past the ends, and does not write there.
+inline bool describe(CUtensorMap &map, const void *data,
+                     std::array<int64_t, 4> sizes,
+                     std::array<int64_t, 3> strides, unsigned rows) {
+  static auto encode = [] {
+    void *function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                     cudaEnableDefault);
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  cuuint64_t extents[4], bytes[3];
+  std::ranges::copy(sizes, extents);
+  for (int i = 0; i < 3; ++i)
+    bytes[i] = sizes[i + 1] == 1 ? kVectorBytes : 2 * strides[i];
+  const cuuint32_t box[] = {kBoxColumns, rows, 1, 1}, steps[] = {1, 1, 1, 1};
+  return encode &&
+         encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
+                const_cast<void *>(data), extents, bytes, box, steps,
+                CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+/// Attention's operands, as [feature, token, head, batch].
+struct AttentionTensors {
+  CUtensorMap query, key, value;
+
+  bool describeAll(const AttentionProblem &p, const AttentionOperands &o,
+                   unsigned queries, unsigned keys) {
+    auto order = [](const int64_t *s) { return std::array{s[1], s[2], s[0]}; };
+    return describe(query, o.query, {p.headSize, p.queries, p.heads, p.batch},
+                    order(p.queryStrides), queries) &&
+           describe(key, o.key, {p.headSize, p.keys, p.keyHeads, p.batch},
+                    order(p.keyStrides), keys) &&
+           describe(value, o.value, {p.valueSize, p.keys, p.keyHeads, p.batch},
+                    order(p.valueStrides), keys);
+  }
+};
+
+/// Starts to copy a box, whose bytes count towards `barrier`.
+__device__ inline void copyBox(void *to, const CUtensorMap &tensor, int4 at,
                                Barrier &barrier) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::"
-               "complete_tx::bytes [%0], [%1, {%2,%3,%4,%5}], [%6];" ::"r"(to),
+               "complete_tx::bytes [%0], [%1, {%2,%3,%4,%5}], [%6];" ::"r"(
+                   sharedAddress(to)),
                "l"(&tensor), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
                "r"(barrier.address())
                : "memory");
+}
+
+/// Likewise to both blocks of a cluster.
+__device__ inline void copyBoxToPair(void *to, const CUtensorMap &tensor,
+                                     int4 at, Barrier &barrier) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::"
+               "complete_tx::bytes.multicast::cluster "
+               "[%0], [%1, {%2,%3,%4,%5}], [%6], %7;" ::"r"(sharedAddress(to)),
+               "l"(&tensor), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+               "r"(barrier.address()), "h"(uint16_t{3})
+               : "memory");
+}
+
+/// Starts to copy a box out of shared memory.
+__device__ inline void storeBox(const CUtensorMap &tensor, int4 at,
+                                const void *from) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group "
+               "[%0, {%1,%2,%3,%4}], [%5];"
+               "cp.async.bulk.commit_group;" ::"l"(&tensor),
+               "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+               "r"(sharedAddress(from))
+               : "memory");
+}
+
+/// Waits until the boxes that this thread stores have been read.
+__device__ inline void awaitStoredBoxes() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+/// The inverse of loadMatrices.
+__device__ inline void storeMatrices(void *row, const uint32_t (&r)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
+          sharedAddress(row)),
+      "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
+      : "memory");
 }
 
 /// Starts to store four floats in another block, towards a barrier there.
@@ -87,79 +270,6 @@ __device__ inline void sendFloats(uint32_t to, const float (&x)[4],
                "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]), "r"(barrier)
                : "memory");
 }
-
-/// An operand of a warpgroup's product in shared memory, within rows of 128
-/// bytes that are swizzled as copyBox leaves them.
-struct SwizzledMatrix {
-  uint64_t descriptor;
-
-  __device__ explicit SwizzledMatrix(uint32_t address) {
-    constexpr uint64_t kEightRows = 1024 >> 4, kSwizzle128 = 1;
-    descriptor = (address & 0x3ffff) >> 4 | kEightRows << 16 |
-                 kEightRows << 32 | kSwizzle128 << 62;
-  }
-
-  __device__ SwizzledMatrix operator+(uint32_t bytes) const {
-    SwizzledMatrix moved = *this;
-    moved.descriptor += bytes >> 4;
-    return moved;
-  }
-};
-
-/// Products run between these two calls' fence and commit as one batch.
-__device__ inline void beginProducts() {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-__device__ inline void commitProducts() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-/// Waits until only the Pending latest batches still run. The compiler may not
-/// move a use of `results` before this.
-template <int Pending, int Groups>
-__device__ void awaitProducts(float (&results)[Groups][4]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
-#pragma unroll
-  for (int i = 0; i < 4 * Groups; ++i)
-    asm volatile("" : "+f"(results[i / 4][i % 4])::"memory");
-}
-
-#define AUTOCHUNK_GROUP(G)                                                     \
-  "+f"(sums[G][0]), "+f"(sums[G][1]), "+f"(sums[G][2]), "+f"(sums[G][3])
-#define AUTOCHUNK_WGMMA_OF(TYPE, REST, ...)                                    \
-  asm volatile(                                                                \
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32." TYPE "." TYPE              \
-      " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,"           \
-      "%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}," REST ";" \
-      : AUTOCHUNK_GROUP(0), AUTOCHUNK_GROUP(1), AUTOCHUNK_GROUP(2),            \
-        AUTOCHUNK_GROUP(3), AUTOCHUNK_GROUP(4), AUTOCHUNK_GROUP(5),            \
-        AUTOCHUNK_GROUP(6), AUTOCHUNK_GROUP(7)                                 \
-      : __VA_ARGS__)
-#define AUTOCHUNK_WGMMA(...)                                                   \
-  if constexpr (std::is_same_v<T, __half>)                                     \
-    AUTOCHUNK_WGMMA_OF("f16", __VA_ARGS__);                                    \
-  else                                                                         \
-    AUTOCHUNK_WGMMA_OF("bf16", __VA_ARGS__)
-
-/// Starts sums[64 x 64] = a[64 x 16] * b[64 x 16]' (+ sums), across four warps.
-template <typename T, bool Accumulate>
-__device__ void startProduct(float (*sums)[4], SwizzledMatrix a,
-                             SwizzledMatrix b) {
-  AUTOCHUNK_WGMMA("%32, %33, %34, 1, 1, 0, 0", "l"(a.descriptor),
-                  "l"(b.descriptor), "n"(int(Accumulate)));
-}
-
-/// Starts sums[64 x 64] += a[64 x 16] * b[16 x 64], with `a` in registers.
-template <typename T>
-__device__ void startProduct(float (*sums)[4], const uint32_t (&a)[4],
-                             SwizzledMatrix b) {
-  AUTOCHUNK_WGMMA("{%32,%33,%34,%35}, %36, 1, 1, 1, 1", "r"(a[0]), "r"(a[1]),
-                  "r"(a[2]), "r"(a[3]), "l"(b.descriptor));
-}
-
-#undef AUTOCHUNK_WGMMA
-#undef AUTOCHUNK_WGMMA_OF
-#undef AUTOCHUNK_GROUP
 
 } // namespace autochunk::rt::cuda
 

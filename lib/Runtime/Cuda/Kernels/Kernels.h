@@ -32,8 +32,33 @@ struct Epilogue {
   /// residual.
   const void *input, *bias, *residual;
   void *output;
+  /// If it is not null, the rest is as in a GatedMatmulProblem.
+  const void *gate = nullptr;
+  Gate gating = {};
 };
 cudaError_t launchEpilogue(const Epilogue &, cudaStream_t);
+
+/// Sets `lists` to the addresses of `count` matrices from the `first` of a
+/// batch on: all the left operands, and then the right ones, the residuals and
+/// the outputs.
+cudaError_t launchListMatrices(const MatmulProblem &, const MatmulOperands &,
+                               int64_t first, int64_t count, const void **lists,
+                               cudaStream_t);
+
+/// A product of half types whose rows start on vectors, for sm_90 alone. The
+/// left operand is row-major.
+struct HopperGemm {
+  const void *lhs, *rhs;
+  int64_t depth, lhsPitch, rhsPitch;
+  bool isRhsColumnMajor;
+  /// It has no input. A gate is f32, unless it is as large as the output and
+  /// there is no residual.
+  Epilogue epilogue;
+};
+/// Tiles of 128 x 256 take the least time to multiply.
+cudaError_t launchWideTiles(const HopperGemm &, cudaStream_t);
+/// Each tile of 128 x 128 is finished while the next is multiplied.
+cudaError_t launchAlternateTiles(const HopperGemm &, cudaStream_t);
 
 /// Solves any convolution, in no workspace and never in TF32. The bias and the
 /// residual count unless they are null.
@@ -45,6 +70,11 @@ constexpr int64_t kMaxDepthwiseTaps = 192;
 /// Likewise, for one input channel to a group and a window within that size.
 cudaError_t launchDepthwise(const ConvProblem &, const ConvOperands &,
                             cudaStream_t);
+
+/// Whether a depthwise problem has a square window of 3, 5 or 7, in steps of 1.
+bool canSlideDepthwise(const ConvProblem &, const ConvOperands &);
+cudaError_t launchSlidingDepthwise(const ConvProblem &, const ConvOperands &,
+                                   cudaStream_t);
 
 /// Solves any problem, in a workspace of at least `partialSumBytes`. Here and
 /// below, the accumulator counts unless it is null.
@@ -65,6 +95,16 @@ cudaError_t launchAddFilters(const FilterGradientProblem &,
 /// Solves a problem for which `canStream` holds.
 cudaError_t launchStreamingAttention(const AttentionProblem &,
                                      const AttentionOperands &, cudaStream_t);
+
+/// Likewise on sm_90 alone, in a half type, with aligned operands, a positive
+/// scale and one bias at most.
+cudaError_t launchHopperAttention(const AttentionProblem &,
+                                  const AttentionOperands &, Workspace,
+                                  cudaStream_t);
+
+cudaError_t launchAttentionGradient(const AttentionGradientProblem &,
+                                    const AttentionGradientOperands &,
+                                    Workspace, cudaStream_t);
 
 constexpr int64_t kMaxWideHead = 512;
 

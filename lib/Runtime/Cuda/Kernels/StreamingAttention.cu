@@ -17,7 +17,8 @@ namespace {
 constexpr int kWarps = 4, kThreads = 32 * kWarps;
 
 /// Exact asks for f32's accuracy, where T is float.
-template <typename T, int Features, bool Exact>
+/// Short is for so few queries that two bands to a warp would leave warps idle.
+template <typename T, int Features, bool Exact, bool Short = false>
 struct Tiling {
   using Element = T;
   static constexpr int kFeatures = Features;
@@ -25,10 +26,13 @@ struct Tiling {
   /// The elements in 16 bytes.
   static constexpr int kVector = kVectorBytes / sizeof(T);
   /// A warp owns this many bands of 16 queries.
-  static constexpr int kBands = Features <= (kIsHalf<T> ? 64 : 16) ? 2 : 1;
+  static constexpr int kBands =
+      !Short && Features <= (kIsHalf<T> ? 64 : 16) ? 2 : 1;
   /// Small heads need many warps on a multiprocessor to hide their latencies.
   static constexpr int minBlocks(bool plain) {
     constexpr int kRowBytes = Features * sizeof(T);
+    if (Short)
+      return kRowBytes > 64 ? 4 : 5;
     if (Exact || kRowBytes > 64)
       return 2;
     return plain && kRowBytes <= 32 ? 4 : 3;
@@ -77,12 +81,14 @@ __device__ void fetchTile(T *tile, const Matrix<T> &matrix, int top, int left,
   tile += row * Pitch + column;
   if (Rows < kDown && row >= Rows)
     return;
-  if (matrix.vectorizable && top + Rows <= matrix.rows) {
-    from += width ? left + column : 0;
+  if (matrix.vectorizable) {
+    from += left + column;
+    int rows = width ? matrix.rows - top - row : 0;
 #pragma unroll
     for (int down = 0; down < Rows; down += kDown)
-      copyAsync(tile + down * Pitch, from + down * matrix.rowStride,
-                width * sizeof(T));
+      copyAsync(tile + down * Pitch,
+                down < rows ? from + down * matrix.rowStride : matrix.data,
+                down < rows ? width * sizeof(T) : 0);
     return;
   }
   from += (left + column) * matrix.columnStride;
@@ -168,6 +174,21 @@ struct Warp {
           *reinterpret_cast<const Vector<T, 2> *>(bias + row * Pitch + column);
       a = fmaf(a, scale, float(pair.at[0]));
       b = fmaf(b, scale, float(pair.at[1]));
+    });
+  }
+
+  /// Likewise straight from global memory, for a bias that has no vectors.
+  __device__ void addBias(const Matrix<T> &bias, int top, int left,
+                          float scale) {
+    forEachPair(scores, [&](int row, int column, float &a, float &b) {
+      const T *line =
+          bias.data + min(top + row, bias.rows - 1) * bias.rowStride;
+      auto at = [&](int key) {
+        return float(
+            __ldg(line + min(key, bias.columns - 1) * bias.columnStride));
+      };
+      a = fmaf(a, scale, at(left + column));
+      b = fmaf(b, scale, at(left + column + 1));
     });
   }
 
@@ -272,14 +293,19 @@ __global__ void __launch_bounds__(kThreads, Tiles::minBlocks(Plain))
     return stage(0) + 2 * Tiles::kStage +
            (warpIndex * allRows + b * firstRows) * kBiasPitch;
   };
+  auto getBias = [&](int b) {
+    const int64_t *s = p.biasStrides[b];
+    const T *start =
+        static_cast<const T *>(operands.biases[b]) + batch * s[0] + head * s[1];
+    return Matrix<T>{start, s[2], s[3], queries, keys, true};
+  };
   auto fetchBiases = [&](int tile) {
 #pragma unroll 1
     for (int b = 0; b < p.numBiases; ++b) {
-      const int64_t *s = p.biasStrides[b];
-      const T *start = static_cast<const T *>(operands.biases[b]) +
-                       batch * s[0] + head * s[1];
-      Matrix<T> bias{start, s[2], s[3], queries, keys, vectorizable.biases[b]};
-      if (s[2] == 0)
+      if (!vectorizable.biases[b])
+        continue;
+      Matrix<T> bias = getBias(b);
+      if (bias.rowStride == 0)
         fetchTile<1, kKeys, kBiasPitch, 32>(biasTile(b), bias, 0, tile * kKeys,
                                             threadIdx.x % 32);
       else
@@ -296,13 +322,16 @@ __global__ void __launch_bounds__(kThreads, Tiles::minBlocks(Plain))
   awaitStage<Tiles, kQueries>(stage(1));
   Warp<Tiles> warp(stage(1) + warpIndex * kWarpQueries * kPitch);
 
-  float scale = p.scale, factor = Plain ? scale * kLog2E : kLog2E;
+  float scale = p.scale;
   int visibleKeys = p.causal ? min(keys, diagonal + top + kQueries) : keys;
   for (int tile = 0, left = 0; left < visibleKeys; ++tile, left += kKeys) {
     bool isLast = left + kKeys >= visibleKeys;
     awaitStage<Tiles, 2 * kKeys>(stage(tile));
     if (!isLast)
       fetchKeys(tile + 1);
+
+    if (warpTop >= queries)
+      continue;
 
     auto end = [&](int row) {
       return (p.causal ? min(keys, diagonal + warpTop + row + 1) : keys) - left;
@@ -311,7 +340,7 @@ __global__ void __launch_bounds__(kThreads, Tiles::minBlocks(Plain))
     // After the first tile, plain scores seldom need a new maximum.
     if (Plain && tile > 0 && end(0) >= kKeys) {
       warp.computeScores(stage(tile));
-      if (warp.softmax.tryExponentiate(warp.scores, factor)) {
+      if (warp.softmax.tryExponentiate(warp.scores, scale)) {
         warp.addValues(values);
         continue;
       }
@@ -322,7 +351,9 @@ __global__ void __launch_bounds__(kThreads, Tiles::minBlocks(Plain))
     if (!Plain && p.numBiases > 0) {
 #pragma unroll 1
       for (int b = 0; b < p.numBiases; ++b) {
-        if (p.biasStrides[b][2] == 0)
+        if (!vectorizable.biases[b])
+          warp.addBias(getBias(b), warpTop, left, b == 0 ? scale : 1);
+        else if (p.biasStrides[b][2] == 0)
           warp.template addBias<0>(biasTile(b), b == 0 ? scale : 1);
         else
           warp.template addBias<kBiasPitch>(biasTile(b), b == 0 ? scale : 1);
@@ -338,7 +369,8 @@ __global__ void __launch_bounds__(kThreads, Tiles::minBlocks(Plain))
     }
     if (end(0) < kKeys)
       warp.softmax.mask(warp.scores, end);
-    warp.softmax.exponentiate(warp.scores, factor, /*extreme=*/!Plain);
+    warp.softmax.exponentiate(warp.scores, Plain ? scale : 1,
+                              /*extreme=*/!Plain);
     warp.softmax.rescale(warp.sums);
     warp.addValues(values);
   }
@@ -365,6 +397,24 @@ Vectorizable findVectorizable(const AttentionProblem &p,
   return result;
 }
 
+template <typename Tiles, bool Plain>
+cudaError_t launchTiles(const AttentionProblem &p,
+                        const AttentionOperands &operands,
+                        cudaStream_t stream) {
+  auto sharedBytes = [](int biasRows) -> int {
+    return (2 * Tiles::kStage + kWarps * biasRows * Tiles::kBiasPitch) *
+           sizeof(typename Tiles::Element);
+  };
+  auto kernel = streamingAttention<Tiles, Plain>;
+  unsigned blocks = p.batch * p.heads * ceilDiv(p.queries, Tiles::kQueries);
+  int biasRows = Tiles::biasRows(p, 0) + Tiles::biasRows(p, 1);
+  if (allowSharedBytes(kernel, sharedBytes(2 * Tiles::kWarpQueries)))
+    kernel<<<blocks, kThreads, sharedBytes(biasRows), stream>>>(
+        p, operands, findVectorizable(p, operands),
+        std::min(p.getDiagonal(), p.keys));
+  return cudaGetLastError();
+}
+
 /// Launches the kernel of the first of the sizes that holds a head.
 template <typename T, bool Exact, int Features, int... Larger>
 cudaError_t launch(const AttentionProblem &p, const AttentionOperands &operands,
@@ -373,22 +423,14 @@ cudaError_t launch(const AttentionProblem &p, const AttentionOperands &operands,
     if (std::max(p.headSize, p.valueSize) > Features)
       return launch<T, Exact, Larger...>(p, operands, stream);
 
+  if constexpr (kIsHalf<T> && (Features == 32 || Features == 64))
+    if (p.queries <= 16 * kWarps)
+      return launchTiles<Tiling<T, Features, Exact, /*Short=*/true>, false>(
+          p, operands, stream);
   using Tiles = Tiling<T, Features, Exact>;
-  auto sharedBytes = [](int biasRows) -> int {
-    return (2 * Tiles::kStage + kWarps * biasRows * Tiles::kBiasPitch) *
-           sizeof(T);
-  };
-  auto kernel = p.numBiases == 0 && float(p.scale) > 0
-                    ? streamingAttention<Tiles, true>
-                    : streamingAttention<Tiles, false>;
-
-  unsigned blocks = p.batch * p.heads * ceilDiv(p.queries, Tiles::kQueries);
-  int biasRows = Tiles::biasRows(p, 0) + Tiles::biasRows(p, 1);
-  if (allowSharedBytes(kernel, sharedBytes(2 * Tiles::kWarpQueries)))
-    kernel<<<blocks, kThreads, sharedBytes(biasRows), stream>>>(
-        p, operands, findVectorizable(p, operands),
-        std::min(p.getDiagonal(), p.keys));
-  return cudaGetLastError();
+  return p.numBiases == 0 && float(p.scale) > 0
+             ? launchTiles<Tiles, true>(p, operands, stream)
+             : launchTiles<Tiles, false>(p, operands, stream);
 }
 
 } // namespace

@@ -58,6 +58,15 @@ __device__ inline void loadMatrices(uint32_t (&r)[4], const void *row) {
                : "memory");
 }
 
+__device__ inline void loadTransposedMatrices(uint32_t (&r)[4],
+                                              const void *row) {
+  asm volatile(
+      "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+      : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+      : "r"(sharedAddress(row))
+      : "memory");
+}
+
 /// Loads the left operand of a product from 16 rows of a tile.
 template <int Pitch, typename T>
 __device__ void loadLhs(uint32_t (&r)[4], const T *tile) {
@@ -86,12 +95,8 @@ __device__ void loadRhs(uint32_t (&r)[4], const T *tile) {
 /// Likewise for half types, where the tile's rows run along the depth.
 template <int Pitch, typename T>
 __device__ void loadRhsByDepth(uint32_t (&r)[4], const T *tile) {
-  const T *row = tile + threadIdx.x % 16 * Pitch + threadIdx.x % 32 / 16 * 8;
-  asm volatile(
-      "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-      : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-      : "r"(sharedAddress(row))
-      : "memory");
+  loadTransposedMatrices(r, tile + threadIdx.x % 16 * Pitch +
+                                threadIdx.x % 32 / 16 * 8);
 }
 
 __device__ inline float fastExp2(float x) {
@@ -121,6 +126,23 @@ __device__ uint32_t packHalves(float low, float high) {
   else
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+template <typename T>
+__device__ float2 unpackHalves(uint32_t pair) {
+  if constexpr (std::is_same_v<T, __half>)
+    return __half22float2(reinterpret_cast<const __half2 &>(pair));
+  else
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+}
+
+/// Rounds two neighbouring groups of sums into the left operand of a product.
+template <typename T>
+__device__ void packWeights(uint32_t (&to)[4], const float (*groups)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    to[i] =
+        packHalves<T>(groups[i / 2][i % 2 * 2], groups[i / 2][i % 2 * 2 + 1]);
 }
 
 #define AUTOCHUNK_MMA(SHAPE, TYPE)                                             \
@@ -203,6 +225,62 @@ __device__ void forEachPair(T (&matrix)[Bands][Groups][4], Visit visit) {
       T *pair = matrix[half / 2][group] + half % 2 * 2;
       visit(half * 8 + row, group * 8 + column, pair[0], pair[1]);
     }
+}
+
+/// Lane i of each four gets the i-th word of each of them.
+__device__ inline uint4 transposeQuad(uint32_t (&words)[4]) {
+#pragma unroll
+  for (int gap = 1; gap <= 2; gap *= 2)
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (!(i & gap)) {
+        bool isUpper = threadIdx.x & gap;
+        uint32_t got =
+            __shfl_xor_sync(~0u, isUpper ? words[i] : words[i + gap], gap);
+        words[i] = isUpper ? got : words[i];
+        words[i + gap] = isUpper ? words[i + gap] : got;
+      }
+  return {words[0], words[1], words[2], words[3]};
+}
+
+/// Writes the first `rows` and `columns` of a warp's sums to a matrix.
+template <typename T, int Bands, int Groups>
+__device__ void storeSums(float (&sums)[Bands][Groups][4], T *matrix,
+                          int64_t pitch, int rows, int columns) {
+  uint64_t bytes =
+      reinterpret_cast<uintptr_t>(matrix) | (pitch | columns) * sizeof(T);
+  if constexpr (kIsHalf<T> && Groups % 4 == 0) {
+    if (bytes % kVectorBytes == 0) {
+#pragma unroll
+      for (int half = 0; half < 2 * Bands; ++half) {
+        int row = half * 8 + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 8;
+        T *line = matrix + row * pitch + column;
+#pragma unroll
+        for (int group = 0; group < Groups; group += 4) {
+          uint32_t words[4];
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const float *pair = sums[half / 2][group + i] + half % 2 * 2;
+            words[i] = packHalves<T>(pair[0], pair[1]);
+          }
+          uint4 vector = transposeQuad(words);
+          if (row < rows && 8 * group + column < columns)
+            *reinterpret_cast<uint4 *>(line + 8 * group) = vector;
+        }
+      }
+      return;
+    }
+  }
+  forEachPair(sums, [&](int row, int column, float a, float b) {
+    if (row >= rows || column >= columns)
+      return;
+    T *to = matrix + row * pitch + column;
+    if (bytes % (2 * sizeof(T)) == 0)
+      return storeVector(to, Vector<T, 2>{T(a), T(b)});
+    to[0] = T(a);
+    if (column + 1 < columns)
+      to[1] = T(b);
+  });
 }
 
 /// Calls `addProducts` on the sums. Tensor cores truncate what they add up,

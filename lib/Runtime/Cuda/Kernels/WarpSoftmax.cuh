@@ -15,6 +15,12 @@ namespace autochunk::rt::cuda {
 
 constexpr float kLog2E = 1.4426950408889634f;
 
+/// Over the four lanes that share a row.
+__device__ inline float sumQuad(float x) {
+  x += __shfl_xor_sync(~0u, x, 1);
+  return x + __shfl_xor_sync(~0u, x, 2);
+}
+
 template <int Bands>
 class WarpSoftmax {
 public:
@@ -33,31 +39,32 @@ public:
     });
   }
 
-  /// Turns each score into exp2(factor * (score - its row's maximum so far)).
-  /// One fused operation does for that unless the scores may be `extreme`: a
-  /// mask of the lowest float would overflow in it.
+  /// Turns each score into exp(scale * score - its row's maximum so far), for a
+  /// positive scale. One fused operation does for that unless the scores may be
+  /// `extreme`, as a mask of the lowest float is. Then the scale must be 1.
   template <int Groups>
-  __device__ void exponentiate(float (&scores)[Bands][Groups][4], float factor,
+  __device__ void exponentiate(float (&scores)[Bands][Groups][4], float scale,
                                bool extreme) {
     float tops[kRows], offsets[kRows];
 #pragma unroll
     for (int row = 0; row < kRows; ++row)
-      tops[row] = maxima[row];
+      tops[row] = -INFINITY;
     forEach(scores,
             [&](int row, float score) { tops[row] = fmaxf(tops[row], score); });
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       float top = fmaxf(tops[row], __shfl_xor_sync(~0u, tops[row], 1));
       top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
+      top = fmaxf(top * scale, maxima[row]);
       offsets[row] = top == -INFINITY ? 0 : -top;
-      decays[row] = fastExp2((maxima[row] + offsets[row]) * factor);
+      decays[row] = fastExp2((maxima[row] + offsets[row]) * kLog2E);
       maxima[row] = top;
       totals[row] *= decays[row];
     }
 
     if (extreme)
       forEach(scores, [&](int row, float &score) { score += offsets[row]; });
-    float offsetFactor = extreme ? 0 : factor;
+    float factor = scale * kLog2E, offsetFactor = extreme ? 0 : kLog2E;
     forEach(scores, [&](int row, float &score) {
       score = fastExp2(fmaf(score, factor, offsets[row] * offsetFactor));
       totals[row] += score;
@@ -69,10 +76,10 @@ public:
   /// one does not, the scores are lost and the result is false.
   template <int Groups>
   __device__ bool tryExponentiate(float (&scores)[Bands][Groups][4],
-                                  float factor) {
-    float added[kRows] = {};
+                                  float scale) {
+    float added[kRows] = {}, factor = scale * kLog2E;
     forEach(scores, [&](int row, float &score) {
-      score = fastExp2(fmaf(score, factor, -maxima[row] * factor));
+      score = fastExp2(fmaf(score, factor, -maxima[row] * kLog2E));
       added[row] += score;
     });
     constexpr float kWithinF16 = 32768;
@@ -101,6 +108,10 @@ public:
     forEach(sums, [&](int row, float &sum) { sum *= decays[row]; });
   }
 
+  /// Of one of this lane's rows, once there are no more scores.
+  __device__ float getMaximum(int row) const { return maxima[row]; }
+  __device__ float getTotal(int row) const { return sumQuad(totals[row]); }
+
   /// Divides the sums by their totals, and writes the first `rows` and
   /// `columns` of them to one head of the output.
   template <typename T, int Groups>
@@ -109,24 +120,12 @@ public:
                         int columns) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      float total = totals[row] + __shfl_xor_sync(~0u, totals[row], 1);
-      total += __shfl_xor_sync(~0u, total, 2);
+      float total = getTotal(row);
       decays[row] = total == 0 && p.zeroMaskedRows ? 0 : 1 / total;
     }
     rescale(sums);
 
-    bool paired = p.valueSize % 2 == 0 &&
-                  reinterpret_cast<uintptr_t>(output) % (2 * sizeof(T)) == 0;
-    forEachPair(sums, [&](int row, int column, float a, float b) {
-      if (row >= rows || column >= columns)
-        return;
-      T *to = output + row * p.heads * p.valueSize + column;
-      if (paired)
-        return storeVector(to, Vector<T, 2>{T(a), T(b)});
-      to[0] = T(a);
-      if (column + 1 < columns)
-        to[1] = T(b);
-    });
+    storeSums(sums, output, p.heads * p.valueSize, rows, columns);
   }
 
 private:
@@ -146,16 +145,6 @@ private:
   /// A total covers only this lane's columns.
   float maxima[kRows], decays[kRows], totals[kRows] = {};
 };
-
-/// Rounds two neighbouring groups of weights into the left operand of a
-/// product.
-template <typename T>
-__device__ void packWeights(uint32_t (&to)[4], const float (*groups)[4]) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    to[i] =
-        packHalves<T>(groups[i / 2][i % 2 * 2], groups[i / 2][i % 2 * 2 + 1]);
-}
 
 } // namespace autochunk::rt::cuda
 

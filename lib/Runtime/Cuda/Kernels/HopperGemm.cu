@@ -1,0 +1,398 @@
+//===- HopperGemm.cu - Products with any epilogue, on sm_90a --------------===//
+//
+// Blocks stay resident, in clusters of two whose tiles lie one above the other.
+// Each fetches half of the right operand for both. A block's two warpgroups
+// either share a tile, or take turns: one finishes its tile while the other
+// multiplies the next, which hides the epilogue of a shallow product.
+//
+// A warp finishes its rows in shared memory of its own. The copy engine brings
+// a residual or a gate there during the product, and takes the result away.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Activations.cuh"
+#include "Hopper.cuh"
+
+namespace autochunk::rt::cuda {
+namespace {
+
+using Block = Roles<2>;
+constexpr int kRows = 128, kTerms = kBoxColumns;
+
+template <typename T, RowIs Way, bool Alternates>
+struct Tiling {
+  using Element = T;
+  static constexpr RowIs kWay = Way;
+  static constexpr bool kAlternates = Alternates;
+  /// A warpgroup has kBands of 64 rows.
+  static constexpr int kBands = Alternates ? 2 : 1, kColumns = 256 / kBands;
+  static constexpr int kStages = Alternates ? 5 : 3;
+  using Rhs = std::conditional_t<Way == RowIs::Term, Tile<kTerms, kColumns>,
+                                 Tile<kColumns, kTerms>>;
+};
+
+struct Tensors {
+  /// `staged` is the residual, or a gate that is as large.
+  CUtensorMap lhs, rhs, staged, output;
+};
+
+/// What the epilogue does with the staged operand.
+enum class Staged : uint8_t { Nothing, AddFirst, AddLast, Multiply };
+
+struct Product {
+  Epilogue epilogue;
+  Staged staged;
+  /// How many tiles of terms there are, and of the result for a cluster.
+  unsigned steps, down, across;
+
+  __host__ __device__ unsigned countTiles() const { return down * across; }
+
+  /// The row and column at which this block's part of a tile begins. Tiles that
+  /// run together lie in a few rows and columns, and so share their operands.
+  template <typename Tiles>
+  __device__ int2 locate(unsigned tile) const {
+    constexpr unsigned kStrip = 8;
+    unsigned first = tile / (kStrip * across) * kStrip;
+    unsigned height = min(kStrip, down - first);
+    tile -= first * across;
+    return {int((first + tile % height) * 2 + blockIdx.x % 2) * kRows,
+            int(tile / height) * Tiles::kColumns};
+  }
+};
+
+template <typename Tiles>
+struct Shared {
+  struct Stage {
+    Tile<kRows, kTerms> lhs;
+    typename Tiles::Rhs rhs;
+  } stages[Tiles::kStages];
+  Tile<16, Tiles::kColumns> results[Block::kWarps][Tiles::kBands];
+  Ring<Tiles::kStages> ring;
+  Barrier hasStaged[Block::kWarps];
+};
+
+template <typename Tiles>
+__device__ void feedTiles(Shared<Tiles> &shared, const Tensors &tensors,
+                          const Product &product) {
+  constexpr int kHalf = Tiles::kColumns / 2;
+  int mine = blockIdx.x % 2 * kHalf;
+  unsigned n = 0;
+  for (unsigned tile = blockIdx.x / 2; tile < product.countTiles();
+       tile += gridDim.x / 2) {
+    auto [top, left] = product.locate<Tiles>(tile);
+    for (int term = 0; term < product.steps * kTerms; term += kTerms, ++n) {
+      auto &stage = shared.stages[n % Tiles::kStages];
+      Barrier &full = shared.ring.fill(n, sizeof(stage));
+      copyBox(&stage.lhs, tensors.lhs, {term, top}, full);
+      if constexpr (Tiles::kWay == RowIs::Column)
+        copyBoxToPair(stage.rhs.boxes[0][mine], tensors.rhs,
+                      {term, left + mine}, full);
+      else
+        for (int column = mine; column < mine + kHalf; column += kBoxColumns)
+          copyBoxToPair(stage.rhs.boxes[column / kBoxColumns], tensors.rhs,
+                        {left + column, term}, full);
+    }
+  }
+}
+
+/// A row of a tile, spread in pairs over a warp's registers.
+template <typename T, int Columns>
+class Row {
+  using Pair = std::conditional_t<kIsHalf<T>, uint32_t, float2>;
+
+public:
+  /// Reads up to `count` elements, an even number.
+  __device__ void load(const T *row, int count) {
+#pragma unroll
+    for (int i = 0; i < Columns / 64; ++i)
+      pairs[i] = reinterpret_cast<const Pair *>(
+          row)[min(int(32 * i + threadIdx.x % 32), count / 2 - 1)];
+  }
+
+  /// sum = combine(sum, the element in its column).
+  template <int Bands, typename Combine>
+  __device__ void combine(float (&sums)[Bands][Columns / 8][4],
+                          Combine combine) const {
+#pragma unroll
+    for (int group = 0; group < Columns / 8; ++group) {
+      auto take = [&](auto word) {
+        return __shfl_sync(~0u, word, group % 8 * 4 + threadIdx.x % 4);
+      };
+      float2 pair;
+      if constexpr (kIsHalf<T>)
+        pair = unpackHalves<T>(take(pairs[group / 8]));
+      else
+        pair = {take(pairs[group / 8].x), take(pairs[group / 8].y)};
+#pragma unroll
+      for (int i = 0; i < 4 * Bands; ++i) {
+        float &sum = sums[i / 4][group][i % 4];
+        sum = combine(sum, i % 2 ? pair.y : pair.x);
+      }
+    }
+  }
+
+private:
+  Pair pairs[Columns / 64] = {};
+};
+
+/// One of the warps that compute.
+template <typename Tiles>
+class Warp {
+  using T = typename Tiles::Element;
+  static constexpr int kBands = Tiles::kBands, kColumns = Tiles::kColumns;
+  /// Of a block's tiles, a warpgroup takes one in this many.
+  static constexpr int kPeriod = Tiles::kAlternates ? 2 : 1;
+
+public:
+  __device__ Warp(Shared<Tiles> &shared, const Tensors &tensors,
+                  const Product &product)
+      : shared(shared), tensors(tensors), product(product), turns(warp / 4) {}
+
+  __device__ void run() {
+    for (unsigned i = warp / 4 % kPeriod;; i += kPeriod) {
+      unsigned tile = blockIdx.x / 2 + i * (gridDim.x / 2);
+      if (tile >= product.countTiles())
+        break;
+      int2 corner = product.locate<Tiles>(tile);
+      top = corner.x + getGroupTop() + warp % 4 * 16, left = corner.y;
+      fetchRows();
+      multiply(i * product.steps);
+      finish(/*phase=*/i / kPeriod);
+    }
+    awaitStoredBoxes();
+  }
+
+private:
+  __device__ int getGroupTop() const {
+    return Tiles::kAlternates ? 0 : warp / 4 * 64;
+  }
+
+  /// Calls `visit(box, at)` on each box of this warp's results.
+  template <typename Visit>
+  __device__ void forEachBox(Visit visit) {
+#pragma unroll
+    for (int band = 0; band < kBands; ++band)
+#pragma unroll
+      for (int box = 0; box < kColumns / kBoxColumns; ++box)
+        visit(shared.results[warp][band].boxes[box],
+              int4{left + box * kBoxColumns, top + 64 * band});
+  }
+
+  __device__ void multiply(unsigned first) {
+    // By then the last results have left, unless the product is shallow.
+    unsigned stagingStep = Tiles::kAlternates ? 0 : min(2U, product.steps - 1);
+    if (Tiles::kAlternates)
+      turns.await();
+    for (unsigned step = 0, n = first; step < product.steps; ++step, ++n) {
+      auto &stage = shared.stages[n % Tiles::kStages];
+      shared.ring.await(n);
+      beginProducts();
+#pragma unroll
+      for (int band = 0; band < kBands; ++band)
+        startProduct<T, Tiles::kWay>(sums[band], stage.lhs,
+                                     getGroupTop() + 64 * band, stage.rhs,
+                                     step > 0);
+      commitProducts();
+      if (step == stagingStep)
+        fetchStaged();
+      awaitProducts<1>();
+      if (step > 0)
+        shared.ring.releaseInPair(n - 1);
+    }
+    if (Tiles::kAlternates)
+      turns.pass();
+    awaitProducts<0>(sums);
+    shared.ring.releaseInPair(first + product.steps - 1);
+  }
+
+  __device__ void fetchStaged() {
+    if (product.staged != Staged::Nothing && lane == 0) {
+      awaitStoredBoxes();
+      shared.hasStaged[warp].arriveExpecting(sizeof(shared.results[warp]));
+      forEachBox([&](void *box, int4 at) {
+        copyBox(box, tensors.staged, at, shared.hasStaged[warp]);
+      });
+    }
+    __syncwarp();
+  }
+
+  /// sum = combine(sum, its element of the staged operand).
+  template <typename Combine>
+  __device__ void combineStaged(Combine combine) {
+#pragma unroll
+    for (int band = 0; band < kBands; ++band)
+      combineWith<T>(sums[band], shared.results[warp][band], lane % 16,
+                     combine);
+  }
+
+  /// The gate's row for that of the result.
+  __device__ const float *getGateRow(int row) const {
+    const Epilogue &e = product.epilogue;
+    return static_cast<const float *>(e.gate) +
+           unsigned(min(row, int(e.rows) - 1)) / unsigned(e.gating.repeats) *
+               e.columns;
+  }
+
+  /// Starts to load the bias and the gate's row, which `finish` would wait for.
+  __device__ void fetchRows() {
+    const Epilogue &e = product.epilogue;
+    if (e.bias)
+      bias.load(static_cast<const T *>(e.bias) + left, e.columns - left);
+    if (e.gate && product.staged != Staged::Multiply)
+      gate.load(getGateRow(top) + left, e.columns - left);
+  }
+
+  __device__ void multiplyByGate() {
+    auto multiply = [](float sum, float factor) { return sum * factor; };
+    int rows = 64 * kBands - 48;
+    if (getGateRow(top) == getGateRow(top + rows - 1))
+      return gate.combine(sums, multiply);
+    int last = int(product.epilogue.columns) - 2;
+    forEachPair(sums, [&](int row, int column, float &a, float &b) {
+      const float *line = getGateRow(top + row / 16 * 64 + row % 16);
+      auto factors =
+          *reinterpret_cast<const float2 *>(line + min(left + column, last));
+      a *= factors.x, b *= factors.y;
+    });
+  }
+
+  __device__ void finish(unsigned phase) {
+    const Epilogue &e = product.epilogue;
+    auto add = [](float sum, float term) { return sum + term; };
+    if (e.bias)
+      bias.combine(sums, add);
+    if (product.staged != Staged::Nothing)
+      shared.hasStaged[warp].await(phase);
+    if (product.staged == Staged::AddFirst)
+      combineStaged(add);
+    withActivation<T>(e.activation, [&](auto activate) {
+      forEachPair(sums, [&](int, int, float &a, float &b) {
+        a = activate(a), b = activate(b);
+      });
+    });
+    if (product.staged == Staged::Multiply)
+      combineStaged([](float sum, float factor) { return sum * factor; });
+    else if (e.gate)
+      multiplyByGate();
+    if (product.staged == Staged::AddLast)
+      combineStaged(add);
+    store();
+  }
+
+  __device__ void store() {
+    awaitStoredBoxes();
+    __syncwarp();
+#pragma unroll
+    for (int band = 0; band < kBands; ++band)
+#pragma unroll
+      for (int group = 0; group < kColumns / 8; group += 2) {
+        uint32_t pairs[4];
+        packWeights<T>(pairs, sums[band] + group);
+        storeMatrices(shared.results[warp][band].forLane(lane % 16, 8 * group),
+                      pairs);
+      }
+    publishShared();
+    __syncwarp();
+    if (lane == 0)
+      forEachBox(
+          [&](void *box, int4 at) { storeBox(tensors.output, at, box); });
+    __syncwarp();
+  }
+
+  Shared<Tiles> &shared;
+  const Tensors &tensors;
+  const Product &product;
+  int warp = getWarp(), lane = threadIdx.x % 32;
+  Turns<2> turns;
+  /// Where this warp's first band lies in the result.
+  int top, left;
+  Row<T, kColumns> bias;
+  Row<float, kColumns> gate;
+  float sums[kBands][kColumns / 8][4] = {};
+};
+
+template <typename Tiles>
+__global__ void __cluster_dims__(2) __launch_bounds__(Block::kThreads, 1)
+    hopperGemm(const __grid_constant__ Tensors tensors,
+               const __grid_constant__ Product product) {
+  auto &shared = getShared<Shared<Tiles>>();
+  if (threadIdx.x == 0) {
+    shared.ring.initialize(Tiles::kAlternates ? Block::kWarps
+                                              : 2 * Block::kWarps);
+    for (Barrier &barrier : shared.hasStaged)
+      barrier.initialize(1);
+  }
+  syncCluster();
+  awaitEarlierKernels();
+
+  // Neither block may end while the other can still write to it.
+  if (Block::isFeeder()) {
+    Block::giveRegisters();
+    if (threadIdx.x == 32 * Block::kWarps)
+      feedTiles(shared, tensors, product);
+    __syncwarp();
+    syncCluster();
+  } else {
+    Block::takeRegisters();
+    Warp<Tiles>(shared, tensors, product).run();
+    syncCluster();
+  }
+}
+
+template <typename Tiles>
+cudaError_t launch(const HopperGemm &g, cudaStream_t stream) {
+  const Epilogue &e = g.epilogue;
+  Product product{e};
+  if (e.residual)
+    product.staged = e.gate ? Staged::AddLast : Staged::AddFirst;
+  else if (e.gate && e.gating.type == e.type)
+    product.staged = Staged::Multiply;
+  product.steps = ceilDiv(g.depth, kTerms);
+  product.down = ceilDiv(e.rows, 2 * kRows);
+  product.across = ceilDiv(e.columns, Tiles::kColumns);
+
+  Tensors tensors;
+  auto matrix = [](CUtensorMap &map, const void *data, int64_t rows,
+                   int64_t columns, int64_t pitch, unsigned boxRows) {
+    return describe(map, data, {columns, rows, 1, 1}, {pitch}, boxRows);
+  };
+  bool isDescribed =
+      matrix(tensors.lhs, g.lhs, e.rows, g.depth, g.lhsPitch, kRows) &&
+      (g.isRhsColumnMajor ? matrix(tensors.rhs, g.rhs, e.columns, g.depth,
+                                   g.rhsPitch, Tiles::kColumns / 2)
+                          : matrix(tensors.rhs, g.rhs, g.depth, e.columns,
+                                   g.rhsPitch, kTerms)) &&
+      matrix(tensors.output, e.output, e.rows, e.columns, e.outputPitch, 16) &&
+      (product.staged == Staged::Nothing ||
+       matrix(tensors.staged, e.residual ? e.residual : e.gate, e.rows,
+              e.columns, e.residual ? e.outputPitch : e.columns, 16));
+  if (!isDescribed)
+    return cudaErrorNotSupported;
+  unsigned clusters =
+      std::min(product.countTiles(), countMultiprocessors() / 2);
+  return launchEarly<Shared<Tiles>>(hopperGemm<Tiles>, 2 * clusters,
+                                    Block::kThreads, stream, tensors, product);
+}
+
+template <bool Alternates>
+cudaError_t launchEither(const HopperGemm &g, cudaStream_t stream) {
+  auto launchFor = [&]<typename T>(T) {
+    return g.isRhsColumnMajor
+               ? launch<Tiling<T, RowIs::Column, Alternates>>(g, stream)
+               : launch<Tiling<T, RowIs::Term, Alternates>>(g, stream);
+  };
+  return g.epilogue.type == DType::F16 ? launchFor(__half())
+                                       : launchFor(__nv_bfloat16());
+}
+
+} // namespace
+
+cudaError_t launchWideTiles(const HopperGemm &g, cudaStream_t stream) {
+  return launchEither<false>(g, stream);
+}
+
+cudaError_t launchAlternateTiles(const HopperGemm &g, cudaStream_t stream) {
+  return launchEither<true>(g, stream);
+}
+
+} // namespace autochunk::rt::cuda

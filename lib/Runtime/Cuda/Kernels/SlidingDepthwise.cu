@@ -1,0 +1,216 @@
+//===- SlidingDepthwise.cu - Depthwise convolution in registers -----------===//
+//
+// A thread keeps the filter of a few channels, and slides down a strip of the
+// image that is a few pixels wide. Each row that it reads adds to all the rows
+// of results whose windows hold it, and completes the first of them. So it
+// reads each element once, and nearly all its instructions are multiply-adds.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Geometry.cuh"
+#include "TensorCores.cuh"
+
+namespace autochunk::rt::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+/// The pixels across a strip. The widest window then leaves no register over.
+constexpr int kRun = 7;
+
+/// A small window leaves registers for two channels to a thread, and for more
+/// blocks on a multiprocessor, which it needs to keep memory busy.
+constexpr int getWidth(int64_t side) { return side < 7 ? 2 : 1; }
+template <int Side>
+constexpr int kBlocksAtOnce = Side == 3 ? 5 : 3;
+
+/// The strips of all images, each of so many `rows`.
+struct Strips {
+  unsigned count, down, across, rows;
+};
+
+template <typename T, int Side, int Width>
+class Slider {
+  /// The bits of a thread's channels.
+  using Pack = std::conditional_t<Width == 2, uint32_t, uint16_t>;
+  static constexpr int kReach = kRun + Side - 1;
+
+public:
+  __device__ Slider(const Geometry &g, const ConvOperands &o, int channel)
+      : g(g), o(o), channel(channel) {
+    const T *filter = static_cast<const T *>(o.filter) + channel * Side * Side;
+#pragma unroll
+    for (int lane = 0; lane < Width; ++lane) {
+      bias[lane] =
+          o.bias ? float(static_cast<const T *>(o.bias)[channel + lane]) : 0;
+#pragma unroll
+      for (int tap = 0; tap < Side * Side; ++tap)
+        weights[tap / Side][tap % Side][lane] =
+            filter[lane * Side * Side + tap];
+    }
+  }
+
+  /// Computes the rows from `top` up to `bottom`, from column `left` on.
+  __device__ void slide(int64_t image, int top, int bottom, int left) {
+    int pitch = g.inPitch, column = left - g.padding[2];
+    int y = max(top - g.padding[1], 0), end = bottom - g.padding[1] + Side - 1;
+    int lastRead = min(end, g.input[1]) - 1;
+    const T *line = static_cast<const T *>(o.input) + channel +
+                    ((image * g.input[1] + y) * g.input[2] + column) * pitch;
+    Pack next[kReach];
+    auto fetch = [&] {
+#pragma unroll
+      for (int x = 0; x < kReach; ++x)
+        next[x] = unsigned(column + x) < g.input[2]
+                      ? *reinterpret_cast<const Pack *>(line + x * pitch)
+                      : Pack{};
+      line += int64_t(g.input[2]) * pitch;
+    };
+
+    fetch();
+    // The rows that have had 1 to Side - 1 rows of their windows.
+    float sums[Side - 1][kRun][Width], done[kRun][Width];
+    forEachElement([&](int x, int lane) {
+      for (auto &row : sums)
+        row[x][lane] = bias[lane];
+    });
+    for (; y < end; ++y) {
+      if (y <= lastRead) {
+        float values[kReach][Width];
+#pragma unroll
+        for (int i = 0; i < kReach * Width; ++i) {
+          float2 pair = unpackHalves<T>(next[i / Width]);
+          values[i / Width][i % Width] = i % Width ? pair.y : pair.x;
+        }
+        if (y < lastRead)
+          fetch();
+        advance(sums, done, [&](float sum, int row, int x, int lane) {
+#pragma unroll
+          for (int tap = 0; tap < Side; ++tap)
+            sum = fmaf(values[x + tap][lane], weights[row][tap][lane], sum);
+          return sum;
+        });
+      } else {
+        advance(sums, done, [](float sum, int, int, int) { return sum; });
+      }
+      if (int row = y + g.padding[1] - (Side - 1); row >= top)
+        store(done, (image * g.output[1] + row) * g.output[2] + left,
+              g.output[2] - left);
+    }
+  }
+
+private:
+  template <typename Visit>
+  __device__ static void forEachElement(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kRun * Width; ++i)
+      visit(i / Width, i % Width);
+  }
+
+  /// Moves each sum on by a row of its window, which `add` adds to it.
+  template <typename Add>
+  __device__ void advance(float (&sums)[Side - 1][kRun][Width],
+                          float (&done)[kRun][Width], Add add) const {
+#pragma unroll
+    for (int row = Side - 1; row >= 0; --row)
+      forEachElement([&](int x, int lane) {
+        (row == Side - 1 ? done : sums[row])[x][lane] =
+            add(row == 0 ? bias[lane] : sums[row - 1][x][lane], row, x, lane);
+      });
+  }
+
+  __device__ void store(float (&sums)[kRun][Width], int64_t pixel,
+                        int count) const {
+    int pitch = g.outPitch;
+    int64_t offset = pixel * pitch + channel;
+    if (o.residual) {
+      const T *residual = static_cast<const T *>(o.residual) + offset;
+      forEachElement([&](int x, int lane) {
+        sums[x][lane] += x < count ? float(residual[x * pitch + lane]) : 0;
+      });
+    }
+    if (g.activation == Activation::Relu)
+      forEachElement([&](int x, int lane) {
+        sums[x][lane] = sums[x][lane] < 0 ? 0 : sums[x][lane];
+      });
+    T *output = static_cast<T *>(o.output) + offset;
+#pragma unroll
+    for (int x = 0; x < kRun; ++x)
+      if (x < count)
+        *reinterpret_cast<Pack *>(output + x * pitch) =
+            Pack(packHalves<T>(sums[x][0], sums[x][Width - 1]));
+  }
+
+  const Geometry &g;
+  const ConvOperands &o;
+  int channel;
+  float weights[Side][Side][Width], bias[Width];
+};
+
+/// A team has a thread for each pack of channels, and takes strips in turn.
+template <typename T, int Side, int Width>
+__global__ void __launch_bounds__(kThreads, kBlocksAtOnce<Side>)
+    slidingDepthwise(const __grid_constant__ Geometry g,
+                     const __grid_constant__ ConvOperands o, Strips strips,
+                     unsigned teams) {
+  unsigned packs = g.outPitch / Width, thread = globalThread();
+  if (thread >= teams * packs)
+    return;
+  Slider<T, Side, Width> slider(g, o, thread % packs * Width);
+  for (unsigned strip = thread / packs; strip < strips.count; strip += teams) {
+    unsigned band = strip / strips.across,
+             top = band % strips.down * strips.rows;
+    slider.slide(band / strips.down, top, min(top + strips.rows, g.output[1]),
+                 strip % strips.across * kRun);
+  }
+}
+
+template <typename T, int Side>
+void launch(const Geometry &g, const ConvOperands &o, cudaStream_t stream) {
+  constexpr int kWidth = getWidth(Side);
+  int64_t packs = g.outPitch / kWidth, across = ceilDiv(g.output[2], kRun);
+  int64_t columns = g.pixels / g.output[1] / g.output[2] * across;
+  int64_t teams = std::max<int64_t>(
+      countMultiprocessors() * kBlocksAtOnce<Side> * kThreads / packs, 1);
+  // Short strips share the work more evenly, but each reads its halo again.
+  auto time = [&](int64_t rows) {
+    return ceilDiv(columns * ceilDiv(g.output[1], rows), teams) *
+           std::min<int64_t>(rows + Side - 1, g.input[1]);
+  };
+  int64_t rows = g.output[1];
+  for (int64_t fewer = rows; fewer > 1;)
+    if (fewer = ceilDiv(fewer, 2); time(fewer) < time(rows))
+      rows = fewer;
+  int64_t down = ceilDiv(g.output[1], rows);
+  teams = std::min(teams, columns * down);
+  Strips strips{unsigned(columns * down), unsigned(down), unsigned(across),
+                unsigned(rows)};
+  slidingDepthwise<T, Side, kWidth>
+      <<<ceilDiv(teams * packs, kThreads), kThreads, 0, stream>>>(g, o, strips,
+                                                                  teams);
+}
+
+} // namespace
+
+bool canSlideDepthwise(const ConvProblem &p, const ConvOperands &o) {
+  int64_t side = p.window[0], bytes = getWidth(side) * byteWidth(p.type);
+  return byteWidth(p.type) == 2 && p.rank == 2 &&
+         p.outChannels == p.inChannels &&
+         (side == 3 || side == 5 || side == 7) && p.window[1] == side &&
+         p.strides[0] * p.strides[1] * p.dilations[0] * p.dilations[1] == 1 &&
+         commonAlignment(o.input, o.output, p.inChannels * byteWidth(p.type)) >=
+             bytes;
+}
+
+cudaError_t launchSlidingDepthwise(const ConvProblem &p, const ConvOperands &o,
+                                   cudaStream_t stream) {
+  auto choose = [&]<typename T>(T) {
+    return p.window[0] == 3   ? launch<T, 3>
+           : p.window[0] == 5 ? launch<T, 5>
+                              : launch<T, 7>;
+  };
+  (p.type == DType::F16 ? choose(__half()) : choose(__nv_bfloat16()))(
+      getGeometry(p, o), o, stream);
+  return cudaGetLastError();
+}
+
+} // namespace autochunk::rt::cuda

@@ -1,0 +1,109 @@
+"""What is fused for speed is as accurate as PyTorch, whole and in chunks, and is really fused."""
+
+import copy
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as f
+
+import autochunk
+from benchmarks.measure import relative_error
+from support import Function, compile_tightly
+
+WIDTH = 256
+
+
+def linear(inputs=WIDTH, outputs=WIDTH):
+    return nn.Linear(inputs, outputs)
+
+
+def rotate_pairs(x, cos, sin):
+    """A norm, and then a rotary embedding that is written into every other feature."""
+    x = f.rms_norm(x, (WIDTH,)).unflatten(-1, (4, -1))
+    even, odd = x[..., 0::2], x[..., 1::2]
+    result = torch.empty_like(x)
+    result[..., 0::2] = even * cos - odd * sin
+    result[..., 1::2] = even * sin + odd * cos
+    return result
+
+
+def windows(self, x):
+    x = f.layer_norm(x, (WIDTH,)).view(2, 3, 8, 3, 8, WIDTH).transpose(2, 3).reshape(-1, 64, WIDTH)
+    q, k, v = self.qkv(x).view(-1, 64, 3, 8, 32).permute(2, 0, 3, 1, 4)
+    return ((q * 0.2) @ k.mT).softmax(-1) @ v
+
+
+TOKENS, ROW = (2, 576, WIDTH), (2, 1, WIDTH)
+#: A model, the shapes of its inputs, and a pattern that its program holds.
+CASES = {
+    "gelu": (nn.Sequential(linear(), nn.GELU(), linear()), [TOKENS], "Activation::Gelu"),
+    "gated unit": (
+        Function(lambda m, x: m.c(f.silu(m.a(x)) * m.b(x)), a=linear(), b=linear(), c=linear()),
+        [TOKENS],
+        r"Activation::Silu.*\.repeats = 1\b",
+    ),
+    "scaled residual": (
+        Function(lambda m, x, scale: x + scale * m.a(x), a=linear()),
+        [TOKENS, ROW],
+        "GatedMatmulProblem",
+    ),
+    "scaled residual in f32": (
+        Function(lambda m, x, s: (x.float() + m.a(x) * s.float()).type_as(x), a=linear()),
+        [TOKENS, (WIDTH,)],
+        "GatedMatmulProblem",
+    ),
+    "concatenation": (
+        Function(lambda m, x, y, s: x + s * m.a(torch.cat([y, y.sin()], -1)), a=linear(1024)),
+        [TOKENS, (2, 576, 512), ROW],
+        r"\.k = 512",
+    ),
+    "modulated norm": (
+        Function(lambda x, scale: f.layer_norm(x, (WIDTH,)) * (1 + scale)),
+        [TOKENS, ROW],
+        "MapRows<Moments",
+    ),
+    "softmax": (Function(lambda x: x.softmax(-1)), [(300, 100)], "MapRows<ExpSum"),
+    "rotary embedding": (
+        Function(rotate_pairs),
+        [TOKENS, (576, 1, 32), (576, 1, 32)],
+        "MapRows<Sum",
+    ),
+    "windows": (Function(windows, qkv=linear(WIDTH, 3 * WIDTH)), [TOKENS], r"\.scale = 0\.2"),
+    "patches": (nn.Conv2d(3, 64, 4, 4), [(2, 3, 96, 128)], r"\.inChannels = 48"),
+    "stem": (nn.Conv2d(3, 64, 7, 2, 3), [(2, 3, 65, 75)], "ConvProblem"),
+}
+
+
+@pytest.mark.parametrize("limit", [None, pytest.param("40%", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", CASES)
+def test_fused_result(name, limit, device, tmp_path):
+    model, shapes, pattern = CASES[name]
+    model = copy.deepcopy(model).to(device, torch.bfloat16)
+    inputs = [torch.randn(shape).to(device, torch.bfloat16) for shape in shapes]
+    fast = compile_tightly(model, inputs, limit=limit)
+    exact = copy.deepcopy(model).double()(*(x.double() for x in inputs))
+    eager = relative_error([model(*inputs)], [exact])
+    assert relative_error([fast(*inputs)], [exact]) <= 1.25 * eager
+    if limit is None:
+        fast.save(tmp_path / "model")
+        (source,) = (tmp_path / "model").rglob("program.c*")
+        assert re.search(pattern, source.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x - x.amax(-1, keepdim=True).mT,
+        lambda x: x.mT / x.abs().sum(-1, keepdim=True),
+        lambda x: x.flip(1) * x.mean(-1, keepdim=True),
+        lambda x: f.pad(f.layer_norm(x, (64,)), (0, 0, 1, 1)),
+        lambda x: f.layer_norm(x, (64,)).flip(-1).roll(3, 1),
+    ],
+)
+def test_statistics_of_other_rows(function, device):
+    """Each looks like a norm, but its rows do not line up, and it may overwrite its input."""
+    model = Function(lambda x: function(x @ x))
+    x = torch.randn(3, 64, 64, device=device)
+    torch.testing.assert_close(autochunk.compile(model, (x,))(x), model(x), atol=1e-4, rtol=1e-4)
