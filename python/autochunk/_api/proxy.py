@@ -130,9 +130,10 @@ class _Generate(_Method):
     """transformers' `generate`, whose loop runs in Python around compiled steps."""
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        method = self._entry.function
+        method: Any = self._entry.function
         if isinstance(method, functools.partial):
-            method, args, kwargs = method.func, method.args + args, method.keywords | kwargs
+            args, kwargs = method.args + args, method.keywords | kwargs
+            method = method.func
         if not is_known(method):
             return super()._run(args, kwargs)
         loop = loop_of(method)

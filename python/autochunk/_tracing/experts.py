@@ -22,7 +22,7 @@ def _by_expert(routes: Tensor, experts: int, rows: Tensor) -> Tensor:
 def routed_matmul(lhs: Tensor, rhs: Tensor, routes: Tensor) -> Tensor:
     """`graph.routed_matmul`, for routes of [token, slot]."""
     rows = _by_expert(routes, len(rhs), lhs.expand(*routes.shape, -1))
-    return (rows @ rhs).sum(0).unflatten(0, routes.shape)
+    return (rows @ rhs).sum(0).view(*routes.shape, -1)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:

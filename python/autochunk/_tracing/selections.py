@@ -112,7 +112,7 @@ class _Padding:
         if name in _READS | _WRITES and not _open_dims(_examples(node.args[0])[0]):
             return self._index(node, name, list(args), kwargs, results[0])
 
-        first = next((x for x in _examples(node.args) if _open_dims(x)), None)
+        first: Any = next((x for x in _examples(node.args) if _open_dims(x)), None)
         chosen = self._find_chosen(first)
         if any(len(self._find_chosen(x)) != len(chosen) for x in results):
             raise _MixesRowsError
@@ -159,7 +159,9 @@ class _Padding:
     def _index(self, node: fx.Node, name: str, args: list[Any], kwargs: Any, result: Any) -> Any:
         """Reads a selection from a static tensor, or writes one to it."""
         has_list = isinstance(args[1], Sequence)
-        indices = list(args[1]) if has_list else [None] * (args[1] % args[0].ndim) + [args[2]]
+        indices: list[Any] = (
+            list(args[1]) if has_list else [None] * (args[1] % args[0].ndim) + [args[2]]
+        )
         examples = _examples(node.args[1 if has_list else 2])
         dim, index = next((dim, x) for dim, x in enumerate(indices) if x is not None)
         given = [x for x in examples if x is not None]
