@@ -137,9 +137,9 @@ def test_experts_stream_from_the_host_in_slices(link, kind):
 
 
 def test_for_one_token_only_the_chosen_experts_cross_the_link(link, tmp_path):
-    layer = decoder("mixtral", intermediate_size=2048, **_FOUR).model.layers[0].mlp
-    fast, x = link.compile(layer, max_memory=3 * MIB // 2), torch.randn(1, 1, 32)
-    with link.within(3 * MIB // 2):
+    layer = decoder("mixtral", intermediate_size=16384, **_FOUR).model.layers[0].mlp
+    fast, x = link.compile(layer, max_memory=12 * MIB), torch.randn(1, 1, 32)
+    with link.within(12 * MIB):
         for change in layer.experts.gate_up_proj.neg_, lambda: autochunk.release(fast):
             assert_matches(fast(x), layer(x))
             change()
@@ -147,7 +147,7 @@ def test_for_one_token_only_the_chosen_experts_cross_the_link(link, tmp_path):
     assert fast.report.kept_bytes >= layer.experts.down_proj.nbytes
     assert fast.report.upload_bytes < 1024
     fast.save(tmp_path / "saved")
-    assert autochunk.load(tmp_path / "saved").report.upload_bytes > MIB
+    assert autochunk.load(tmp_path / "saved").report.upload_bytes > 8 * MIB
 
 
 @slow

@@ -74,7 +74,7 @@ target_compile_options(
 # The instructions of sm_90a exist on no other GPU, earlier or later.
 add_library(AutoChunkHopperKernels OBJECT
   Kernels/AttentionGradient.cu Kernels/HopperAttention.cu Kernels/HopperGemm.cu
-  Kernels/WideAttention.cu)
+  Kernels/HopperRouted.cu Kernels/WideAttention.cu)
 target_include_directories(AutoChunkHopperKernels
                            PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_compile_options(AutoChunkHopperKernels

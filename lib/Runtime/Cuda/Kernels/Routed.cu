@@ -9,7 +9,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "TensorCores.cuh"
+#include "../Driver.h"
+#include "Routed.cuh"
 
 namespace autochunk::rt::cuda {
 namespace {
@@ -41,8 +42,8 @@ __device__ int scanWarp(int value) {
 
 /// The order among the rows of one route is not fixed, and changes no result.
 __global__ void __launch_bounds__(kSortThreads)
-    sortRows(RoutedProblem p, RoutedOperands o, int32_t *order,
-             RoutedTile *tiles, int mostTiles) {
+    sortRows(RoutedProblem p, RoutedOperands o, SortedRows sorted) {
+  auto [order, tiles, mostTiles] = sorted;
   constexpr int kRows = RoutedTile::kRows;
   __shared__ int counts[RoutedProblem::kMaxExperts + 1];
   for (int route = threadIdx.x; route <= p.experts; route += kSortThreads)
@@ -93,9 +94,6 @@ constexpr int kAcross = 4, kDown = kThreads / kAcross;
 template <typename T>
 constexpr int kStageBytes =
     (RoutedTile::kRows + kColumns<T>)*(kAcross + 1) * kVectorBytes;
-/// This many tiles of rows take each block of columns together, which they then
-/// find in the L2 cache.
-constexpr int kNeighbours = 8;
 
 /// How the matrices lie: in vectors along the depth or the columns, or neither.
 enum class Order : uint8_t { ByColumn, ByDepth, Loose };
@@ -116,8 +114,7 @@ __device__ void fetchVector(T *to, const T *from, int count, int64_t stride) {
 template <typename T, bool TF32, Order Layout>
 __global__ void __launch_bounds__(kThreads, 2)
     multiplyTiles(const __grid_constant__ RoutedProblem p, RoutedOperands o,
-                  const int32_t *order, const RoutedTile *tiles,
-                  int mostTiles) {
+                  SortedRows sorted) {
   constexpr int kStep = kVector<T>, kDepth = kAcross * kStep;
   constexpr int kPitch = kDepth + kStep, kWidePitch = kColumns<T> + kStep;
   constexpr int kRows = RoutedTile::kRows;
@@ -127,14 +124,11 @@ __global__ void __launch_bounds__(kThreads, 2)
            step % kStages * (kStageBytes<T> / sizeof(T));
   };
 
-  int64_t rest = blockIdx.x, neighbour = peel(rest, kNeighbours);
-  int64_t firstColumn = peel(rest, (p.n - 1) / kColumns<T> + 1) * kColumns<T>;
-  int64_t number = rest * kNeighbours + neighbour;
-  if (number >= mostTiles || tiles[number].size == 0)
+  RoutedBlock block = sorted.findBlock(p.n, kColumns<T>);
+  if (block.size == 0)
     return;
-  RoutedTile tile = tiles[number];
-  int columns = min(p.n - firstColumn, int64_t{kColumns<T>});
-  int steps = tile.route < p.experts ? (p.k - 1) / kDepth + 1 : 0;
+  int columns = block.columns;
+  int steps = block.route < p.experts ? (p.k - 1) / kDepth + 1 : 0;
 
   // Rows and columns past the end repeat the last, and are never stored.
   int down = threadIdx.x / kAcross, across = threadIdx.x % kAcross * kStep;
@@ -142,10 +136,10 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
   for (int i = 0; i < kRows / kDown; ++i)
     lhs[i] = static_cast<const T *>(o.lhs) +
-             order[tile.begin + min(down + i * kDown, tile.size - 1)] /
+             block.rows[min(down + i * kDown, block.size - 1)] /
                  int(p.sharing) * p.k;
-  const T *rhs = static_cast<const T *>(o.rhs) + tile.route * p.rhsStrides[0] +
-                 firstColumn * p.rhsStrides[2];
+  const T *rhs = static_cast<const T *>(o.rhs) + block.route * p.rhsStrides[0] +
+                 block.firstColumn * p.rhsStrides[2];
   auto fetch = [&](int step) {
     T *stage = getStage(step);
     int64_t first = int64_t{step} * kDepth;
@@ -216,7 +210,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     awaitCommitted<kStages - 2>();
     __syncthreads();
     start(step + kStages - 1);
-    if (top < tile.size)
+    if (top < block.size)
       accumulate<std::is_same_v<T, float> && !TF32>(
           sums, [&](auto &to) { multiply(getStage(step), to); });
   }
@@ -225,14 +219,14 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
   for (int i = 0; i < 2 * kBands; ++i) {
     int row = top + 8 * i + threadIdx.x % 32 / 4;
-    places[i] = row < tile.size ? order[tile.begin + row] : -1;
+    places[i] = row < block.size ? block.rows[row] : -1;
   }
 #pragma unroll
   for (int i = 0; i < 2 * kBands * kGroups<T>; ++i) {
     int half = i / kGroups<T>, group = i % kGroups<T>;
     int column = left + 8 * group + threadIdx.x % 4 * 2;
     const Wide<T> *pair = sums[half / 2][group] + half % 2 * 2;
-    T *to = static_cast<T *>(o.output) + places[half] * p.n + firstColumn;
+    T *to = static_cast<T *>(o.output) + places[half] * p.n + block.firstColumn;
     if (places[half] < 0 || column >= columns)
       continue;
     if constexpr (Layout != Order::Loose) {
@@ -363,19 +357,17 @@ cudaError_t launchRoutedMatmul(const RoutedProblem &p, const RoutedOperands &o,
       multiplyRowByDepth<T><<<blocks, kBlockThreads, 0, stream>>>(p, o);
       return;
     }
-    auto *order = static_cast<int32_t *>(workspace);
-    auto *tiles = reinterpret_cast<RoutedTile *>(order + p.rows);
-    int mostTiles = RoutedTile::countFor(p);
-    sortRows<<<1, kSortThreads, 0, stream>>>(p, o, order, tiles, mostTiles);
+    SortedRows sorted(p, workspace);
+    sortRows<<<1, kSortThreads, 0, stream>>>(p, o, sorted);
+    if (kIsHalf<T> && layout != Order::Loose && getComputeCapability() == 90)
+      return launchHopperRouted(p, o, sorted, stream);
     auto kernel = p.allowTF32
                       ? chooseKernel<T, std::is_same_v<T, float>>(layout)
                       : chooseKernel<T, false>(layout);
-    unsigned blocks =
-        roundUp(mostTiles, kNeighbours) * ceilDiv(p.n, kColumns<T>);
-    constexpr int kSharedBytes = kStages * kStageBytes<T>;
-    if (allowSharedBytes(kernel, kSharedBytes))
-      kernel<<<blocks, kThreads, kSharedBytes, stream>>>(p, o, order, tiles,
-                                                         mostTiles);
+    constexpr int kBytes = kStages * kStageBytes<T>;
+    if (allowSharedBytes(kernel, kBytes))
+      kernel<<<sorted.countBlocks(p.n, kColumns<T>), kThreads, kBytes,
+               stream>>>(p, o, sorted);
   });
 }
 
