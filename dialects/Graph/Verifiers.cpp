@@ -274,8 +274,6 @@ LogicalResult ConvOp::verify() {
       filter.front() % getGroups() != 0)
     return emitOpError("cannot apply the filter ")
            << getFilter().getType() << " to " << shape.back() << " channels";
-  if (getActivation() > Activation::Relu)
-    return emitOpError("fuses no activation but relu");
   for (size_t i = 0; i < getLow().size(); ++i)
     shape[i + 1] =
         countWindows(shape[i + 1] + getLow()[i] + getHigh()[i], filter[i + 1],

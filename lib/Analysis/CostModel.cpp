@@ -15,6 +15,19 @@ static double getFlops(const rt::Machine &machine, rt::DType type,
   return type == rt::DType::F64 ? machine.doubleFlops : machine.halfFlops;
 }
 
+/// For one term of all the sums in a row. A GPU's tensor cores work on wide
+/// tiles, so a few columns are padded, or else left to its other units.
+static double getSecondsPerTerm(const rt::Arithmetic &p,
+                                const rt::Machine &machine, bool isCuda) {
+  constexpr double kTileFlops = 2 * 96, kPlainShare = 0.6;
+  double flops = 2 * static_cast<double>(p.columns),
+         rate = getFlops(machine, p.type, p.allowTF32);
+  if (!isCuda || p.softmaxPasses || rate <= machine.floatFlops)
+    return flops / rate;
+  return std::min(std::max(flops, kTileFlops) / rate,
+                  flops / (kPlainShare * machine.floatFlops));
+}
+
 /// The rule of a kernel that is already a tile: it reads all of each input.
 static Rule getRuleOfTile(KernelOp kernel) {
   Rule rule = Rule::forResult(*kernel.getExtents());
@@ -102,8 +115,7 @@ StepCost CostModel::getCost(ArrayRef<Interval> loops) const {
         // The two kinds of work overlap in part.
         double secondsPerRow =
             times(p.depth,
-                  std::hypot(times(2, p.columns) /
-                                 getFlops(machine, p.type, p.allowTF32),
+                  std::hypot(getSecondsPerTerm(p, machine, target.isCuda()),
                              times(p.softmaxPasses) / machine.softmaxElements));
         // A block of attention takes whole rows; others take kBlock columns.
         double blocksPerRow =

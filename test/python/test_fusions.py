@@ -71,6 +71,21 @@ CASES = {
         "MapRows<Sum",
     ),
     "windows": (Function(windows, qkv=linear(WIDTH, 3 * WIDTH)), [TOKENS], r"\.scale = 0\.2"),
+    "convolutions": (
+        nn.Sequential(
+            *(nn.Conv2d(32, 64, 3, 1, 1), nn.SiLU(), nn.Conv2d(64, 64, 5, 1, 2, groups=64)),
+            nn.GELU(),
+        ),
+        [(2, 32, 48, 48)],
+        "Activation::Silu.*Activation::Gelu",
+    ),
+    "upsampling": (
+        nn.Sequential(
+            nn.Conv2d(32, 32, 1), nn.Upsample(scale_factor=2), nn.Conv2d(32, 64, 3, 1, 1), nn.SiLU()
+        ),
+        [(2, 32, 32, 40)],
+        r"\.outChannels = 256.*Activation::Silu",
+    ),
     "patches": (nn.Conv2d(3, 64, 4, 4), [(2, 3, 96, 128)], r"\.inChannels = 48"),
     "stem": (nn.Conv2d(3, 64, 7, 2, 3), [(2, 3, 65, 75)], "ConvProblem"),
 }

@@ -165,7 +165,8 @@ static bool isOrdinary(const ConvProblem &problem) {
 
 std::unique_ptr<DirectConv> DirectConv::create(const ConvProblem &problem,
                                                int64_t workspaceBytes) {
-  if (problem.type != DType::F32 || workspaceBytes == 0 || !isOrdinary(problem))
+  if (problem.type != DType::F32 || workspaceBytes == 0 ||
+      !isOrdinary(problem) || problem.activation > Activation::Relu)
     return nullptr;
   try {
     ConvDescriptor descriptor = describeConv(problem);

@@ -7,6 +7,15 @@
 namespace autochunk::rt::cuda {
 namespace {
 
+/// The problem's epilogue, on its output in place.
+Epilogue getEpilogue(const ConvProblem &p, const ConvOperands &o) {
+  return {p.type,        p.batch * product(p.output, p.rank),
+          p.outChannels, p.outChannels,
+          p.outChannels, p.activation,
+          o.output,      o.bias,
+          o.residual,    o.output};
+}
+
 /// Builds the cuDNN graphs of one problem.
 class ConvGraph {
 public:
@@ -55,15 +64,11 @@ public:
                  inPlace](const CudnnGraph::Launch &launch) {
       return [=, &solver](const ConvOperands &o, Workspace workspace) {
         launch({o.input, o.filter, o.output}, workspace);
-        const void *residual = inPlace ? nullptr : o.residual;
-        if (!o.bias && !residual && p.activation == Activation::None)
-          return;
-        check(
-            launchEpilogue({p.type, p.batch * product(p.output, p.rank),
-                            p.outChannels, p.outChannels, p.outChannels,
-                            p.activation, o.output, o.bias, residual, o.output},
-                           solver.getStream()),
-            "finish a convolution");
+        Epilogue epilogue = getEpilogue(p, o);
+        epilogue.residual = inPlace ? nullptr : o.residual;
+        if (o.bias || epilogue.residual || p.activation != Activation::None)
+          check(launchEpilogue(epilogue, solver.getStream()),
+                "finish a convolution");
       };
     };
     return graph.listPlans<ConvOperands>(limits, wanted, bind);
@@ -110,6 +115,48 @@ void convolveAsProduct(Solver &solver, const ConvProblem &p,
        {o.input, o.filter, o.bias, o.residual, o.output}, workspace);
 }
 
+/// The kernel has only a ReLU inside.
+void convolveImplicitly(Solver &solver, ConvProblem p, const ConvOperands &o,
+                        Workspace) {
+  Epilogue later = getEpilogue(p, {.output = o.output});
+  if (later.activation > Activation::Relu)
+    p.activation = Activation::None;
+  check(launchImplicitGemm(p, o, solver.getStream()), "convolve");
+  if (later.activation > Activation::Relu)
+    check(launchEpilogue(later, solver.getStream()), "finish a convolution");
+}
+
+/// Our kernels for products also take windows that the copy engine can
+/// describe. They have the larger tiles, and gain most where cuDNN cannot fuse.
+bool suitsHopperKernels(const ConvProblem &p, const ConvOperands &o) {
+  constexpr int64_t kLeastChannels = 32, kLeastOutputs = 1 << 18,
+                    kLongestStride = 8, kWidestWindow = 120;
+  auto isFit = [&](int dim) {
+    return p.strides[dim] <= kLongestStride &&
+           p.window[dim] * p.dilations[dim] <= kWidestWindow;
+  };
+  return byteWidth(p.type) == 2 && p.rank == 2 && p.groups == 1 &&
+         !isProduct(p) && p.inChannels >= kLeastChannels &&
+         p.outChannels >= 2 * kLeastChannels &&
+         p.batch * product(p.output, p.rank) * p.outChannels >= kLeastOutputs &&
+         isFit(0) && isFit(1) &&
+         suitsTensorCores(p, commonAlignment(o.input, o.filter, o.bias,
+                                             o.residual, o.output)) &&
+         getComputeCapability() == 90;
+}
+
+void enterHopperKernels(Contest<ConvOperands> &contest, Solver &solver,
+                        const ConvProblem &p) {
+  for (auto [name, launch] : kHopperGemms)
+    contest.enter(name, [=, &solver](const ConvOperands &o, Workspace) {
+      check(launch({o.input, o.filter, p.inChannels, /*lhsPitch=*/0,
+                    p.inChannels * product(p.window, p.rank),
+                    /*isRhsColumnMajor=*/true, getEpilogue(p, o), &p},
+                   solver.getStream()),
+            "convolve");
+    });
+}
+
 /// Enters the plans of cuDNN and our own.
 void enterEngines(Contest<ConvOperands> &contest, Solver &solver,
                   const ConvProblem &p, const ConvOperands &o,
@@ -122,7 +169,7 @@ void enterEngines(Contest<ConvOperands> &contest, Solver &solver,
   auto enter = [&](const std::string &prefix, CudnnGraph::Search search) {
     limits.search = search;
     // On a fused graph, the thorough search only repeats the quick one.
-    if (p.hasBias && search != Thorough)
+    if (p.hasBias && p.activation <= Activation::Relu && search != Thorough)
       contest.enterFamily(
           prefix + "fused", countEnginesToTime(p),
           [&](const std::string &wanted) {
@@ -159,18 +206,25 @@ void enterEngines(Contest<ConvOperands> &contest, Solver &solver,
   if (isDepthwise(p) && product(p.window, p.rank) <= kMaxDepthwiseTaps)
     enterKernel("depthwise", launchDepthwise);
   else
-    enterKernel("implicit", launchImplicitGemm);
+    contest.enter("implicit",
+                  std::bind_front(convolveImplicitly, std::ref(solver), p));
 }
 
 void convolveWhole(Solver &solver, const ConvProblem &p, const ConvOperands &o,
                    Workspace workspace) {
-  solver.solve(getKey(p, o), o, workspace, [&](Contest<ConvOperands> &contest) {
+  Key key = getKey(p, o);
+  bool triesOurs = suitsHopperKernels(p, o);
+  if (triesOurs)
+    key.add("hopper", true);
+  solver.solve(key, o, workspace, [&](Contest<ConvOperands> &contest) {
     if (p.activation == Activation::Relu)
       contest.require(keepsNaN(solver, p.type, p.outChannels, o, workspace));
     if (isProduct(p))
       contest.enter("product",
                     std::bind_front(convolveAsProduct, std::ref(solver), p));
     enterEngines(contest, solver, p, o, workspace);
+    if (triesOurs)
+      enterHopperKernels(contest, solver, p);
   });
 }
 

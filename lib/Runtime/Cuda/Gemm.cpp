@@ -252,8 +252,7 @@ bool suitsHopperKernels(const Gemm &g, Alignments aligned) {
 template <typename Operands>
 void enterHopperKernels(Contest<Operands> &contest, Solver &solver,
                         const Gemm &g, Gate gate = {}) {
-  for (auto [name, launch] : {std::pair("wide", &launchWideTiles),
-                              std::pair("alternate", &launchAlternateTiles)})
+  for (auto [name, launch] : kHopperGemms)
     contest.enter(name, [=, &solver](const Operands &o, Workspace) {
       HopperGemm call{o.lhs,
                       o.rhs,

@@ -215,27 +215,33 @@ std::optional<Expression> KernelBody::loadFromVector(const KernelMemory &memory,
   return isInLane ? bind(element) : computeEachLane([&] { return element; });
 }
 
+bool KernelBody::isLoadedAtOnce(Value value, const Position &position) const {
+  auto argument = dyn_cast<BlockArgument>(value);
+  return argument && !intercept &&
+         getAddress(inputs[argument.getArgNumber()], position).isAlignedVector;
+}
+
+std::string KernelBody::locate(size_t input, const Position &position) {
+  const KernelMemory &memory = inputs[input];
+  auto [base, index, isAlignedVector] = getAddress(memory, position);
+  if (isAlignedVector)
+    reads[input].push_back(base + index + Index::variable(kLane, 0, lanes - 1));
+  std::string pointer = parameters.addPointer(spellType(memory.element), memory.buffer, base);
+  return formatv("&{0}[{1}]", pointer, spell(index));
+}
+
 Expression KernelBody::load(size_t input, const Position &position) {
   if (intercept)
     if (std::optional<Expression> element = intercept(input, position))
       return *element;
-  const KernelMemory &memory = inputs[input];
-  auto [base, index, isAlignedVector] = getAddress(memory, position);
-  Index address = base + index;
+  auto [base, index, isAlignedVector] = getAddress(inputs[input], position);
   if (isAlignedVector)
-    address = address + Index::variable(kLane, 0, lanes - 1);
-  reads[input].push_back(address);
-  if (!isAlignedVector)
-    if (std::optional<Expression> element = loadFromVector(memory, address))
-      return *element;
-  std::string pointer =
-      parameters.addPointer(spellType(memory.element), memory.buffer, base);
-  std::string element = formatv("(&{0}[{1}])", pointer, spell(index));
-  if (isAlignedVector)
-    return bind({"load<kLanes>" + element, /*isVector=*/true});
-  if (varies(index))
-    return computeEachLane([&] { return Expression{"load" + element}; });
-  return bind({"load" + element});
+    return bind({"load<kLanes>(" + locate(input, position) + ")", /*isVector=*/true});
+  reads[input].push_back(base + index);
+  if (std::optional<Expression> element = loadFromVector(inputs[input], base + index))
+    return *element;
+  Expression element{"load(" + locate(input, position) + ")"};
+  return varies(index) ? computeEachLane([&] { return element; }) : bind(element);
 }
 
 rt::Address KernelBody::store(const KernelMemory &memory,

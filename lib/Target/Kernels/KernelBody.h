@@ -69,6 +69,10 @@ private:
   Expression load(size_t input, const Position &position);
   std::optional<Expression> loadFromVector(const KernelMemory &memory,
                                            const Index &address);
+  /// Whether `value` is an input, and has an aligned vector at this position.
+  bool isLoadedAtOnce(mlir::Value value, const Position &position) const;
+  /// A pointer to an input's element, or to that vector.
+  std::string locate(size_t input, const Position &position);
   Expression emit(graph::ConstantOp op, const Position &position);
   Expression emit(graph::IotaOp op, const Position &position);
   Expression emit(graph::MapOp op, const Position &position);

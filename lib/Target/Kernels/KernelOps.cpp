@@ -178,16 +178,25 @@ Expression KernelBody::emit(ConcatOp op, const Position &position) {
     if (begin <= index.most() && index.least() < end)
       parts.push_back({input, {begin, end}});
   }
-  auto computePart = [&](const Part &part) {
+  auto within = [&](const Part &part) {
     Position from = position;
     from[op.getDim()] = index - part.range.begin;
-    return compute(part.input, from);
+    return from;
   };
   if (parts.size() == 1)
-    return computePart(parts.front());
+    return compute(parts.front().input, within(parts.front()));
 
+  // Threads that take different branches would wait for their loads in turn, so
+  // if they can, they only choose a pointer there.
+  bool choosesPointer = !parts.empty() && llvm::all_of(parts, [&](const Part &part) {
+    return isLoadedAtOnce(part.input, within(part));
+  });
+  Expression result{formatv("p{0}", names++)};
+  if (choosesPointer)
+    code.line("const {0} *{1};", spellType(elementOf(op)), result.text);
+  else
+    result = declare(elementOf(op), position, "");
   // No part is left if an enclosing test never passes in this tile.
-  Expression result = declare(elementOf(op), position, "");
   for (const Part &part : parts) {
     std::string test = spellWithin(index, index.least(), part.range.end);
     if (&part == &parts.front())
@@ -196,12 +205,17 @@ Expression KernelBody::emit(ConcatOp op, const Position &position) {
       code.reopen("else");
     else
       code.reopen("else if (" + test + ")");
-    inScope(
-        [&] { code.line("{0} = {1};", result.text, computePart(part).text); });
+    inScope([&] {
+      code.line("{0} = {1};", result.text,
+                choosesPointer ? locate(cast<BlockArgument>(part.input).getArgNumber(), within(part))
+                               : compute(part.input, within(part)).text);
+    });
   }
   if (!parts.empty())
     code.close();
-  return result;
+  return choosesPointer
+             ? bind({"load<kLanes>(" + result.text + ")", /*isVector=*/true})
+             : result;
 }
 
 Expression KernelBody::emit(PadOp op, const Position &position) {

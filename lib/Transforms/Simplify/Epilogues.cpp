@@ -37,6 +37,20 @@ static bool isPerChannel(Value operand, Value result) {
          shapeOf(operand).back() == sizeOf(operand);
 }
 
+static bool takesAnyActivation(MatmulOp op) { return hasRichEpilogue(op); }
+
+/// Where only cuDNN has a fast kernel, the activation is better left to fuse
+/// with what follows.
+static bool takesAnyActivation(ConvOp op) {
+  constexpr int64_t kLeastChannels = 64;
+  bool isDepthwise = op.getGroups() == shapeOf(op).back();
+  bool isProduct = sizeOf(op.getFilter()) ==
+                   shapeOf(op).back() * shapeOf(op.getInput()).back();
+  return hasRichEpilogue(op) && (isDepthwise || isProduct ||
+                                 (op.getGroups() == 1 && rankOf(op) == 4 &&
+                                  shapeOf(op).back() >= kLeastChannels));
+}
+
 namespace {
 template <typename OpT>
 struct Epilogue {
@@ -117,10 +131,11 @@ static Value fuseInto(MapOp op, unsigned operand, GraphBuilder &b) {
     return {};
   if (function == Function::Relu) {
     epilogue.activation = Activation::Relu;
-  } else if (function == Function::GeluTanh && std::is_same_v<OpT, MatmulOp>) {
+  } else if (function == Function::GeluTanh &&
+             (std::is_same_v<OpT, MatmulOp> || takesAnyActivation(call))) {
     epilogue.activation = Activation::GeluTanh;
   } else if ((function == Function::Gelu || function == Function::Silu) &&
-             std::is_same_v<OpT, MatmulOp> && hasRichEpilogue(call)) {
+             takesAnyActivation(call)) {
     epilogue.activation =
         function == Function::Gelu ? Activation::Gelu : Activation::Silu;
   } else if (function == Function::Add ||

@@ -121,6 +121,7 @@ namespace {
 struct PhasedConv {
   Value input, filter, bias;
   Shape factors, offsets;
+  Activation activation = Activation::None;
 
   Value build(ArrayRef<int64_t> resultShape, GraphBuilder &b) const;
 
@@ -196,8 +197,11 @@ Value PhasedConv::build(ArrayRef<int64_t> resultShape, GraphBuilder &b) const {
   }
   Value padded = padOrCrop(input, low, high, b);
   Value stacked = b.conv(padded, stackPhases(b), ones, ones, none, none);
+  auto conv = stacked.getDefiningOp<ConvOp>();
   if (phaseBias)
-    stacked.getDefiningOp<ConvOp>().getBiasMutable().assign(phaseBias);
+    conv.getBiasMutable().assign(phaseBias);
+  if (activation != Activation::None)
+    conv.setActivation(activation);
   return b.slice(interleavePhases(stacked, b), starts, resultShape,
                  Shape(resultShape.size(), 1));
 }
@@ -250,12 +254,12 @@ static Value lowerConvTranspose(ConvTransposeOp op, GraphBuilder &b) {
 /// upsampled tensor never exists.
 static Value convolveBeforeUpsampling(ConvOp op, GraphBuilder &b) {
   auto isOne = [](int64_t value) { return value == 1; };
-  if (op.getResidual() || op.getActivation() != Activation::None ||
-      !llvm::all_of(op.getStrides(), isOne) ||
+  if (op.getResidual() || !llvm::all_of(op.getStrides(), isOne) ||
       !llvm::all_of(op.getDilations(), isOne))
     return {};
   size_t rank = op.getLow().size();
-  PhasedConv phased{op.getInput(), {}, op.getBias(), Shape(rank, 1), {}};
+  PhasedConv phased{op.getInput(),  {}, op.getBias(),
+                    Shape(rank, 1), {}, op.getActivation()};
   while (auto resize = phased.input.getDefiningOp<ResizeOp>()) {
     std::optional<int64_t> repeats = resize.getRepeats();
     if (!repeats || resize.getDim() == 0 || resize.getDim() > rank)

@@ -162,7 +162,9 @@ def slice_scatter(
         runs = g.reshape(x, (*x.shape[:dim], len(taken), step, *x.shape[dim + 1 :]))
         update = g.reshape(update, g.resized(runs.shape, dim + 1, 1))
         phase = taken.start
-        joined = slice_scatter(out._replace(shape=runs.shape), runs, update, dim + 1, phase, phase + 1)
+        joined = slice_scatter(
+            out._replace(shape=runs.shape), runs, update, dim + 1, phase, phase + 1
+        )
         return g.reshape(joined, x.shape)
     offset = g.iota(x.shape[dim], dim, x.rank) - taken.start
     source = g.apply("min", g.apply("max", offset // step, 0), len(taken) - 1)

@@ -59,6 +59,7 @@ CASES = {
     "conv without bias": partial(conv, f16, (32, 56, 56, 64), 64, 3, bias=False, residual="apart"),
     "conv resnet stem": partial(conv, f16, (32, 224, 224, 3), 64, 7, stride=2, activation="relu"),
     "conv resnet 3x3": partial(conv, f16, (128, 14, 14, 256), 256, 3, activation="relu"),
+    "conv silu": partial(conv, f16, (128, 32, 32, 128), 128, 3, activation="silu"),
     "conv resnet 1x1": partial(
         conv, f16, (128, 14, 14, 256), 1024, 1, residual="in place", activation="relu"
     ),

@@ -91,6 +91,7 @@ CONVS = {
     "depthwise": case(IMAGE, 32, 5, groups=32, pads=[(2, 0), (2, 2)], activation="relu"),
     "causal 1-D": case((3, 101, 16), 24, 4, pads=[(3, 0)]),
     "3-D": case((1, 7, 9, 11, 16), 8, 3, pads=[(1, 0), (1, 1), (1, 1)]),
+    "silu": case(IMAGE, 24, 3, residual="apart", activation="silu"),
     "one pixel": case((1, 1, 1, 8), 8, 3),
     "misaligned": case(IMAGE, 48, 3, residual="apart", offset=1),
 }
@@ -209,7 +210,9 @@ GATES = {
     "whole": case((70, 96), (96, 40), gate=(70, 40), bias=True, activation="silu"),
     "odd sizes": case((37, 13), (13, 11), gate=(1, 11), residual="apart", offset=1),
     "batched": case((3, 9, 16), (3, 16, 8), gate=(3, 1, 8), bias=True, residual="apart"),
-    "many tiles": case((1301, 72), (72, 328), transposed="rhs", gate=(1301, 328), activation="silu"),
+    "many tiles": case(
+        (1301, 72), (72, 328), transposed="rhs", gate=(1301, 328), activation="silu"
+    ),
     "a row for each of the batch": case(
         (3, 437, 200), (200, 328), gate=(3, 1, 328), gate_type=f32, bias=True, residual="apart"
     ),
@@ -390,6 +393,12 @@ CONTESTS = {
     "depthwise strip": lambda: conv(
         bf16, (1, 40, 16, 24), 24, 5, groups=24, pads=[(0, 2), (4, 1)], residual="apart"
     ),
+    "many windows": lambda: conv(f16, (3, 37, 41, 72), 136, 3, residual="apart", activation="silu"),
+    "many strided windows": lambda: conv(
+        bf16, (5, 50, 64, 32), 264, (3, 2), stride=2, pads=[(0, 1), (1, 0)], activation="erf gelu"
+    ),
+    "many dilated windows": lambda: conv(f16, (1, 70, 67, 128), 64, 3, dilation=2, bias=False),
+    "depthwise silu": lambda: conv(f16, (3, 17, 19, 40), 40, 3, groups=40, activation="silu"),
     "depthwise pairs": lambda: conv(bf16, (2, 17, 19, 58), 58, 5, groups=58, stride=2),
     "depthwise 3-D": lambda: conv(f64, (2, 5, 7, 9, 37), 37, 3, groups=37, dilation=2),
     "depthwise 1-D": lambda: conv(f32, (2, 101, 8), 8, 4, groups=8, pads=[(3, 0)], offset=1),

@@ -6,6 +6,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Activations.cuh"
 #include "Geometry.cuh"
 
 namespace autochunk::rt::cuda {
@@ -81,12 +82,15 @@ __global__ void __launch_bounds__(kBlockThreads)
         (int64_t(row) * g.output[2] + column + r) * g.outPitch + channel;
     Pack result = o.residual ? load(o.residual, index) : Pack{};
 #pragma unroll
-    for (int lane = 0; lane < Width; ++lane) {
-      Wide<T> sum =
-          sums[r][lane] + Wide<T>(bias.at[lane]) + Wide<T>(result.at[lane]);
-      bool clips = g.activation == Activation::Relu && sum < 0;
-      result.at[lane] = T(clips ? 0 : sum);
-    }
+    for (int lane = 0; lane < Width; ++lane)
+      sums[r][lane] += Wide<T>(bias.at[lane]) + Wide<T>(result.at[lane]);
+    withActivation<T>(g.activation, [&](auto activate) {
+      for (Wide<T> &sum : sums[r])
+        sum = activate(sum);
+    });
+#pragma unroll
+    for (int lane = 0; lane < Width; ++lane)
+      result.at[lane] = T(sums[r][lane]);
     storeVector(static_cast<T *>(o.output) + index, result);
   }
 }

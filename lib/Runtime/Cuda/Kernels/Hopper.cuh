@@ -174,18 +174,22 @@ cudaError_t launchEarly(Kernel kernel, unsigned blocks, unsigned threads,
   return cudaGetLastError();
 }
 
+/// A function of the driver, which is not linked, or null.
+inline void *findInDriver(const char *name) {
+  void *function = nullptr;
+  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+  return function;
+}
+#define AUTOCHUNK_FROM_DRIVER(name)                                            \
+  reinterpret_cast<decltype(&name)>(findInDriver(#name))
+
 /// Describes a tensor of a half type to the copy engine, innermost dimension
 /// first. That one is packed, and a box is 64 of it by `rows` of the next. The
 /// engine reads zeros past the ends, and does not write there.
 inline bool describe(CUtensorMap &map, const void *data,
                      std::array<int64_t, 4> sizes,
                      std::array<int64_t, 3> strides, unsigned rows) {
-  static auto encode = [] {
-    void *function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                     cudaEnableDefault);
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static auto encode = AUTOCHUNK_FROM_DRIVER(cuTensorMapEncodeTiled);
   cuuint64_t extents[4], bytes[3];
   std::ranges::copy(sizes, extents);
   for (int i = 0; i < 3; ++i)
@@ -196,6 +200,32 @@ inline bool describe(CUtensorMap &map, const void *data,
                 const_cast<void *>(data), extents, bytes, box, steps,
                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+/// Describes a convolution's input in two dimensions. A box is 64 channels of
+/// one tap, for so many windows in the order of the results.
+inline bool describeWindows(CUtensorMap &map, const void *data,
+                            const ConvProblem &p, unsigned windows) {
+  static auto encode = AUTOCHUNK_FROM_DRIVER(cuTensorMapEncodeIm2col);
+  cuuint64_t extents[] = {cuuint64_t(p.inChannels), 0, 0, cuuint64_t(p.batch)};
+  cuuint64_t bytes[] = {2 * extents[0], 0, 0};
+  cuuint32_t steps[] = {1, 1, 1, 1};
+  int first[2], last[2];
+  for (int i = 0, dim = 1; i < 2; ++i, --dim) {
+    extents[i + 1] = p.input[dim];
+    bytes[i + 1] = bytes[i] * p.input[dim];
+    steps[i + 1] = p.strides[dim];
+    // Where the first and the last window begin, from the image's two ends.
+    first[i] = -p.padLow[dim];
+    last[i] =
+        first[i] + (p.output[dim] - 1) * p.strides[dim] - (p.input[dim] - 1);
+  }
+  return encode &&
+         encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
+                const_cast<void *>(data), extents, bytes, first, last,
+                kBoxColumns, windows, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
@@ -226,7 +256,20 @@ __device__ inline void copyBox(void *to, const CUtensorMap &tensor, int4 at,
                : "memory");
 }
 
-/// Likewise to both blocks of a cluster.
+/// Likewise for the windows from the one that begins `at`, and the `tap` that
+/// many pixels further.
+__device__ inline void copyWindows(void *to, const CUtensorMap &tensor, int4 at,
+                                   int2 tap, Barrier &barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::"
+      "complete_tx::bytes [%0], [%1, {%2,%3,%4,%5}], [%6], {%7,%8};" ::"r"(
+          sharedAddress(to)),
+      "l"(&tensor), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+      "r"(barrier.address()), "h"(uint16_t(tap.x)), "h"(uint16_t(tap.y))
+      : "memory");
+}
+
+/// Starts to copy a box to both blocks of a cluster.
 __device__ inline void copyBoxToPair(void *to, const CUtensorMap &tensor,
                                      int4 at, Barrier &barrier) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::"

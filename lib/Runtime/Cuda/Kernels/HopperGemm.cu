@@ -6,7 +6,8 @@
 // multiplies the next, which hides the epilogue of a shallow product.
 //
 // A warp finishes its rows in shared memory of its own. The copy engine brings
-// a residual or a gate there during the product, and takes the result away.
+// a residual or a gate there during the product, and takes the result away. It
+// also gathers the windows of a convolution, which is then a product too.
 //
 //===----------------------------------------------------------------------===//
 
@@ -39,9 +40,27 @@ struct Tensors {
 /// What the epilogue does with the staged operand.
 enum class Staged : uint8_t { Nothing, AddFirst, AddLast, Multiply };
 
+/// Those of a convolution. A plain product has one tap, and a count of zero.
+struct Windows {
+  int2 count = {}, size = {1, 1}, stride = {}, dilation = {}, padding = {};
+
+  /// Where the window for a row of the result begins, in the copy engine's
+  /// terms.
+  __device__ int4 locate(unsigned row) const {
+    if (count.x == 0)
+      return {};
+    unsigned line = row / count.x;
+    return {0, int(row % count.x) * stride.x - padding.x,
+            int(line % count.y) * stride.y - padding.y, int(line / count.y)};
+  }
+};
+
 struct Product {
   Epilogue epilogue;
+  Windows windows;
   Staged staged;
+  /// The terms of one tap.
+  int depth;
   /// How many tiles of terms there are, and of the result for a cluster.
   unsigned steps, down, across;
 
@@ -71,27 +90,41 @@ struct Shared {
   Barrier hasStaged[Block::kWarps];
 };
 
+/// Starts to fetch this block's half of the right operand, for one tap.
+template <typename Tiles>
+__device__ void fetchRhs(typename Tiles::Rhs &rhs, const CUtensorMap &tensor,
+                         int term, int left, int tap, Barrier &full) {
+  constexpr int kHalf = Tiles::kColumns / 2;
+  int mine = blockIdx.x % 2 * kHalf;
+  if constexpr (Tiles::kWay == RowIs::Column)
+    copyBoxToPair(rhs.boxes[0][mine], tensor, {term, left + mine, tap}, full);
+  else
+    for (int column = mine; column < mine + kHalf; column += kBoxColumns)
+      copyBoxToPair(rhs.boxes[column / kBoxColumns], tensor,
+                    {left + column, term}, full);
+}
+
 template <typename Tiles>
 __device__ void feedTiles(Shared<Tiles> &shared, const Tensors &tensors,
                           const Product &product) {
-  constexpr int kHalf = Tiles::kColumns / 2;
-  int mine = blockIdx.x % 2 * kHalf;
+  const Windows &w = product.windows;
   unsigned n = 0;
   for (unsigned tile = blockIdx.x / 2; tile < product.countTiles();
        tile += gridDim.x / 2) {
     auto [top, left] = product.locate<Tiles>(tile);
-    for (int term = 0; term < product.steps * kTerms; term += kTerms, ++n) {
-      auto &stage = shared.stages[n % Tiles::kStages];
-      Barrier &full = shared.ring.fill(n, sizeof(stage));
-      copyBox(&stage.lhs, tensors.lhs, {term, top}, full);
-      if constexpr (Tiles::kWay == RowIs::Column)
-        copyBoxToPair(stage.rhs.boxes[0][mine], tensors.rhs,
-                      {term, left + mine}, full);
-      else
-        for (int column = mine; column < mine + kHalf; column += kBoxColumns)
-          copyBoxToPair(stage.rhs.boxes[column / kBoxColumns], tensors.rhs,
-                        {left + column, term}, full);
-    }
+    int4 at = w.locate(top);
+    for (int y = 0, tap = 0; y < w.size.y; ++y)
+      for (int x = 0; x < w.size.x; ++x, ++tap)
+        for (at.x = 0; at.x < product.depth; at.x += kTerms, ++n) {
+          auto &stage = shared.stages[n % Tiles::kStages];
+          Barrier &full = shared.ring.fill(n, sizeof(stage));
+          if (w.count.x == 0)
+            copyBox(&stage.lhs, tensors.lhs, {at.x, top}, full);
+          else
+            copyWindows(&stage.lhs, tensors.lhs, at,
+                        {x * w.dilation.x, y * w.dilation.y}, full);
+          fetchRhs<Tiles>(stage.rhs, tensors.rhs, at.x, left, tap, full);
+        }
   }
 }
 
@@ -347,7 +380,16 @@ cudaError_t launch(const HopperGemm &g, cudaStream_t stream) {
     product.staged = e.gate ? Staged::AddLast : Staged::AddFirst;
   else if (e.gate && e.gating.type == e.type)
     product.staged = Staged::Multiply;
-  product.steps = ceilDiv(g.depth, kTerms);
+  if (const ConvProblem *p = g.convolution) {
+    auto pair = [](const int64_t *sizes) {
+      return int2{int(sizes[1]), int(sizes[0])};
+    };
+    product.windows = {pair(p->output), pair(p->window), pair(p->strides),
+                       pair(p->dilations), pair(p->padLow)};
+  }
+  int taps = product.windows.size.x * product.windows.size.y;
+  product.depth = g.depth;
+  product.steps = taps * ceilDiv(g.depth, kTerms);
   product.down = ceilDiv(e.rows, 2 * kRows);
   product.across = ceilDiv(e.columns, Tiles::kColumns);
 
@@ -357,11 +399,14 @@ cudaError_t launch(const HopperGemm &g, cudaStream_t stream) {
     return describe(map, data, {columns, rows, 1, 1}, {pitch}, boxRows);
   };
   bool isDescribed =
-      matrix(tensors.lhs, g.lhs, e.rows, g.depth, g.lhsPitch, kRows) &&
-      (g.isRhsColumnMajor ? matrix(tensors.rhs, g.rhs, e.columns, g.depth,
-                                   g.rhsPitch, Tiles::kColumns / 2)
-                          : matrix(tensors.rhs, g.rhs, g.depth, e.columns,
-                                   g.rhsPitch, kTerms)) &&
+      (g.convolution
+           ? describeWindows(tensors.lhs, g.lhs, *g.convolution, kRows)
+           : matrix(tensors.lhs, g.lhs, e.rows, g.depth, g.lhsPitch, kRows)) &&
+      (g.isRhsColumnMajor
+           ? describe(tensors.rhs, g.rhs, {g.depth, e.columns, taps, 1},
+                      {g.rhsPitch, g.depth}, Tiles::kColumns / 2)
+           : matrix(tensors.rhs, g.rhs, g.depth, e.columns, g.rhsPitch,
+                    kTerms)) &&
       matrix(tensors.output, e.output, e.rows, e.columns, e.outputPitch, 16) &&
       (product.staged == Staged::Nothing ||
        matrix(tensors.staged, e.residual ? e.residual : e.gate, e.rows,

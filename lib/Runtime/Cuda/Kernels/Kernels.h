@@ -54,11 +54,16 @@ struct HopperGemm {
   /// It has no input. A gate is f32, unless it is as large as the output and
   /// there is no residual.
   Epilogue epilogue;
+  /// If it is not null, the left operand is the input of this convolution in
+  /// two dimensions, and `depth` counts its channels.
+  const ConvProblem *convolution = nullptr;
 };
 /// Tiles of 128 x 256 take the least time to multiply.
 cudaError_t launchWideTiles(const HopperGemm &, cudaStream_t);
 /// Each tile of 128 x 128 is finished while the next is multiplied.
 cudaError_t launchAlternateTiles(const HopperGemm &, cudaStream_t);
+constexpr std::pair<const char *, decltype(&launchWideTiles)> kHopperGemms[] = {
+    {"wide", launchWideTiles}, {"alternate", launchAlternateTiles}};
 
 /// Solves any convolution, in no workspace and never in TF32. The bias and the
 /// residual count unless they are null.

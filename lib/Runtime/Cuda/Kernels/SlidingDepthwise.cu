@@ -7,8 +7,8 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Activations.cuh"
 #include "Geometry.cuh"
-#include "TensorCores.cuh"
 
 namespace autochunk::rt::cuda {
 namespace {
@@ -128,10 +128,10 @@ private:
         sums[x][lane] += x < count ? float(residual[x * pitch + lane]) : 0;
       });
     }
-    if (g.activation == Activation::Relu)
-      forEachElement([&](int x, int lane) {
-        sums[x][lane] = sums[x][lane] < 0 ? 0 : sums[x][lane];
-      });
+    withActivation<T>(g.activation, [&](auto activate) {
+      forEachElement(
+          [&](int x, int lane) { sums[x][lane] = activate(sums[x][lane]); });
+    });
     T *output = static_cast<T *>(o.output) + offset;
 #pragma unroll
     for (int x = 0; x < kRun; ++x)
