@@ -426,12 +426,12 @@ LogicalResult AttentionOp::verify() {
 LogicalResult AttentionGradientOp::verify() {
   ArrayRef<int64_t> query = shapeOf(getQuery()), key = shapeOf(getKey());
   Type element = elementOf(*this);
-  if (query.size() != 4 || key.size() != 4 || !isHalf(element) ||
+  if (query.size() != 4 || key.size() != 4 || element.isF64() ||
       sizeOf(getQuery()) == 0 || sizeOf(getKey()) == 0 ||
       query[2] % key[2] != 0 ||
       query[3] > rt::AttentionGradientProblem::kMaxHead ||
       !(getScale().convertToDouble() > 0))
-    return emitOpError("expects heads of a half type and of up to 128 "
+    return emitOpError("expects heads of f32 or a half type, of up to 128 "
                        "features, and a positive scale");
   Shape ofKeys = {query[0], key[1], key[2], query[3]};
   Shape scores = {query[0], query[2], query[1], key[1]};

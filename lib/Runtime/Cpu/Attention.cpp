@@ -14,30 +14,6 @@
 
 namespace autochunk::rt::cpu {
 
-/// The largest of `maximum` and the scores that are not NaN. Compilers do not
-/// vectorise a plain loop for that.
-template <typename Real>
-static Real findMaximum(const Real *scores, int64_t count, Real maximum) {
-  using Vector [[gnu::vector_size(16)]] = Real;
-  constexpr int64_t kLanes = sizeof(Vector) / sizeof(Real);
-  const Vector start = Vector{} + maximum;
-  Vector maxima[] = {start, start, start, start};
-  for (; count >= 4 * kLanes; count -= 4 * kLanes) {
-    for (Vector &best : maxima) {
-      Vector next;
-      __builtin_memcpy(&next, scores, sizeof next);
-      best = next > best ? next : best;
-      scores += kLanes;
-    }
-  }
-  for (const Vector &best : maxima)
-    for (int64_t lane = 0; lane < kLanes; ++lane)
-      maximum = std::max<Real>(maximum, +best[lane]);
-  for (int64_t i = 0; i < count; ++i)
-    maximum = std::max(maximum, scores[i]);
-  return maximum;
-}
-
 static constexpr int64_t kMaxQueries = 128, kKeys = 256;
 
 namespace {

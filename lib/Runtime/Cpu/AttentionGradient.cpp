@@ -13,6 +13,17 @@
 #include <vector>
 
 namespace autochunk::rt::cpu {
+
+/// Turns a row of exponentials into P, and its dP into scale * dS.
+AUTOCHUNK_VECTORIZED
+static void weigh(float *weights, float *slopes, int64_t count, float share, float delta, float scale) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    weights[i] *= share;
+    slopes[i] = scale * weights[i] * (slopes[i] - delta);
+  }
+}
+
 namespace {
 
 constexpr int64_t kSide = 128;
@@ -107,9 +118,10 @@ private:
                 (batch * s[0] + head * s[1] + query * s[2] + keys.begin * s[3]),
             keys.size, s[3]);
       float *row = &scores[(query - queries.begin) * keys.size];
-      for (int64_t i = 0; i < keys.size; ++i)
-        row[i] = p.causal && keys.begin + i > query ? -INFINITY
-                                                    : row[i] * scale + bias[i];
+      int64_t seen = p.causal ? std::clamp<int64_t>(query + 1 - keys.begin, 0, keys.size) : keys.size;
+      std::transform(row, row + seen, bias, row,
+                     [scale = scale](float x, float term) { return x * scale + term; });
+      std::fill(row + seen, row + keys.size, -INFINITY);
     }
   }
 
@@ -129,8 +141,7 @@ private:
       score(head, queries, keys);
       for (int64_t row = 0; row < queries.size; ++row) {
         float *first = &scores[row * keys.size];
-        float maximum = std::max(all[row].maximum,
-                                 *std::max_element(first, first + keys.size));
+        float maximum = findMaximum(first, keys.size, all[row].maximum);
         all[row].total = all[row].total * std::exp(all[row].maximum - maximum) +
                          exponentiate(first, keys.size, maximum);
         all[row].maximum = maximum;
@@ -151,10 +162,7 @@ private:
           statistics[head * p.queries + queries.begin + row];
       exponentiate(&scores[row * keys.size], keys.size, maximum);
       float share = total == 0 ? 0 : 1 / total;
-      for (int64_t i = row * keys.size; i < (row + 1) * keys.size; ++i) {
-        scores[i] *= share;
-        slopes[i] = scale * scores[i] * (slopes[i] - delta);
-      }
+      weigh(&scores[row * keys.size], &slopes[row * keys.size], keys.size, share, delta, scale);
     }
   }
 

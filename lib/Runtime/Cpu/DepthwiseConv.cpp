@@ -13,6 +13,36 @@
 
 namespace autochunk::rt::cpu {
 
+/// The values and the weights of one tap's channels.
+template <typename Real>
+struct Term {
+  const Real *values, *weights;
+};
+
+/// Sums the terms for Width channels at a time, in registers, from `done` on.
+/// It is inlined, so as to be compiled for each caller's vectors.
+template <int Width, typename Real>
+[[gnu::always_inline]] static inline int64_t
+sumChannels(Real *sums, const Term<Real> *terms, int64_t taps, int64_t done,
+            int64_t count) {
+  for (; done + Width <= count; done += Width) {
+    Real block[Width] = {};
+    for (int64_t tap = 0; tap < taps; ++tap)
+      for (int i = 0; i < Width; ++i)
+        block[i] += terms[tap].values[done + i] * terms[tap].weights[done + i];
+    __builtin_memcpy(sums + done, block, sizeof block);
+  }
+  return done;
+}
+
+AUTOCHUNK_VECTORIZED
+static void sumFloats(float *sums, const Term<float> *terms, int64_t taps,
+                      int64_t count) {
+  int64_t done = sumChannels<32>(sums, terms, taps, 0, count);
+  sumChannels<1>(sums, terms, taps,
+                 sumChannels<8>(sums, terms, taps, done, count), count);
+}
+
 template <typename Real>
 static void convolveTile(const ConvProblem &problem,
                          const ConvOperands &operands,
@@ -30,18 +60,27 @@ static void convolveTile(const ConvProblem &problem,
 
   const Epilogue epilogue(problem, operands, problem.type);
   Real *sums = getTile<Real>(TileSlot::Result, count);
+  Real *widened = getTile<Real>(TileSlot::Lhs, std::ssize(taps) * count);
+  std::vector<Term<Real>> terms;
   Window window(problem, pixels.begin);
   for (int64_t pixel = pixels.begin; pixel < pixels.end(); ++pixel) {
-    std::fill_n(sums, count, 0);
+    terms.clear();
     for (int64_t i = 0; i < std::ssize(taps); ++i) {
       int64_t source = window.getSource(taps[i]);
       if (source < 0)
         continue;
-      const Real *values = viewRow<Real>(
-          input + (source * problem.groups + channels.begin), count);
-      for (int64_t channel = 0; channel < count; ++channel)
-        sums[channel] += values[channel] * weights[i * count + channel];
+      FloatPointer values = input + (source * problem.groups + channels.begin);
+      if (problem.type != kTypeOf<Real>) {
+        loadRow(widened + i * count, values, count);
+        values.address = widened + i * count;
+      }
+      terms.push_back(
+          {static_cast<const Real *>(values.address), weights + i * count});
     }
+    if constexpr (std::is_same_v<Real, float>)
+      sumFloats(sums, terms.data(), std::ssize(terms), count);
+    else
+      sumChannels<1>(sums, terms.data(), std::ssize(terms), 0, count);
     epilogue.apply(sums, count, pixel * problem.groups + channels.begin,
                    channels.begin);
     window.advance();

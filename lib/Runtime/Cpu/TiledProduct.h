@@ -48,6 +48,16 @@ public:
   /// the output, and at element `column` of the bias.
   template <typename Real>
   void apply(Real *row, int64_t count, int64_t offset, int64_t column) const {
+    if constexpr (std::is_same_v<Real, float>)
+      if (type == DType::F32 && activation <= Activation::Relu &&
+          !gate.address) {
+        auto at = [](const void *data, int64_t element) {
+          return data ? static_cast<const float *>(data) + element : nullptr;
+        };
+        return finishRow(static_cast<float *>(output) + offset, row,
+                         at(bias, column), at(residual, offset),
+                         activation == Activation::Relu, count);
+      }
     if (bias)
       add(row, FloatPointer{type, bias} + column, count);
     if (gate.address) {

@@ -47,6 +47,11 @@ void storeRow(DType type, void *to, int64_t offset, const float *from,
 void storeRow(DType type, void *to, int64_t offset, const double *from,
               int64_t count);
 
+/// to = row + bias + residual, and then perhaps a ReLU that keeps NaN, in one
+/// pass. The two addends may be null, and the residual may be `to`.
+void finishRow(float *to, const float *row, const float *bias,
+               const float *residual, bool clips, int64_t count);
+
 template <typename Real>
 struct Matrix {
   Matrix transposed() const { return {data, columnStride, rowStride}; }
@@ -89,6 +94,30 @@ void multiply(double *result, Matrix<double> lhs, Matrix<double> rhs, int64_t m,
 /// sum.
 float exponentiate(float *scores, int64_t count, float shift);
 double exponentiate(double *scores, int64_t count, double shift);
+
+/// The largest of `maximum` and the scores that are not NaN. Compilers do not
+/// vectorise a plain loop for that.
+template <typename Real>
+Real findMaximum(const Real *scores, int64_t count, Real maximum) {
+  using Vector [[gnu::vector_size(16)]] = Real;
+  constexpr int64_t kLanes = sizeof(Vector) / sizeof(Real);
+  const Vector start = Vector{} + maximum;
+  Vector maxima[] = {start, start, start, start};
+  for (; count >= 4 * kLanes; count -= 4 * kLanes) {
+    for (Vector &best : maxima) {
+      Vector next;
+      __builtin_memcpy(&next, scores, sizeof next);
+      best = next > best ? next : best;
+      scores += kLanes;
+    }
+  }
+  for (const Vector &best : maxima)
+    for (int64_t lane = 0; lane < kLanes; ++lane)
+      maximum = std::max<Real>(maximum, +best[lane]);
+  for (int64_t i = 0; i < count; ++i)
+    maximum = std::max(maximum, scores[i]);
+  return maximum;
+}
 
 } // namespace autochunk::rt::cpu
 

@@ -226,7 +226,8 @@ std::string KernelBody::locate(size_t input, const Position &position) {
   auto [base, index, isAlignedVector] = getAddress(memory, position);
   if (isAlignedVector)
     reads[input].push_back(base + index + Index::variable(kLane, 0, lanes - 1));
-  std::string pointer = parameters.addPointer(spellType(memory.element), memory.buffer, base);
+  std::string pointer =
+      parameters.addPointer(spellType(memory.element), memory.buffer, base);
   return formatv("&{0}[{1}]", pointer, spell(index));
 }
 
@@ -236,12 +237,15 @@ Expression KernelBody::load(size_t input, const Position &position) {
       return *element;
   auto [base, index, isAlignedVector] = getAddress(inputs[input], position);
   if (isAlignedVector)
-    return bind({"load<kLanes>(" + locate(input, position) + ")", /*isVector=*/true});
+    return bind(
+        {"load<kLanes>(" + locate(input, position) + ")", /*isVector=*/true});
   reads[input].push_back(base + index);
-  if (std::optional<Expression> element = loadFromVector(inputs[input], base + index))
+  if (std::optional<Expression> element =
+          loadFromVector(inputs[input], base + index))
     return *element;
   Expression element{"load(" + locate(input, position) + ")"};
-  return varies(index) ? computeEachLane([&] { return element; }) : bind(element);
+  return varies(index) ? computeEachLane([&] { return element; })
+                       : bind(element);
 }
 
 rt::Address KernelBody::store(const KernelMemory &memory,

@@ -188,9 +188,10 @@ Expression KernelBody::emit(ConcatOp op, const Position &position) {
 
   // Threads that take different branches would wait for their loads in turn, so
   // if they can, they only choose a pointer there.
-  bool choosesPointer = !parts.empty() && llvm::all_of(parts, [&](const Part &part) {
-    return isLoadedAtOnce(part.input, within(part));
-  });
+  bool choosesPointer =
+      !parts.empty() && llvm::all_of(parts, [&](const Part &part) {
+        return isLoadedAtOnce(part.input, within(part));
+      });
   Expression result{formatv("p{0}", names++)};
   if (choosesPointer)
     code.line("const {0} *{1};", spellType(elementOf(op)), result.text);
@@ -207,8 +208,10 @@ Expression KernelBody::emit(ConcatOp op, const Position &position) {
       code.reopen("else if (" + test + ")");
     inScope([&] {
       code.line("{0} = {1};", result.text,
-                choosesPointer ? locate(cast<BlockArgument>(part.input).getArgNumber(), within(part))
-                               : compute(part.input, within(part)).text);
+                choosesPointer
+                    ? locate(cast<BlockArgument>(part.input).getArgNumber(),
+                             within(part))
+                    : compute(part.input, within(part)).text);
     });
   }
   if (!parts.empty())

@@ -8,6 +8,8 @@
 
 #include "Rewrites.h"
 
+#include "autochunk/Analysis/Target.h"
+
 #include <cmath>
 
 using namespace mlir;
@@ -168,6 +170,13 @@ static Value writeOutLopsided(AttentionOp op, GraphBuilder &b) {
   return isLopsided(op) ? writeOutAttention(op, b) : Value();
 }
 
+/// Only the CPU has a kernel for f32.
+static Value writeOutWide(AttentionGradientOp op, GraphBuilder &b) {
+  bool isCuda = Target::of(op->getParentOfType<ModuleOp>()).isCuda();
+  return isCuda && !isHalf(elementOf(op)) ? writeOutAttention(op, b) : Value();
+}
+
 void autochunk::addLopsidedAttentionRewrites(RewritePatternSet &patterns) {
   addRewrite(patterns, writeOutLopsided);
+  addRewrite(patterns, writeOutWide);
 }

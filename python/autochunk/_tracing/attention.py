@@ -100,7 +100,7 @@ def _gradient_type(tensors: list[Tensor], *_: object) -> Tensor:
 def _has_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     return (
         query.dim() == key.dim() == 4
-        and query.itemsize == 2
+        and (query.itemsize == 2 or (query.itemsize == 4 and query.is_cpu))
         and key.shape == value.shape
         and query.shape[0] == key.shape[0]
         and query.shape[-1] <= 128

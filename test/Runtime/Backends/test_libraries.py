@@ -296,7 +296,12 @@ def test_attention_skips_what_a_mask_hides(kind, dtype, size, is_finite, check_e
     check_every_plan(lambda: attention(dtype, 3, 2, 1400, size, **options))
 
 
-@pytest.mark.parametrize("dtype", [f16, bf16], ids=str)
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [*itertools.product(["cpu", "cuda"], [f16, bf16]), ("cpu", f32)],
+    indirect=["device"],
+    ids=str,
+)
 @each(
     {
         **{f"heads of {size}": case(2, 2, 203, size, keys=150) for size in (5, 40, 64, 128)},
