@@ -3,6 +3,7 @@
 import argparse
 import fnmatch
 import functools
+import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -22,8 +23,9 @@ PEERS: dict[str, Runner] = {
 
 class Row(NamedTuple):
     workload: Workload
-    limit: ShareOfEager | str
+    limit: ShareOfEager | str | None
     #: For some peers, the most time that the row should take, as a multiple of theirs.
+    #: "fastest" is whichever of PyTorch's is.
     goals: Mapping[str, float]
     #: The peers that cannot run this row, or say nothing new.
     without: Sequence[str] = ()
@@ -36,6 +38,8 @@ class Row(NamedTuple):
 
 _UNET = Workload("unet", 192, "f32")
 _VAE = Workload("vae", 2048, "bf16")
+_WAN = Workload("wan", 81, "bf16")
+_QUARTER = ShareOfEager(25)
 ROWS = {
     **{
         f"unet{size}": Row(_UNET._replace(size=size), ShareOfEager(40), {"torch.compile": 0.6})
@@ -49,14 +53,33 @@ ROWS = {
     "unet_plain192": Row(
         _UNET._replace(name="unet_plain"), ShareOfEager(40, "unet"), {}, ["torch.compile"]
     ),
-    "unet192-f16": Row(_UNET._replace(dtype="f16"), ShareOfEager(50), {"torch.compile": 1}),
+    "unet192-f16": Row(_UNET._replace(dtype="f16"), ShareOfEager(50), {"fastest": 0.55}),
     "vae2048": Row(_VAE, "2.5GiB", {"torch.compile": 0.85, "unchunked": 1.15}),
-    "vae2048-650": Row(_VAE, "650MiB", {"switch": 0.8}),
+    "vae2048-650": Row(_VAE, "650MiB", {"switch": 0.8, "torch.compile": 1}),
     "vae4096": Row(_VAE._replace(size=4096), "4GiB", {}, ["torch.compile", "switch"]),
     "gpt2": Row(Workload("gpt2", 32768, "bf16"), ShareOfEager(5), {"eager": 0.9}),
-    "vit": Row(Workload("vit", 2048, "bf16"), ShareOfEager(35), {"torch.compile": 1}),
+    "vit": Row(Workload("vit", 2048, "bf16"), ShareOfEager(35), {"fastest": 0.85}),
     "esmfold": Row(Workload("esmfold", 768, "bf16"), "640MiB", {"torch.compile": 1}),
-    "resnet152": Row(Workload("resnet152", 512, "f16"), ShareOfEager(10), {"torch.compile": 0.9}),
+    "resnet152": Row(Workload("resnet152", 512, "f16"), ShareOfEager(10), {"fastest": 0.7}),
+    "swin": Row(Workload("swin", 256, "bf16"), _QUARTER, {"fastest": 0.85}),
+    "convnext": Row(Workload("convnext", 512, "f16"), _QUARTER, {"fastest": 0.75}),
+    "densenet": Row(Workload("densenet121", 512, "f16"), _QUARTER, {"fastest": 0.75}),
+    "t5": Row(Workload("t5", 4096, "bf16"), ShareOfEager(5), {"fastest": 0.2}),
+    "wan": Row(_WAN, None, {"fastest": 0.9}),
+    "wan-25": Row(_WAN, _QUARTER, {"fastest": 1.05}),
+    "flux": Row(Workload("flux", 4096, "bf16"), _QUARTER, {"fastest": 0.92}),
+    "llama": Row(Workload("llama", 32768, "bf16"), _QUARTER, {"fastest": 0.8}),
+    "llama_loss": Row(
+        Workload("llama_loss", 16384, "bf16", training=True),
+        "1.5GiB",
+        {"switch": 1},
+        ["torch.compile"],
+    ),
+    # Nothing was tuned on these.
+    **{
+        name: Row(Workload(name, size, "bf16"), _QUARTER, {"fastest": 1})
+        for name, size in {"clip": 128, "dit": 32, "deberta": 64, "whisper": 32, "deeplab": 32}.items()
+    },
 }
 
 
@@ -72,11 +95,15 @@ def summarise(rows: Sequence[Row], results: Results) -> str:
             "MiB": mebibytes(ours.get("peak_bytes")),
             "ms": f"{ours['ms']:,.2f}" if "ms" in ours else "no result",
         }
-        for peer, runner in PEERS.items():
-            theirs = results.get(Case(row.workload, runner), {})
+        times = {
+            peer: results.get(Case(row.workload, runner), {}).get("ms", math.inf)
+            for peer, runner in PEERS.items()
+        }
+        times["fastest"] = min(ms for peer, ms in times.items() if peer != "unchunked")
+        for peer, ms in times.items():
             cell = ""
-            if "ms" in ours and "ms" in theirs:
-                ratio = ours["ms"] / theirs["ms"]
+            if "ms" in ours and ms < math.inf:
+                ratio = ours["ms"] / ms
                 cell = f"{ratio:.2f}"
                 if goal := row.goals.get(peer):
                     cell += f" ({'meets' if ratio <= goal else 'misses'} {goal:.2f})"

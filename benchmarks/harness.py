@@ -28,6 +28,8 @@ from benchmarks.workloads import Workload
 Runner: TypeAlias = Literal["eager", "switch", "torch.compile", "autochunk"]
 #: What was measured for a case. It has "ms", or "minimum_bytes" for a refused limit, or "failed".
 Figures: TypeAlias = dict[str, Any]
+#: These change their model or its library, or hold the interpreter, so they have another process.
+_APART: tuple[Runner, ...] = ("torch.compile", "switch")
 
 
 class ShareOfEager(NamedTuple):
@@ -131,13 +133,12 @@ class Harness:
     def run(self) -> dict[Case, Figures]:
         cores = CONTEXT.Semaphore(len(os.sched_getaffinity(0)))
         with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-            # torch.compile changes its model and holds the interpreter, so it has its own process.
             needed = [(w, False) for w in self._workloads]
-            needed += [(case.workload, True) for case in self._of("torch.compile")]
-            for workload, for_torch in needed:
+            needed += [(case.workload, True) for case in self._of(*_APART)]
+            for workload, is_apart in dict.fromkeys(needed):
                 arguments = workload, self._settings.method, Path(scratch), cores
                 worker = Worker(self._settings.timeout, Session, *arguments)
-                self._workers[workload, for_torch] = stack.enter_context(contextlib.closing(worker))
+                self._workers[workload, is_apart] = stack.enter_context(contextlib.closing(worker))
             self._build_models()
             self._start_together("start_eager", lambda _: ())
             self._measure_pytorch()
@@ -154,7 +155,7 @@ class Harness:
         print(f"[{time.monotonic() - self._start:4.0f} s] {text}", file=sys.stderr, flush=True)
 
     def _record(self, case: Case, method: str, *parameters: Any) -> None:
-        worker = self._workers[case.workload, case.runner == "torch.compile"]
+        worker = self._workers[case.workload, case.runner in _APART]
         figures = self._results.setdefault(case, dict(self._facts[case.workload]))
         try:
             figures |= worker.call(method, *parameters)

@@ -205,6 +205,61 @@ def convnext(size: int) -> Example:
     return timm.create_model("convnext_tiny", ls_init_value=0.3), (torch.randn(size, 3, 224, 224),)
 
 
+def clip(size: int) -> Example:
+    """CLIP's ViT-L/14 with 8 of its 24 layers, on `size` images."""
+    from transformers import CLIPVisionConfig, CLIPVisionModel
+
+    widths = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
+    model = CLIPVisionModel(CLIPVisionConfig(num_hidden_layers=8, patch_size=14, **widths))
+    return Adapter(model, lambda m, x: m(x).pooler_output), (torch.randn(size, 3, 224, 224),)
+
+
+def dit(size: int) -> Example:
+    """DiT-XL/2 with 8 of its 28 layers, on `size` latents of 64 x 64."""
+    from diffusers import DiTTransformer2DModel
+
+    model = DiTTransformer2DModel(num_layers=8, sample_size=64)
+    inputs = torch.randn(size, 4, 64, 64), *torch.randint(1000, (2, size))
+    return Adapter(model, lambda m, *x: m(*x).sample), inputs
+
+
+def deberta(size: int) -> Example:
+    """DeBERTa-v3-base with 6 of its 12 layers, on `size` sequences of 512 tokens."""
+    from transformers import DebertaV2Config, DebertaV2Model
+
+    config = DebertaV2Config(
+        hidden_size=768,
+        intermediate_size=3072,
+        num_attention_heads=12,
+        num_hidden_layers=6,
+        relative_attention=True,
+        position_buckets=256,
+        position_biased_input=False,
+        pos_att_type=["p2c", "c2p"],
+        norm_rel_ebd="layer_norm",
+        share_att_key=True,
+    )
+    model = Adapter(DebertaV2Model(config), lambda m, ids: m(ids).last_hidden_state)
+    return model, (torch.randint(128000, (size, 512)),)
+
+
+def whisper(size: int) -> Example:
+    """The encoder of Whisper large with 6 of its 32 layers, on `size` clips of 30 seconds."""
+    from transformers.models.whisper.modeling_whisper import WhisperConfig, WhisperEncoder
+
+    widths = {"d_model": 1280, "encoder_ffn_dim": 5120, "encoder_attention_heads": 20}
+    model = WhisperEncoder(WhisperConfig(encoder_layers=6, num_mel_bins=128, **widths))
+    return Adapter(model, lambda m, x: m(x).last_hidden_state), (torch.randn(size, 128, 3000),)
+
+
+def deeplab(size: int) -> Example:
+    """torchvision's DeepLabV3 on ResNet-50, on `size` images of 520 x 520."""
+    from torchvision.models.segmentation import deeplabv3_resnet50
+
+    model = Adapter(deeplabv3_resnet50(weights_backbone=None), lambda m, x: m(x)["out"])
+    return model, (torch.randn(size, 3, 520, 520),)
+
+
 def vit(size: int) -> Example:
     """timm's ViT-B/16 on a size x size image."""
     import timm
@@ -267,12 +322,13 @@ BUILDERS: dict[str, Callable[..., Example]] = {
     **{f.__name__: f for f in (unet, unet_plain, vae, gpt2, bert, vit, esmfold)},
     **{f.__name__: f for f in (flux, wan, wan14b, wan_vae, volume)},
     **{f.__name__: f for f in (llama, llama_loss, t5, swin, convnext)},
+    **{f.__name__: f for f in (clip, dit, deberta, whisper, deeplab)},
     **{name: functools.partial(classifier, name) for name in ZOO},
 }
 #: The models whose library has a memory switch of its own.
 SWITCHED = ("vae", "esmfold", "llama_loss")
 #: The models that PyTorch runs fastest in the channels-last layout.
-CONVOLUTIONAL = ("unet", "unet_plain", "vae", "convnext", *ZOO)
+CONVOLUTIONAL = ("unet", "unet_plain", "vae", "convnext", "deeplab", *ZOO)
 
 
 #: The models whose size is not their batch.

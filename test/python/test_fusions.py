@@ -29,6 +29,11 @@ def rotate_pairs(x, cos, sin):
     return result
 
 
+def gate_halves(self, x):
+    x, gate = self.a(x).chunk(2, -1)
+    return self.b(x * f.gelu(gate))
+
+
 def windows(self, x):
     x = f.layer_norm(x, (WIDTH,)).view(2, 3, 8, 3, 8, WIDTH).transpose(2, 3).reshape(-1, 64, WIDTH)
     q, k, v = self.qkv(x).view(-1, 64, 3, 8, 32).permute(2, 0, 3, 1, 4)
@@ -43,6 +48,11 @@ CASES = {
         Function(lambda m, x: m.c(f.silu(m.a(x)) * m.b(x)), a=linear(), b=linear(), c=linear()),
         [TOKENS],
         r"Activation::Silu.*\.repeats = 1\b",
+    ),
+    "gated unit of one projection": (
+        Function(gate_halves, a=linear(WIDTH, 4 * WIDTH), b=linear(2 * WIDTH)),
+        [TOKENS],
+        r"Activation::Gelu.*\.repeats = 1\b",
     ),
     "scaled residual": (
         Function(lambda m, x, scale: x + scale * m.a(x), a=linear()),
@@ -87,6 +97,7 @@ CASES = {
         r"\.outChannels = 256.*Activation::Silu",
     ),
     "patches": (nn.Conv2d(3, 64, 4, 4), [(2, 3, 96, 128)], r"\.inChannels = 48"),
+    "stem with steps of 1": (nn.Conv2d(3, 32, 3, 1, 1), [(2, 3, 65, 75)], "ConvProblem"),
     "stem": (nn.Conv2d(3, 64, 7, 2, 3), [(2, 3, 65, 75)], "ConvProblem"),
 }
 

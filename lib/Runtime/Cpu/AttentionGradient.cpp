@@ -16,7 +16,8 @@ namespace autochunk::rt::cpu {
 
 /// Turns a row of exponentials into P, and its dP into scale * dS.
 AUTOCHUNK_VECTORIZED
-static void weigh(float *weights, float *slopes, int64_t count, float share, float delta, float scale) {
+static void weigh(float *weights, float *slopes, int64_t count, float share,
+                  float delta, float scale) {
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i) {
     weights[i] *= share;
@@ -118,9 +119,12 @@ private:
                 (batch * s[0] + head * s[1] + query * s[2] + keys.begin * s[3]),
             keys.size, s[3]);
       float *row = &scores[(query - queries.begin) * keys.size];
-      int64_t seen = p.causal ? std::clamp<int64_t>(query + 1 - keys.begin, 0, keys.size) : keys.size;
-      std::transform(row, row + seen, bias, row,
-                     [scale = scale](float x, float term) { return x * scale + term; });
+      int64_t seen =
+          p.causal ? std::clamp<int64_t>(query + 1 - keys.begin, 0, keys.size)
+                   : keys.size;
+      std::transform(
+          row, row + seen, bias, row,
+          [scale = scale](float x, float term) { return x * scale + term; });
       std::fill(row + seen, row + keys.size, -INFINITY);
     }
   }
@@ -162,7 +166,8 @@ private:
           statistics[head * p.queries + queries.begin + row];
       exponentiate(&scores[row * keys.size], keys.size, maximum);
       float share = total == 0 ? 0 : 1 / total;
-      weigh(&scores[row * keys.size], &slopes[row * keys.size], keys.size, share, delta, scale);
+      weigh(&scores[row * keys.size], &slopes[row * keys.size], keys.size,
+            share, delta, scale);
     }
   }
 

@@ -1,4 +1,4 @@
-//===- Patches.cpp - Strided convolutions of an image's few channels ------===//
+//===- Patches.cpp - Convolutions of an image's few channels --------------===//
 //
 // Three channels are too few for tensor cores. So the taps along some
 // dimensions become channels, in the kernel that makes the image channels-last
@@ -19,7 +19,7 @@ static bool isOfImage(ConvOp op) {
   constexpr int64_t kMostChannels = 7, kLeastSize = 1 << 16;
   return shapeOf(op.getInput()).back() <= kMostChannels &&
          op.getGroups() == 1 && sizeOf(op) >= kLeastSize &&
-         op.getStrides().back() > 1 && llvm::product_of(op.getDilations()) == 1;
+         llvm::product_of(op.getDilations()) == 1;
 }
 
 /// A copy of `op` whose last `count` spatial dimensions have a window of 1, as
@@ -50,7 +50,8 @@ static Value convolvePatches(ConvOp op, Value patches, int64_t count,
 /// Windows that tile the image need only a transpose.
 static Value embedPatches(ConvOp op, GraphBuilder &b) {
   ArrayRef<int64_t> window = shapeOf(op.getFilter()).drop_front().drop_back();
-  if (!isOfImage(op) || window != op.getStrides())
+  if (!isOfImage(op) || window != op.getStrides() ||
+      llvm::product_of(window) == 1)
     return {};
   Shape split = {shapeOf(op).front()}, order = {0}, taps;
   for (auto [i, size] : llvm::enumerate(window)) {

@@ -23,7 +23,7 @@ void addEpilogueRewrites(mlir::RewritePatternSet &patterns);
 /// Moves gates, and the residuals after them, into products. No rewrite of
 /// products may follow.
 void addGateRewrites(mlir::RewritePatternSet &patterns);
-/// Moves the taps of a strided convolution into its few channels.
+/// Moves the taps of a convolution into its few channels.
 void addPatchRewrites(mlir::RewritePatternSet &patterns);
 /// Splits a product whose result is only ever sliced into columns.
 void addProjectionRewrites(mlir::RewritePatternSet &patterns);

@@ -88,6 +88,8 @@ struct Simplify : autochunk::impl::SimplifyPassBase<Simplify> {
     rewrite(*body, addEpilogueRewrites);
     rewrite(*body,
             {addProjectionRewrites, addUpsamplingRewrites, addLibraryRewrites});
+    // The parts of a projection have epilogues of their own.
+    rewrite(*body, addEpilogueRewrites);
     // For inference, a workspace lets cuDNN do that where it pays.
     if (Target::of(getOperation()).isCuda() && isTrainingStep(*body))
       rewrite(*body, addAlignmentRewrites);

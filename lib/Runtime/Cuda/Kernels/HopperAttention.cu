@@ -20,10 +20,11 @@ namespace {
 /// A head is padded with zeros to Features. The smaller ones leave registers
 /// for a third warpgroup, which they need to hide their softmax.
 template <typename T, int Features, bool Biased>
-struct Tiling : Roles<Features <= 64 ? 3 : 2> {
+struct Tiling : Roles<Features <= 96 ? 3 : 2> {
   using Element = T;
   static constexpr int kFeatures = Features, kGroups = Tiling::kWarps / 4;
-  static constexpr int kQueries = 64 * kGroups, kKeys = 128;
+  static constexpr int kQueries = 64 * kGroups,
+                       kKeys = Features == 96 ? 96 : 128;
   static constexpr bool kBiased = Biased;
 };
 
