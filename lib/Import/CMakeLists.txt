@@ -14,8 +14,8 @@ add_custom_command(
 autochunk_add_layer(
   AutoChunkImport
   SOURCES Graph.cpp ImageOps.cpp Importer.cpp LayerOps.cpp MathOps.cpp Onnx.cpp
-          Refusal.cpp SamplingOps.cpp ShapeOps.cpp Storage.cpp Tensor.cpp
-          ${generated}
+          Refusal.cpp SamplingOps.cpp ShapeOps.cpp SignalOps.cpp Storage.cpp
+          Tensor.cpp ${generated}
   LINKS AutoChunkGraph AutoChunkRuntimeCore MLIRTranslateLib protobuf::libprotobuf-lite)
 target_include_directories(AutoChunkImport SYSTEM
                            PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -23,7 +23,7 @@ const std::map<StringRef, Converter> &getConverters() {
     std::map<StringRef, Converter> all;
     for (auto family :
          {getMathConverters, getShapeConverters, getImageConverters,
-          getSamplingConverters, getLayerConverters})
+          getSamplingConverters, getSignalConverters, getLayerConverters})
       for (const Converter &converter : family())
         all.emplace(converter.name, converter);
     return all;

@@ -91,6 +91,7 @@ llvm::ArrayRef<Converter> getMathConverters();
 llvm::ArrayRef<Converter> getShapeConverters();
 llvm::ArrayRef<Converter> getImageConverters();
 llvm::ArrayRef<Converter> getSamplingConverters();
+llvm::ArrayRef<Converter> getSignalConverters();
 llvm::ArrayRef<Converter> getLayerConverters();
 
 /// Gives i32. The zero point may be null, and one of rank 1 lies along `axis`.

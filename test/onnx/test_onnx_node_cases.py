@@ -25,9 +25,13 @@ TYPES = {
 }
 # The variants of claimed operators that docs/onnx.md lists as gaps.
 GAPS = re.compile(r"test_(training_dropout(_default)?(_mask)?|scan_sum)")
-# These expect corners to be aligned to a fractional size. The specification's formula,
-# onnxruntime and PyTorch all align them to the result's, as test_onnx_resize.py checks.
-DISPUTED = re.compile(r"test_resize_downsample_scales_(linear|cubic)_align_corners")
+DISPUTED = re.compile(
+    # These expect corners to be aligned to a fractional size. The specification's formula,
+    # onnxruntime and PyTorch all align them to the result's, as test_onnx_resize.py checks.
+    r"test_resize_downsample_scales_(linear|cubic)_align_corners"
+    # These expect NumPy's rounding error, 1.9e-7, where the exact result and ours are 0.
+    r"|test_dft_inverse(_opset19)?"
+)
 BATCH = 64
 
 

@@ -166,8 +166,18 @@ def opset_11():
     yield x, "y, y2 = Split<axis=2, split=[1, 3]>(x) y3 = ReduceSum<axes=[0, 2]>(x)", 11
 
 
+def signals():
+    def number(name, value):
+        return f"{name} = Constant<value_int = {value}>()\n"
+
+    yield "float[2, 9, 3, 1] x", number("axis", 1) + 'y = DFT<onesided=1>(x, "", axis)'
+    yield "float[2, 3, 6, 2] x", number("n", 10) + "y = DFT<inverse=1>(x, n)"
+    yield "float[7, 3, 2] x", number("n", 4) + number("axis", 0) + "y = DFT(x, n, axis)"
+    yield "float[2, 40, 1] x, float[8] w", number("step", 3) + "y = STFT<onesided=0>(x, step, w)"
+
+
 @pytest.mark.parametrize(
-    "family", [windows, products, recurrences, movement, shapes_and_control_flow, opset_11]
+    "family", [windows, signals, products, recurrences, movement, shapes_and_control_flow, opset_11]
 )
 def test_variants_match_onnxruntime(family):
     model = side_by_side({str(i): variant(*it) for i, it in enumerate(family())})
