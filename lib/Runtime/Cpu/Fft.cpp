@@ -100,8 +100,8 @@ static void transformLines(const FftProblem &p, const T *input, T *output,
   int64_t threads = std::min<int64_t>(workspace.bytes / share, getNumThreads());
   int64_t grain = ceilDiv(p.lines, threads);
   parallelFor(p.lines, grain, [&](int64_t begin, int64_t end) {
-    Transform transform(p.length, static_cast<Complex *>(workspace.data) +
-                                      begin / grain * share / sizeof(Complex));
+    void *memory = static_cast<char *>(workspace.data) + begin / grain * share;
+    Transform transform(p.length, static_cast<Complex *>(memory));
     for (int64_t i = begin; i < end; ++i)
       transformLine(p, transform, input + i * p.getInputSize(),
                     output + i * p.getOutputSize());

@@ -114,9 +114,9 @@ static void makeSymmetric(const FftProblem &p, void *spectra,
     clear(p.length / 2);
 }
 
-static Plan<LineOperands> planAtOnce(Solver &solver, const FftProblem &p,
-                                     Staging staging,
-                                     std::shared_ptr<Transform> transform) {
+static Plan<LineOperands>
+planAtOnce(Solver &solver, const FftProblem &p, Staging staging,
+           const std::shared_ptr<Transform> &transform) {
   return [=, &solver](const LineOperands &o, Workspace workspace) {
     cudaStream_t stream = solver.getStream();
     auto copy = [&](void *to, const void *from, int64_t bytes) {
