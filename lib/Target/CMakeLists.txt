@@ -13,8 +13,10 @@ autochunk_add_layer(
           Kernels/Index.cpp
           Kernels/KernelBody.cpp
           Kernels/KernelOps.cpp
+          Kernels/KernelTile.cpp
           Kernels/Launches.cpp
           Kernels/Parameters.cpp
+          Kernels/Rows.cpp
           Schedule/BuildSchedule.cpp
           Schedule/ScheduleState.cpp
           Source/PrintProgram.cpp

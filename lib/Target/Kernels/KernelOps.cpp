@@ -98,7 +98,7 @@ Expression KernelBody::emit(IotaOp op, const Position &position) {
 }
 
 /// The keyword, unless C++ or its library has taken it.
-static std::string spellFunction(Function function) {
+static std::string spellKeyword(Function function) {
   StringRef keyword = stringifyFunction(function);
   if (llvm::is_contained(
           {Function::Not, Function::And, Function::Or, Function::Xor},
@@ -112,7 +112,7 @@ Expression KernelBody::emit(MapOp op, const Position &position) {
   for (Value input : op.getInputs())
     arguments.push_back(computeBroadcast(input, position));
   functions.insert(stringifyFunction(op.getFunction()));
-  return bind(call(spellFunction(op.getFunction()), arguments));
+  return bind(call(spellKeyword(op.getFunction()), arguments));
 }
 
 Expression KernelBody::emit(CastOp op, const Position &position) {

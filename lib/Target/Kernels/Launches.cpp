@@ -8,12 +8,10 @@
 #include "Launches.h"
 
 #include "Geometry.h"
-#include "KernelBody.h"
+#include "Rows.h"
 #include "autochunk/Analysis/CostModel.h"
-#include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 #include <numeric>
-#include <set>
 
 using namespace mlir;
 using namespace autochunk;
@@ -21,138 +19,27 @@ using namespace autochunk::graph;
 using llvm::formatv;
 
 namespace {
-class KernelScheduler {
+class KernelScheduler : KernelTile {
 public:
-  KernelScheduler(KernelOp kernel, ScheduleState &state,
-                  std::vector<rt::Step> &steps)
-      : kernel(kernel), state(state), steps(steps) {}
+  KernelScheduler(KernelTile tile, std::vector<rt::Step> &steps)
+      : KernelTile(std::move(tile)), steps(steps) {}
 
-  LogicalResult schedule();
+  void schedule();
 
 private:
-  struct Launch {
-    KernelSource source;
-    rt::Launch launch;
-  };
-
-  LogicalResult locate();
-  FailureOr<Position> getOrigin(unsigned number, size_t rank);
-  KernelMemory getMemory(Value value, const Position &origin);
-  int64_t chooseLanes(int64_t count);
   std::optional<size_t> findTransposedDim(size_t innermost);
   Position spread(int64_t lanes);
   bool isPlainCopy();
   void addCopy();
   void addMap();
-  ArrayRef<int64_t> getReduced() const;
-  KernelBody::Expression computeTerm(KernelBody &body, Position position,
-                                     int64_t lanes);
-  std::string spellReducer();
-  std::optional<Launch> mapRows(KernelScheduler &rows);
   bool leaveToReader();
   void addReduction(ReduceOp reduce);
   void addLaunch(KernelSource source, StringRef kind, StringRef operation,
                  rt::Launch launch);
 
-  KernelOp kernel;
-  ScheduleState &state;
   std::vector<rt::Step> &steps;
-  /// The tile of the kernel's loops: the result's dimensions, then reductions.
-  Shape extents;
-  Position origin;
-  SmallVector<KernelMemory> inputs;
 };
 } // namespace
-
-/// The row-major number of an element, given the variable that counts vectors.
-static Index countElements(StringRef variable, int64_t count, int64_t lanes) {
-  if (count == 1)
-    return 0;
-  Index vector = Index::variable(variable, 0, count / lanes - 1);
-  return lanes == 1 ? vector
-                    : vector * lanes + Index::variable(kLane, 0, lanes - 1);
-}
-
-FailureOr<Position> KernelScheduler::getOrigin(unsigned number, size_t rank) {
-  if (!kernel.getOrigins())
-    return Position(rank);
-  Position position;
-  auto map = cast<AffineMapAttr>((*kernel.getOrigins())[number]).getValue();
-  for (AffineExpr expr : map.getResults()) {
-    std::optional<LoopOffset> offset = LoopOffset::of(expr, kernel.getChunks());
-    if (!offset)
-      return kernel.emitOpError(
-          "has an origin that is not linear in the loops");
-    position.push_back(state.getIndex(*offset));
-  }
-  return position;
-}
-
-KernelMemory KernelScheduler::getMemory(Value value, const Position &origin) {
-  const View &view = state.buffers.getView(value);
-  KernelMemory memory{state.getBuffer(value), elementOf(value),
-                      state.getIndex(view.offset), view.strides};
-  for (auto [size, stride, begin] :
-       llvm::zip(shapeOf(value), memory.strides, origin)) {
-    stride *= size != 1;
-    memory.offset = memory.offset - begin * stride;
-  }
-  return memory;
-}
-
-/// A GPU thread moves 16 bytes of the narrowest tensor that matters. Tiny
-/// kernels stay scalar, which keeps their code small, and small ones have no
-/// width between, which keeps their variants few.
-int64_t KernelScheduler::chooseLanes(int64_t count) {
-  constexpr int64_t kMostLanes = 8, kVectorBytes = 16, kSmall = 1 << 15;
-  int64_t work = llvm::product_of(extents);
-  int64_t width = byteWidth(elementOf(kernel));
-  for (Value input : kernel.getInputs())
-    if (4 * sizeOf(input) >= work)
-      width = std::min(width, byteWidth(elementOf(input)));
-  int64_t lanes = state.target.isCuda() ? kVectorBytes / width : kMostLanes;
-  if (work < (state.target.isCuda() ? 4096 : 256))
-    return 1;
-  lanes = std::min(lanes, kMostLanes);
-  return count % lanes != 0 && work < kSmall ? 1 : std::gcd(lanes, count);
-}
-
-static std::string spellFunction(const KernelBody &body, StringRef signature) {
-  return formatv("\n  AC_INLINE auto operator()({0}) const {{\n{1}{2}  }\n",
-                 signature, body.tables.str(), body.code.str());
-}
-
-/// The members of the function object, of which `first` comes before the
-/// parameters.
-static std::string spellMembers(const KernelBody &body, int64_t lanes,
-                                int64_t count, StringRef first,
-                                StringRef signature) {
-  // Launchers step a little past the last index.
-  constexpr int64_t kLargestNarrow = (int64_t{1} << 31) - (1 << 20);
-  bool isWide = std::max(body.getMagnitude(), count) > kLargestNarrow;
-  SourceWriter members(1);
-  members.line("using Index = {0};", isWide ? "int64_t" : "int32_t");
-  members.line("static constexpr int kLanes = {0};", lanes);
-  if (!first.empty())
-    members.line("{0};", first);
-  for (const Parameters::Member &member : body.parameters.getMembers())
-    members.line("{0}{1};", member.type, member.name);
-  return members.str() + spellFunction(body, signature);
-}
-
-/// What a profiler will call the kernel, such as autochunk_map_sub_mul_silu.
-static std::string getSymbol(StringRef kind, const KernelBody &body) {
-  constexpr size_t kNamed = 4;
-  std::string symbol = "autochunk_" + kind.str();
-  for (StringRef function : body.functions.getArrayRef().take_back(kNamed))
-    symbol += "_" + function.str();
-  return symbol;
-}
-
-static void appendArguments(const KernelBody &body, rt::Launch &launch) {
-  for (const Parameters::Member &member : body.parameters.getMembers())
-    launch.arguments.push_back(member.argument);
-}
 
 void KernelScheduler::addLaunch(KernelSource source, StringRef kind,
                                 StringRef operation, rt::Launch launch) {
@@ -234,154 +121,24 @@ void KernelScheduler::addMap() {
             launch);
 }
 
-/// The extents of the loops that a reduction runs along.
-ArrayRef<int64_t> KernelScheduler::getReduced() const {
-  return ArrayRef(extents).drop_front(rankOf(kernel->getResult(0)));
-}
-
-/// The term `r` of the reduction for the result at `position`.
-KernelBody::Expression KernelScheduler::computeTerm(KernelBody &body,
-                                                    Position position,
-                                                    int64_t lanes) {
-  ReduceOp reduce = kernel.getReduction();
-  Index term = countElements("r", llvm::product_of(getReduced()), lanes);
-  for (auto [dim, index, begin] :
-       llvm::zip(reduce.getDims(), delinearize(term, getReduced()),
-                 ArrayRef(origin).drop_front(rankOf(reduce))))
-    position[dim] = index + begin;
-  return body.compute(reduce.getInput(), position);
-}
-
-std::string KernelScheduler::spellReducer() {
-  static constexpr StringLiteral kReducers[] = {"Sum",    "",        "Product",
-                                                "Max",    "Min",     "ArgMax",
-                                                "ArgMin", "Moments", "ExpSum"};
-  ReduceOp reduce = kernel.getReduction();
-  return formatv("{0}<{1}>", kReducers[static_cast<int>(reduce.getReducer())],
-                 spellType(elementOf(reduce.getInput())));
-}
-
-/// The tensor of which `value` is a view or a tile.
-static Value getWhole(Value value) {
-  while (isa_and_nonnull<ViewOpInterface, tensor::ExtractSliceOp>(
-      value.getDefiningOp()))
-    value = value.getDefiningOp()->getOperand(0);
-  return value;
-}
-
-/// Each tensor and address that `body` reads. A read within a vector counts for
-/// all of it.
-static auto listReads(KernelOp kernel, const KernelBody &body, int64_t lanes) {
-  std::set<std::pair<void *, std::string>> reads;
-  for (auto [number, input] : llvm::enumerate(kernel.getInputs()))
-    for (const Index &address : body.getReads(number)) {
-      Index vector = address / lanes;
-      reads.emplace(getWhole(input).getAsOpaquePointer(),
-                    vector.dependsOn(kLane) || !address.dependsOn(kLane)
-                        ? address.str()
-                        : "vector " + vector.str());
-    }
-  return reads;
-}
-
-/// This map and the reduction `rows` as one launch, which finds a row's
-/// statistics just before it needs them, as for a norm or a softmax.
-///
-/// That takes a map each of whose rows reads one statistic. And the reduction
-/// may read only what the map does at the same place: nothing else is sure to
-/// be still there.
-std::optional<KernelScheduler::Launch>
-KernelScheduler::mapRows(KernelScheduler &rows) {
-  int64_t length = llvm::product_of(rows.getReduced()),
-          count = llvm::product_of(extents);
-  int64_t lanes = chooseLanes(length);
-  size_t stacks =
-      getNumStatistics(rows.kernel.getReduction().getReducer()) != 0;
-  std::optional<rt::Geometry> geometry =
-      spreadRows(state.target.device, count / length, length / lanes, lanes);
-  if (count !=
-          length * llvm::product_of(ArrayRef(rows.extents)
-                                        .drop_back(rows.getReduced().size())
-                                        .drop_front(stacks)) ||
-      !geometry)
-    return std::nullopt;
-
-  Index element = countElements("i", count / length, 1) * length +
-                  countElements("r", length, lanes);
-  Position position = delinearize(element, extents), row;
-  for (auto [index, begin] : llvm::zip(position, origin))
-    index = index + begin;
-  KernelBody body(inputs, lanes, state);
-  bool readsOneRow = true;
-  body.intercept =
-      [&](size_t input,
-          const Position &at) -> std::optional<KernelBody::Expression> {
-    if (kernel.getInputs()[input] != rows.kernel)
-      return std::nullopt;
-    if (row.empty())
-      row.assign(at.begin() + stacks, at.end());
-    Index statistic = stacks ? at.front() : 0;
-    readsOneRow &= statistic.least() == statistic.most() &&
-                   llvm::equal(row, llvm::drop_begin(at, stacks),
-                               [](const Index &a, const Index &b) {
-                                 return a.str() == b.str();
-                               });
-    return KernelBody::Expression{
-        formatv("statistics[{0}]", statistic.least())};
-  };
-  rt::Address out = body.store(getMemory(kernel, origin), position,
-                               body.compute(kernel.getRoot(), position));
-  for (auto [dim, index] : llvm::enumerate(row)) {
-    Index within = index - rows.origin[dim + stacks];
-    readsOneRow &= (within - within.getTermsOf("i")).str() == "0" &&
-                   within.least() >= 0 &&
-                   within.most() < rows.extents[dim + stacks];
-  }
-  if (row.empty() || !readsOneRow)
-    return std::nullopt;
-
-  KernelBody terms(rows.inputs, lanes, state);
-  terms.parameters = body.parameters;
-  terms.code.line("return {0};", rows.computeTerm(terms, row, lanes).text);
-  if (!std::ranges::includes(listReads(kernel, body, lanes),
-                             listReads(rows.kernel, terms, lanes)))
-    return std::nullopt;
-
-  rt::Launch launch{0, *geometry, {out}, {}};
-  appendArguments(terms, launch);
-  launch.arguments.insert(launch.arguments.end(), {rt::Affine(count / length),
-                                                   rt::Affine(length / lanes)});
-  std::string members =
-      spellMembers(terms, lanes, std::max(count, body.getMagnitude()),
-                   spellType(elementOf(kernel)).str() + " *out",
-                   "Index i, Index r") +
-      spellFunction(body, "Index i, Index r, const auto *statistics");
-  return Launch{
-      {getSymbol("rows", body), "MapRows", rows.spellReducer(), members},
-      launch};
-}
-
 /// Whether the one kernel that reads this reduction will do it too.
 bool KernelScheduler::leaveToReader() {
   auto reader =
       kernel->hasOneUse() ? dyn_cast<KernelOp>(*kernel->user_begin()) : nullptr;
   if (!reader || reader.getReduction() ||
       reader->getBlock() != kernel->getBlock() ||
-      state.rowReductions.contains(reader) || kernel.getAccumulator() ||
+      state.rowLaunches.contains(reader) || kernel.getAccumulator() ||
       !isa<FloatType>(elementOf(kernel)))
     return false;
-  KernelScheduler map(reader, state, steps);
-  if (failed(map.locate()) || !map.mapRows(*this))
-    return false;
-  state.rowReductions[reader] = kernel;
-  return true;
+  FailureOr<KernelTile> map = KernelTile::of(reader, state);
+  std::optional<KernelLaunch> both =
+      succeeded(map) ? mapRows(*map, *this) : std::nullopt;
+  return both && state.rowLaunches.try_emplace(reader, std::move(*both)).second;
 }
 
 void KernelScheduler::addReduction(ReduceOp reduce) {
   bool stacks = getNumStatistics(reduce.getReducer()) != 0;
-  size_t rank = rankOf(reduce);
-  ArrayRef<int64_t> kept =
-      ArrayRef(extents).take_front(rank).drop_front(stacks);
+  ArrayRef<int64_t> kept = getKept();
   int64_t outputs = llvm::product_of(kept),
           length = llvm::product_of(getReduced());
 
@@ -451,48 +208,27 @@ void KernelScheduler::addCopy() {
                             state.locate(kernel), bytesOf(kernel)}});
 }
 
-/// Finds the tile of the loops, and where the inputs lie.
-LogicalResult KernelScheduler::locate() {
-  extents = kernel.getExtents() ? Shape(*kernel.getExtents())
-                                : sizesOf(kernel.getRule().wholeLoops());
-  FailureOr<Position> ofLoops = getOrigin(0, extents.size());
-  if (failed(ofLoops))
-    return failure();
-  origin = *ofLoops;
-  for (auto [number, input] : llvm::enumerate(kernel.getInputs())) {
-    FailureOr<Position> ofInput = getOrigin(number + 1, rankOf(input));
-    if (failed(ofInput))
-      return failure();
-    inputs.push_back(getMemory(input, *ofInput));
-  }
-  return success();
+void KernelScheduler::schedule() {
+  if (auto found = state.rowLaunches.find(kernel);
+      found != state.rowLaunches.end())
+    addLaunch(found->second.source, "rows", "kernel", found->second.launch);
+  else if (ReduceOp reduce = kernel.getReduction())
+    addReduction(reduce);
+  else if (isPlainCopy())
+    addCopy();
+  else
+    addMap();
 }
 
-LogicalResult KernelScheduler::schedule() {
+LogicalResult autochunk::scheduleKernel(KernelOp kernel, ScheduleState &state,
+                                        std::vector<rt::Step> &steps) {
   ReduceOp reduce = kernel.getReduction();
   if (reduce &&
       (reduce.getReducer() == Reducer::Mean ||
        isHalf(elementOf(reduce.getInput())) || sizeOf(reduce.getInput()) == 0))
     return reduce.emitOpError("needs to be simplified first");
-  if (failed(locate()))
-    return failure();
-  if (KernelOp reduction = state.rowReductions.lookup(kernel)) {
-    KernelScheduler rows(reduction, state, steps);
-    if (failed(rows.locate()))
-      return failure();
-    auto [source, launch] = mapRows(rows).value();
-    addLaunch(source, "rows", "kernel", launch);
-  } else if (reduce) {
-    addReduction(reduce);
-  } else if (isPlainCopy()) {
-    addCopy();
-  } else {
-    addMap();
-  }
-  return success();
-}
-
-LogicalResult autochunk::scheduleKernel(KernelOp kernel, ScheduleState &state,
-                                        std::vector<rt::Step> &steps) {
-  return KernelScheduler(kernel, state, steps).schedule();
+  FailureOr<KernelTile> tile = KernelTile::of(kernel, state);
+  if (succeeded(tile))
+    KernelScheduler(std::move(*tile), steps).schedule();
+  return tile;
 }

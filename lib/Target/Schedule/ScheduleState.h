@@ -11,6 +11,12 @@
 
 namespace autochunk {
 
+/// A launch whose kernel has no number yet.
+struct KernelLaunch {
+  KernelSource source;
+  rt::Launch launch;
+};
+
 /// Gives buffers and kernels their numbers in the schedule, as steps first use
 /// them.
 class ScheduleState {
@@ -48,8 +54,8 @@ public:
   Target target;
   /// The induction variables of the enclosing loops.
   llvm::SmallVector<mlir::Value> loops;
-  /// For a kernel, the reduction of rows that it does itself.
-  llvm::DenseMap<mlir::Operation *, graph::KernelOp> rowReductions;
+  /// For the later kernels that do an earlier one's reduction too.
+  llvm::DenseMap<mlir::Operation *, KernelLaunch> rowLaunches;
   CompiledProgram program;
 
 private:
