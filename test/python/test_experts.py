@@ -49,7 +49,12 @@ def one_by_one(lhs, rhs, routes):
 
 @pytest.mark.parametrize(
     ("dtype", "tolerance"),
-    [(torch.bfloat16, 8e-3), (torch.float16, 1e-3), (torch.float32, 5e-6), (torch.float64, 1e-13)],
+    [
+        (torch.bfloat16, 8e-3),
+        pytest.param(torch.float16, 1e-3, marks=slow),
+        pytest.param(torch.float32, 5e-6, marks=slow),
+        pytest.param(torch.float64, 1e-13, marks=slow),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import transformers as hf
 
 import autochunk
 from autochunk._generation.sizes import Sizes
+from autochunk._native.runtime import Program
 from benchmarks.measure import peak_bytes, relative_error
 from support import Function, assert_matches, mlp
 
@@ -129,6 +130,18 @@ def test_no_length_of_prompt_or_answer_compiles(llama, device, compilations):
         assert_as_eager(fast, model, **prompts(length, device))
     assert_as_eager(fast, model, **prompts(5, device), max_new_tokens=7)
     assert not compilations
+
+
+def test_each_token_runs_at_the_same_addresses(llama, device, monkeypatch):
+    calls, enqueue = [], Program.enqueue
+
+    def noting(program, part, inputs, outputs, weights, arena):
+        calls.append([*inputs, *outputs, arena])
+        enqueue(program, part, inputs, outputs, weights, arena)
+
+    monkeypatch.setattr(Program, "enqueue", noting)
+    assert_as_eager(llama[1], llama[0], **prompts(20, device))
+    assert len({tuple(x.data_ptr() for x in call) for call in calls[-6:]}) == 1
 
 
 def test_the_cache_that_comes_back_continues_a_conversation(llama, device):

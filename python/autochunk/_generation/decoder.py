@@ -23,6 +23,7 @@ from autochunk._generation.sizes import Sizes, padded, size_class
 from autochunk._generation.steps import Inputs
 from autochunk._native import sides
 from autochunk._native.options import automatic_limit
+from autochunk._native.runtime import Memory, reusing
 from autochunk._state.structure import Call
 from autochunk._tracing.script import Modes
 from autochunk.errors import AutoChunkError, MemoryLimitError
@@ -135,6 +136,9 @@ class Decoder:
         self._embedded: list[str] = []
         #: Whether the model is shown the filled part of the cache last, behind padding.
         self._pads_left = not model._can_compile_fullgraph
+        #: What each token's call uses again, so that its addresses stay the same.
+        self._memory: Memory = {}
+        self._copies: dict[tuple[str, Type], Tensor] = {}
         #: These and the sizes are set by the first call.
         self.cache: FixedCache | None = None
         self.held = 0
@@ -152,11 +156,19 @@ class Decoder:
             rotary.rescale(module, last)
         for step in self._steps(inputs, start):
             call = self._call(step, inputs, start, cache.own, cache.cross)
-            logits, added = self._programs.run(self._entry(step.function, self.held), call)
+            if step.function is steps.prefill:
+                self.make_room()
+            with reusing(self._memory if step.function is steps.decode else None):
+                logits, added = self._programs.run(self._entry(step.function, self.held), call)
             cache.store(added, start + step.first, step.tokens)
             del added
         cache.show(start + tokens.shape[1])
-        return CausalLMOutputWithPast(logits=logits.to(tokens.device), past_key_values=cache.shown)
+        logits = logits.to(tokens.device, copy=True)
+        return CausalLMOutputWithPast(logits=logits, past_key_values=cache.shown)
+
+    def make_room(self) -> None:
+        """Leaves all that is not `held` to another program."""
+        self._memory.clear()
 
     def _entry(self, function: Callable[..., Any], held: int) -> Entry:
         name = f"generate.{function.__name__}"
@@ -224,7 +236,18 @@ class Decoder:
         if not step.is_leap:
             position = self._new_tokens(inputs).new_full((), start + step.first, dtype=torch.long)
         seen = own if step.span == self._sizes.capacity else [x[: step.span] for x in own]
-        return Call((), (self._inputs(step, inputs, start), position, seen, cross), {})
+        inputs = self._inputs(step, inputs, start)
+        if step.function is steps.decode:
+            position = self._in_its_place("", position)
+            inputs = {name: self._in_its_place(name, x) for name, x in inputs.items()}
+        return Call((), (inputs, position, seen, cross), {})
+
+    def _in_its_place(self, name: str, x: Any) -> Any:
+        if not isinstance(x, Tensor) or name in self._encoded:
+            return x
+        if (key := (name, (tuple(x.shape), x.dtype))) not in self._copies:
+            self._copies[key] = x.new_empty(x.shape)
+        return self._copies[key].copy_(x)
 
     def _start(self, shown: Any, inputs: Inputs) -> FixedCache:
         """Chooses the sizes, and compiles all that the run needs before any of it has run."""

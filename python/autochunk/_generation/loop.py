@@ -92,6 +92,8 @@ class _Run:
         return eager()
 
     def _compile(self, name: str, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._decoder:
+            self._decoder.make_room()
         held, kwargs = self._decoder.held if self._decoder else 0, dict(sorted(kwargs.items()))
         return self._programs.run(
             Entry(f"generate.{name}", module, (), held), Call((), args, kwargs)

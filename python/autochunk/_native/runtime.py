@@ -7,7 +7,8 @@ import math
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_uint, c_void_p
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -182,6 +183,21 @@ def _read_program_files(folder: Path) -> dict[str, bytes]:
     return files
 
 
+#: The arena and the outputs of the latest program to run.
+Memory = dict["Program", tuple[Tensor, list[Tensor]]]
+_REUSED: ContextVar[Memory | None] = ContextVar("reused", default=None)
+
+
+@contextlib.contextmanager
+def reusing(memory: Memory | None) -> Iterator[None]:
+    """Has a program overwrite its last outputs. Its CUDA graph then serves without a capture."""
+    token = _REUSED.set(memory)
+    try:
+        yield
+    finally:
+        _REUSED.reset(token)
+
+
 class Program:
     """An open compiled model, without weights. It needs its folder no longer."""
 
@@ -281,10 +297,13 @@ class Program:
     def run(self, inputs: Sequence[Tensor], weights: Pointers) -> list[Tensor]:
         """The inputs must be `readable`."""
         # Freed on return: the allocator gives it only to later work on this stream.
-        arena = self.new_arena()
-        outputs = self.new_outputs()
+        memory = {} if (reused := _REUSED.get()) is None else reused
+        if self not in memory:
+            memory.clear()
+            memory[self] = self.new_arena(), self.new_outputs()
+        arena, outputs = memory[self]
         self.enqueue("run", inputs, outputs, weights, arena)
-        return outputs
+        return list(outputs)
 
     def enqueue(
         self,
