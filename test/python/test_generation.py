@@ -322,6 +322,14 @@ def test_a_prompt_may_hold_images(device, make, compilations):
     assert len(counts) == 1
 
 
+@slow
+def test_pytorchs_loop_may_call_a_compiled_inner_model(device):
+    model = decoder(device=device, hidden_size=64, num_hidden_layers=2)
+    twin = copy.deepcopy(model)
+    twin.model = autochunk.compile(twin.model, max_memory=None)
+    assert_as_eager(twin, model, **prompts(64, device, rows=1), max_new_tokens=3)
+
+
 def test_generate_itself_can_be_compiled(llama, device):
     model, inputs = llama[0], prompts(20, device)
     fast = autochunk.compile(model.generate, kwargs=inputs, max_memory=2 * MIB)

@@ -105,9 +105,7 @@ static LogicalResult addSteps(llvm::iterator_range<Block::iterator> ops,
                               ScheduleState &state, Steps &steps) {
   for (Operation &op : ops) {
     std::string path = getModulePath(op.getLoc()).str();
-    if (auto weight = dyn_cast<WeightOp>(op)) {
-      addWeight(weight, state);
-    } else if (auto loop = dyn_cast<scf::ForOp>(op)) {
+    if (auto loop = dyn_cast<scf::ForOp>(op)) {
       Interval range = getLoopRange(loop.getInductionVar());
       Steps body;
       state.loops.push_back(loop.getInductionVar());
@@ -181,6 +179,8 @@ FailureOr<CompiledProgram> autochunk::buildSchedule(ModuleOp module) {
   manifest.hostArenaBytes = getHostMemory(module).arenaBytes;
   manifest.stagingBytes = getHostMemory(module).stagingBytes;
   addSignature(*body, state);
+  // A launch may be built ahead of its turn, and of the weights that it reads.
+  body->walk([&](WeightOp weight) { addWeight(weight, state); });
   auto turn = llvm::find_if(*body, llvm::IsaPred<BackwardOp>);
   if (failed(addSteps({body->begin(), turn}, state, schedule.forward)) ||
       failed(addSteps({turn, body->end()}, state, schedule.backward)))
