@@ -10,6 +10,7 @@ import os
 import random
 import threading
 import types
+import warnings
 import weakref
 from contextvars import ContextVar
 
@@ -115,8 +116,9 @@ def test_follows_state_in_unusual_places(monkeypatch):
         shift += self.options.shift + self.weak().shift + helper.shift + self.weight.shift
         return self.scripted(x) + float(shift + int(os.environ.get("SHIFT_OF_A_TEST", "0")))
 
-    with pytest.warns(DeprecationWarning):
-        scripted = torch.jit.trace(nn.Linear(1, 1), torch.ones(1))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # TorchScript is deprecated, and later made private.
+        scripted = torch.jit._trace.trace(nn.Linear(1, 1), torch.ones(1))
     model = Function(
         forward,
         view=types.MappingProxyType(hidden),

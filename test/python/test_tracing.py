@@ -165,6 +165,28 @@ def test_gradients_reach_everything_that_the_model_uses_or_keeps():
     assert_matches(*gradients, tolerance=1e-10)
 
 
+def test_an_apply_that_was_bound_earlier_keeps_its_gradient():
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, gradient: -gradient)
+
+    reverse = Reversed.apply
+    with torch.enable_grad():
+        fast = autochunk.compile(lambda x: reverse(x * 2), training=True)
+        for size in (3, 5):
+            fast(x := torch.ones(size, requires_grad=True)).sum().backward()
+            assert x.grad.tolist() == [-2] * size
+
+        model = Function(lambda self, x: x * reverse(self.w), w=nn.Parameter(torch.ones(3)))
+        try:
+            autochunk.compile(model, training=True)(torch.ones(3)).sum().backward()
+        except autochunk.AutoChunkError as error:  # Later PyTorch hides such a call.
+            assert "Reversed.apply(" in str(error)
+            assert model.w.grad is None
+        else:
+            assert model.w.grad.tolist() == [-1] * 3
+
+
 def test_a_backward_hook_that_keeps_a_gradient_is_refused():
     kept = []
 

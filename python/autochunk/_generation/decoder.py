@@ -143,12 +143,12 @@ class Decoder:
         self.cache: FixedCache | None = None
         self.held = 0
 
-    def __call__(self, past_key_values: Any, **inputs: Any) -> Any:
+    def __call__(self, shown: Any, /, **inputs: Any) -> Any:
         if self.cache is None:
             inputs = self._embed(inputs)
-            self.cache = self._start(past_key_values, inputs)
+            self.cache = self._start(shown, inputs)
         inputs = {name: x for name, x in inputs.items() if name not in self._embedded}
-        cache, start = self.cache, past_key_values.get_seq_length()
+        cache, start = self.cache, shown.get_seq_length()
         tokens = self._new_tokens(inputs)
         for module in self._rotaries:
             positions = inputs.get(f"{self._prefix}position_ids")
@@ -164,7 +164,7 @@ class Decoder:
             del added
         cache.show(start + tokens.shape[1])
         logits = logits.to(tokens.device, copy=True)
-        return CausalLMOutputWithPast(logits=logits, past_key_values=cache.shown)
+        return CausalLMOutputWithPast(logits=logits, **{steps.CACHE: cache.shown})
 
     def make_room(self) -> None:
         """Leaves all that is not `held` to another program."""

@@ -16,6 +16,7 @@ from autochunk._calls.programs import Entry, Programs
 from autochunk._generation.cache import check_is_plain, forget
 from autochunk._generation.decoder import Decoder, source_length
 from autochunk._generation.sizes import padded
+from autochunk._generation.steps import CACHE
 from autochunk._state.structure import Call
 from autochunk.errors import AutoChunkError, MemoryLimitError
 
@@ -102,9 +103,10 @@ class _Run:
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """One without the loop's cache is a plain call, as when Whisper detects the language."""
         ours = functools.partial(self._compile, "forward", self.model, args, kwargs)
-        if self._decoder and kwargs.get("past_key_values") is self._cache:
-            ours = functools.partial(self._decoder, **kwargs)
-        elif self._decoder and kwargs.get("use_cache") and "past_key_values" not in kwargs:
+        if self._decoder and kwargs.get(CACHE) is self._cache:
+            others = {name: x for name, x in kwargs.items() if name != CACHE}
+            ours = functools.partial(self._decoder, self._cache, **others)
+        elif self._decoder and kwargs.get("use_cache") and CACHE not in kwargs:
             forget(self._cache)  # Phi-3 drops its cache when its rotary embedding rescales.
             ours = functools.partial(self._decoder, self._cache, **kwargs)
         return self._attempt(ours, lambda: self.model(*args, **kwargs))
@@ -138,11 +140,11 @@ class _Run:
             plain, made = copy.copy(config), dict(inputs)
             plain.use_cache, plain.cache_implementation = True, None
             prepare(plain, made, *others)
-            check_is_plain(cache := made["past_key_values"])
+            check_is_plain(cache := made[CACHE])
             self._decoder = Decoder(
                 self._programs, self.model, plain, others[-1], self._encoder_bytes
             )
-            self._cache = inputs["past_key_values"] = cache
+            self._cache = inputs[CACHE] = cache
             config.use_cache, config.prefill_chunk_size = True, None
 
         self._attempt(ours, lambda: prepare(config, inputs, *others))

@@ -16,12 +16,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from autochunk._generation import rotary
 from autochunk._state.structure import Call
 from autochunk.errors import AutoChunkError
 
 Inputs = dict[str, Any]
+
+#: The name under which models take and return their cache, which transformers has changed.
+CACHE = "cache" if "cache" in CausalLMOutputWithPast.__annotations__ else "past_key_values"
 
 
 def by_head(x: Tensor) -> Tensor:
@@ -88,7 +92,7 @@ def _contents(cache: Any) -> list[Tensor]:
 
 def _logits(model: Any, inputs: Inputs, cache: Any) -> Tensor:
     with rotary.fixed(model):
-        logits: Tensor = model(**inputs, past_key_values=cache).logits
+        logits: Tensor = model(**inputs, **{CACHE: cache}).logits
     return logits
 
 

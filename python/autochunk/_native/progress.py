@@ -4,7 +4,6 @@ import os
 import sys
 import threading
 import time
-from typing import Self
 
 _PATIENCE_SECONDS = 5
 
@@ -17,7 +16,7 @@ class Progress:
         self._visible = False
         self._timer = threading.Timer(_PATIENCE_SECONDS, self._show)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Progress":
         if os.environ.get("AUTOCHUNK_QUIET", "0") in ("", "0"):
             self._timer.start()
         return self

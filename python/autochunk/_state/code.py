@@ -22,11 +22,15 @@ PLAIN_OBJECTS = (
 #: What follows the load of a variable in `x.append(y)`, `x[i] = y` or `x.a = y`.
 _STORE = r"LOAD_(METHOD|ATTR) (append|extend|add);|STORE_ATTR |(LOAD_\w+ [^;]*;)+STORE_SUBSCR "
 #: The same for `x[i] += 1`, `x.a += 1` or `x += 1`.
-_COUNT = r"(LOAD_\w+ [^;]*;)?COPY |LOAD_\w+ [^;]*;BINARY_OP \+=;STORE_(GLOBAL|DEREF) "
+_COUNT = (
+    r"(LOAD_\w+ [^;]*;)?(COPY |DUP_TOP)|"
+    r"LOAD_\w+ [^;]*;(BINARY_OP \+=|INPLACE_ADD );STORE_(GLOBAL|DEREF) "
+)
 _LOOKUPS = {"getattr", "hasattr", "globals", "vars", "environ", "getenv"}
-_IDENTITY_TEST = re.compile(r"((LOAD_(FAST|DEREF)\w* [^;]*;){2}|LOAD_FAST_LOAD_FAST[^;]*;)IS_OP")
+_IDENTITY_TEST = re.compile(r"((LOAD_(FAST|DEREF)\w* [^;]*;){2}|LOAD_\w+_LOAD_FAST[^;]*;)IS_OP")
 _TYPE_TEST = re.compile(
-    r"LOAD_GLOBAL type;.{0,99}?CALL ;(LOAD_GLOBAL (int|float);)+(IS_OP|COMPARE_OP|BUILD_)"
+    r"LOAD_GLOBAL type;.{0,99}?CALL(_FUNCTION)? ;"
+    r"(LOAD_GLOBAL (int|float);)+(IS_OP|COMPARE_OP|BUILD_)"
 )
 
 

@@ -97,5 +97,9 @@ def forward(
         hidden = experts._apply_gate(project(hidden_states[:, None], "gate_up_proj"))
     else:
         hidden = experts.act_fn(project(hidden_states[:, None], "up_proj"))
-    weighted = project(hidden, "down_proj") * top_k_weights[..., None]
+    results = project(hidden, "down_proj")
+    if getattr(experts, "has_post_expert_norm", False):
+        routes = top_k_index.flatten().clamp(0, len(experts.down_proj) - 1)
+        results = experts._apply_post_expert_norm(results.flatten(0, 1), routes).view_as(results)
+    weighted = results * top_k_weights[..., None]
     return weighted.sum(1).to(hidden_states.dtype)

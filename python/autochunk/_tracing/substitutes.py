@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from autochunk._tracing import experts
 from autochunk.errors import AutoChunkError
 
-_BUILT_IN_EXPERTS = (None, "eager", "batched_mm", "grouped_mm")
+_BUILT_IN_EXPERTS = (None, "auto", "eager", "batched_mm", "grouped_mm")
 
 
 class GeneratesError(AutoChunkError):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import sys
 import threading
@@ -29,6 +28,8 @@ from autochunk._state.snapshot import Node, TensorType, elements_of, is_wrapper
 from autochunk._state.structure import Call
 from autochunk._state.writes import Write
 from autochunk._tracing.assertions import find_assertion, require
+from autochunk._tracing.exporting import as_if_exporting
+from autochunk._tracing.functions import intercept_functions
 from autochunk._tracing.inference import leaves_of, storage_of
 from autochunk._tracing.known import Known, UnknownError
 from autochunk._tracing.locations import locate
@@ -62,6 +63,8 @@ _VALUE_QUERIES = {
     *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__),
 }
 _SETTINGS = {torch._C._set_grad_enabled, torch._C._set_multithreading_enabled}
+#: What recomputes under `use_reentrant=False`. Later PyTorch has two such generators.
+_CHECKPOINTERS = [x for x in vars(checkpoint) if x.startswith("_checkpoint_without_reentrant_gen")]
 #: The most elements of a weight that Python may read. Each call compares them.
 _READABLE_ELEMENTS = 256
 
@@ -84,24 +87,6 @@ def _lists_tensors(args: Sequence[Any]) -> bool:
 
 def _swap_data(a: Tensor, b: Tensor) -> None:
     a.data, b.data = b.detach(), a.detach()
-
-
-class _IsTracing:
-    """Libraries skip their checks of tensors' values where `torch.compiler` has such a flag."""
-
-    def __init__(self, otherwise: bool) -> None:
-        self._otherwise = otherwise
-
-    def __bool__(self) -> bool:
-        return is_tracing() or self._otherwise
-
-    def __or__(self, other: object) -> bool:
-        return bool(self) or bool(other)
-
-    def __and__(self, other: object) -> bool:
-        return bool(self) and bool(other)
-
-    __ror__, __rand__ = __or__, __and__
 
 
 class Subject(NamedTuple):
@@ -156,17 +141,11 @@ class Tracer(TorchFunctionMode):
     def entered(self, entry: FrameType) -> Iterator[None]:
         """`entry` is the frame that calls the model."""
         self._entry = id(entry)
-        function = torch.autograd.function._SingleLevelFunction
         with contextlib.ExitStack() as stack:
-            for flag in ("_is_compiling_flag", "_is_exporting_flag"):
-                is_set = _IsTracing(bool(getattr(torch.compiler, flag)))
-                stack.enter_context(mock.patch.object(torch.compiler, flag, is_set))
-            apply = classmethod(functools.partial(Tracer._apply, self))
-            stack.enter_context(mock.patch.object(function, "apply", apply))
-            generator = "_checkpoint_without_reentrant_generator"
-            stack.enter_context(
-                in_this_thread(checkpoint, generator, lambda *_, **__: iter([None]))
-            )
+            stack.enter_context(as_if_exporting(is_tracing))
+            stack.enter_context(intercept_functions(self._apply, self._note_function))
+            for name in _CHECKPOINTERS:
+                stack.enter_context(in_this_thread(checkpoint, name, lambda *_, **__: iter([None])))
             # `Module.to` swaps stand-ins, which no mode would see.
             stack.enter_context(in_this_thread(torch.utils, "swap_tensors", _swap_data))
             stack.enter_context(mock.patch.object(_active, "is_set", True, create=True))
@@ -178,14 +157,16 @@ class Tracer(TorchFunctionMode):
             self.playback.recorder.stand_in = self.stand_in
             yield
 
-    def _apply(self, cls: Any, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for the `apply` of autograd functions, which no mode gets to see."""
-        if is_tracing() and not self.playback.recorder.is_called:
-            if cls is checkpoint.CheckpointFunction:  # The plan decides what to recompute.
-                return args[0](*args[2:])
-            self._is_whole &= not torch.is_grad_enabled()
-            args = tuple(self.stand_in(x) if isinstance(x, Tensor) else x for x in args)
-        return super(torch.autograd.function._SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
+    def _apply(self, cls: type, apply: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        if self.playback.recorder.is_called:
+            return apply(*args)
+        if cls is checkpoint.CheckpointFunction:  # The plan decides what to recompute.
+            return args[0](*args[2:])
+        return apply(*(self.stand_in(x) if isinstance(x, Tensor) else x for x in args))
+
+    def _note_function(self) -> None:
+        """A script would lose the function's own gradient."""
+        self._is_whole &= self.playback.recorder.is_called or not torch.is_grad_enabled()
 
     def add_source(self, source: Source, like: TensorType) -> Tensor:
         self.script.steps.append(self._step(None, source, Location("")))
