@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from autochunk import _versions
 from autochunk.errors import AutoChunkError, MemoryLimitError, UnsupportedOpError
 from autochunk.report import Report
 
@@ -23,6 +24,8 @@ __all__ = [
     "load",
     "release",
 ]
+
+_versions.check_pytorch()
 
 # These load on first use: the command-line tools start through this package, and should not
 # wait for PyTorch; and onnx is optional.

@@ -1,12 +1,13 @@
 //===- PythonApi.cpp - What the Python package shares with the tools ------===//
 //
-// These functions are for python/autochunk/_native/host.py, which ships with
-// this library, and are no part of the C API. A string that one gives is valid
+// These functions are for python/autochunk/_native, which ships with this
+// library, and are no part of the C API. A string that one gives is valid
 // until this thread gets another.
 //
 //===----------------------------------------------------------------------===//
 
 #include "CApi.h"
+#include "Runtime/Backend/Libraries.h"
 #include "Runtime/Model/ModelFolder.h"
 #include "Runtime/System/Cache.h"
 #include "Runtime/System/Host.h"
@@ -25,6 +26,15 @@ extern "C" {
 
 autochunk_status autochunk_python_free_host_bytes(int64_t *bytes) {
   return guard([&] { *bytes = getHostFreeBytes(); });
+}
+
+autochunk_status autochunk_python_describe_device(autochunk_target target,
+                                                  int index,
+                                                  const char **text) {
+  return guard([&] {
+    DeviceInfo info = getBackend(static_cast<Device>(target), index).getInfo();
+    *text = lend(info.name + ", with " + info.libraries);
+  });
 }
 
 autochunk_status autochunk_python_automatic_limit(int64_t freeBytes,

@@ -16,7 +16,9 @@ static const char *getInstallAdvice(Device device) {
     return "The CPU target needs oneDNN and OpenMP; on Debian, `apt install "
            "libdnnl2 libgomp1`";
   return "The CUDA target needs the NVIDIA driver, cuBLAS 13 and cuDNN 9. "
-         "Install the CUDA toolkit and cuDNN, or `pip install nvidia-cublas "
+         "A PyTorch for CUDA 13 brings both libraries, and one for CUDA 12 "
+         "does "
+         "not. Without PyTorch, `pip install nvidia-cublas "
          "nvidia-cudnn-cu13` and add their lib folders to LD_LIBRARY_PATH";
 }
 

@@ -7,12 +7,36 @@
 #include "Pins.h"
 #include "Solver.h"
 
+#include <cudnn_graph.h>
+
 namespace autochunk::rt::cuda {
 namespace {
 
 constexpr int kMinComputeCapability = 80;
+constexpr size_t kMinCudnnVersion = 91400;
+
+void checkVersions() {
+  constexpr int kCuda = CUDART_VERSION / 1000;
+  // Without a driver, its version is 0.
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver > 0 && driver / 1000 < kCuda)
+    throw Error(AUTOCHUNK_UNAVAILABLE, "NVIDIA's driver is for CUDA ",
+                driver / 1000, '.', driver / 10 % 100,
+                ", and AutoChunk needs one for CUDA ", kCuda,
+                ": version 580 or later");
+  if (cudnnGetVersion() < kMinCudnnVersion ||
+      cudnnGetCudartVersion() / 1000 != kCuda)
+    throw Error(AUTOCHUNK_UNAVAILABLE, "this process has cuDNN ",
+                cudnnGetVersion() / 10000, '.', cudnnGetVersion() / 100 % 100,
+                " for CUDA ", cudnnGetCudartVersion() / 1000,
+                ", and AutoChunk needs 9.14 or later for CUDA ", kCuda,
+                ". Install a PyTorch that is built for CUDA ", kCuda,
+                ", and take any other cuDNN off LD_LIBRARY_PATH");
+}
 
 DeviceInfo describeDevice(int device) {
+  checkVersions();
   int count = 0;
   if (cudaError_t status = cudaGetDeviceCount(&count))
     throw Error(AUTOCHUNK_UNAVAILABLE, "no usable NVIDIA GPU (",

@@ -11,6 +11,7 @@
 #include "Runtime/System/Files.h"
 #include "Runtime/System/Host.h"
 
+#include <algorithm>
 #include <charconv>
 #include <dlfcn.h>
 #include <link.h>
@@ -69,7 +70,6 @@ public:
 
   Library() {
     // NVRTC opens its builtins by name, and does not look beside itself.
-    int major = 0, minor = 0;
     get<int(int *, int *)>("nvrtcVersion")(&major, &minor);
     link_map *loaded = nullptr;
     dlinfo(handle, RTLD_DI_LINKMAP, static_cast<void *>(&loaded));
@@ -87,6 +87,17 @@ public:
     return reinterpret_cast<Function *>(function);
   }
 
+  void checkSupports(int capability) const {
+    int count = 0;
+    get<int(int *)>("nvrtcGetNumSupportedArchs")(&count);
+    std::vector<int> supported(count);
+    get<int(int *)>("nvrtcGetSupportedArchs")(supported.data());
+    if (std::ranges::count(supported, capability) == 0)
+      throw Error(AUTOCHUNK_INCOMPATIBLE, "NVRTC ", major, '.', minor,
+                  " does not know sm_", capability,
+                  ". If that is a new GPU, install a later PyTorch or CUDA");
+  }
+
   /// `part` is "PTX", "CUBIN" or "ProgramLog". A text keeps its final null.
   std::string read(Program program, const std::string &part) const {
     size_t size = 0;
@@ -98,6 +109,7 @@ public:
 
 private:
   void *handle = openLibrary();
+  int major = 0, minor = 0;
 };
 
 class Nvrtc final : public KernelCompiler {
@@ -129,6 +141,7 @@ public:
     using Program = Library::Program;
     using Strings = const char *const *;
     static const Library kNvrtc;
+    kNvrtc.checkSupports(target.computeCapability);
     std::vector<const char *> options;
     options.reserve(flags.size());
     for (const std::string &flag : flags)

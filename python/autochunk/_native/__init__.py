@@ -36,7 +36,7 @@ def open_runtime(*, use_errno: bool = False) -> ctypes.CDLL:
 
 def tool_environment() -> dict[str, str]:
     """This process's, with the libraries that pip installs for PyTorch last on the search path."""
-    wheels = [Path(folder, "nvidia/cu13/lib").absolute() for folder in sys.path]
+    wheels = [Path(x, "nvidia", y, "lib").absolute() for x in sys.path for y in ("cu13", "cudnn")]
     folders = [os.environ.get("LD_LIBRARY_PATH"), *(str(x) for x in wheels if x.is_dir())]
     return {**os.environ, "LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))}
 

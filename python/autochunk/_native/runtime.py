@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from autochunk import _native
+from autochunk import _native, _versions
 from autochunk._native import host, sharing, sides
 from autochunk._native.files import COMPLEX_SUFFIX, as_stored
 from autochunk.errors import (
@@ -109,7 +109,16 @@ def _check(status: int) -> None:
 
 
 def _name_device(device: torch.device) -> tuple[int, int]:
+    if device.type == "cuda":
+        _versions.check_cuda(torch.version.cuda)
     return _TARGETS.index(device.type), device.index or 0
+
+
+def describe_device(device: torch.device) -> str:
+    """Its name, and the versions of the libraries that its backend has opened."""
+    text = c_char_p()
+    _check(_library().autochunk_python_describe_device(*_name_device(device), byref(text)))
+    return (text.value or b"").decode()
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from autochunk import _versions
 from autochunk._dialect import graph as g
 from autochunk._dialect.graph import Value
 from autochunk._dialect.printer import Storage
@@ -38,6 +39,7 @@ def find_device(device: Device) -> torch.device | None:
         return sides.HOST
     if device.type != "cuda":
         raise ValueError(f"the device is {device}; AutoChunk runs on cpu and cuda")
+    _versions.check_cuda(torch.version.cuda)
     if (device.index or 0) >= torch.cuda.device_count():
         count = torch.cuda.device_count()
         raise AutoChunkError(f"the device is {device}, but PyTorch sees {count} GPUs")
