@@ -11,6 +11,7 @@ list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 
 option(AUTOCHUNK_BUILD_COMPILER "Build the compiler, which needs MLIR" ON)
 option(AUTOCHUNK_BUILD_TESTS "Build the tests" ON)
+option(AUTOCHUNK_MANYLINUX "Link for older systems, as ./dev wheel does" OFF)
 
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wall>)
 # Clang flags libstdc++ 12's own use of a deprecated function in stable_sort.
@@ -31,6 +32,9 @@ if(AUTOCHUNK_BUILD_COMPILER)
   add_subdirectory(lib/Import)
 endif()
 add_subdirectory(tools)
+if(AUTOCHUNK_MANYLINUX)
+  include(Manylinux)
+endif()
 if(AUTOCHUNK_BUILD_TESTS)
   enable_testing()
   add_subdirectory(test)

@@ -1,7 +1,12 @@
 # Finds MLIR 22 and makes its targets link statically, so that the tools stand
 # alone.
 
-find_package(MLIR REQUIRED CONFIG HINTS /usr/lib/llvm-22/lib/cmake/mlir)
+find_package(MLIR QUIET CONFIG HINTS /usr/lib/llvm-22/lib/cmake/mlir)
+if(NOT MLIR_FOUND)
+  message(FATAL_ERROR "Building AutoChunk needs MLIR 22. On Debian 12, `./dev "
+                      "build` in a checkout installs it and all else; "
+                      "elsewhere set MLIR_DIR, or install the wheel.")
+endif()
 if(NOT LLVM_VERSION_MAJOR EQUAL 22)
   message(FATAL_ERROR "AutoChunk needs MLIR 22, but ${MLIR_DIR} holds "
                       "${LLVM_PACKAGE_VERSION}. Set MLIR_DIR.")

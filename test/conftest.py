@@ -1,6 +1,27 @@
 import os
 
 import pytest
+import torch
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip("there is no GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Each run starts with an empty cache. Its workers share the kernels, and nothing else."""
+    run = tmp_path_factory.getbasetemp()
+    kernels = (run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "kernels"
+    kernels.mkdir(exist_ok=True)
+    cache = tmp_path_factory.mktemp("cache")
+    (cache / "kernels").symlink_to(kernels)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AUTOCHUNK_CACHE_DIR", str(cache))
+        yield
 
 
 @pytest.fixture

@@ -16,9 +16,8 @@ def device(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_environment(tmp_path_factory):
+def _own_environment():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AUTOCHUNK_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         yield
 

@@ -12,7 +12,7 @@ import autochunk
 from autochunk._state.structure import flatten
 from benchmarks.measure import peak_bytes, relative_error
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+needs_gpu = pytest.mark.gpu
 
 #: torchrun, for two ranks on the loopback interface.
 TWO_RANKS = [

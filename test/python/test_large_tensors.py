@@ -11,10 +11,8 @@ from torch.nn import functional as F  # noqa: N812
 import autochunk
 from support import Function
 
-pytestmark = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_properties().total_memory < 2**35,
-    reason="needs a GPU of 32 GiB",
-)
+IS_SMALL = torch.cuda.is_available() and torch.cuda.get_device_properties().total_memory < 2**35
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(IS_SMALL, reason="needs a GPU of 32 GiB")]
 
 
 @pytest.fixture

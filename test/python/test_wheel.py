@@ -4,7 +4,6 @@ import os
 import re
 import site
 import subprocess
-import sys
 import venv
 from pathlib import Path
 
@@ -16,15 +15,12 @@ TOOLS = ("opt", "translate", "compile", "run")
 pytestmark = pytest.mark.slow
 
 
-def built_wheel(folder):
-    subprocess.run(
-        [sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", folder, ROOT], check=True
-    )
-    (wheel,) = folder.glob("*.whl")
-    return wheel
+def built_wheel():
+    subprocess.run([ROOT / "dev", "wheel"], check=True)
+    return max(ROOT.glob("dist/*manylinux*.whl"), key=os.path.getmtime)
 
 
-def git_url(_):
+def git_url():
     return f"git+{ROOT.as_uri()}"
 
 
@@ -41,11 +37,12 @@ def test_an_installed_package_runs_the_readme(source, tmp_path):
         options = {"cwd": tmp_path, "env": environment, "stdout": subprocess.PIPE, "text": True}
         return subprocess.run(command, check=True, **options).stdout
 
-    run("python", "-m", "pip", "install", "--no-deps", "--ignore-installed", source(tmp_path))
+    run("python", "-m", "pip", "install", "--no-deps", "--ignore-installed", source())
     where = "from autochunk import _native; print(_native.find('lib/libautochunk.so'))"
     assert Path(run("python", "-c", where)).is_relative_to(home)
     for tool in TOOLS:
         assert f"autochunk-{tool}" in run(f"autochunk-{tool}", "--help")
+    run("autochunk", "doctor")
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     run("python", "-c", example)
     run(

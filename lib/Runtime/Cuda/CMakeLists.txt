@@ -65,11 +65,16 @@ target_include_directories(
   autochunk_cuda SYSTEM PRIVATE ${AUTOCHUNK_CUDNN_INCLUDE_DIR}
                                 ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
-# One pass to PTX serves both kinds of machine code, and the driver compiles the
-# PTX itself for later GPUs.
+# One pass to PTX serves every kind of machine code. That of sm_80 also runs on
+# sm_86 and sm_89. For a GPU that has none, the driver compiles the PTX itself.
+set(AUTOCHUNK_LATER_GPUS "" CACHE STRING
+    "The GPUs after sm_90 that get machine code, such as sm_100;sm_120")
+list(TRANSFORM AUTOCHUNK_LATER_GPUS PREPEND --generate-code=arch=compute_80,code=
+     OUTPUT_VARIABLE later)
 target_compile_options(
   autochunk_cuda
-  PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_80,code=sm_90>)
+  PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_80,code=sm_90>
+          "$<$<COMPILE_LANGUAGE:CUDA>:${later}>")
 
 # The instructions of sm_90a exist on no other GPU, earlier or later.
 add_library(AutoChunkHopperKernels OBJECT
@@ -88,7 +93,7 @@ set_target_properties(
 set_source_files_properties(
   Kernels/AttentionGradient.cu
   PROPERTIES COMPILE_OPTIONS
-             "--generate-code=arch=compute_80,code=[compute_80,sm_80]")
+             "--generate-code=arch=compute_80,code=[compute_80,sm_80];${later}")
 target_link_libraries(autochunk_cuda PRIVATE AutoChunkHopperKernels)
 
 # cuDNN and cuBLASLt are named by soname, so a process that has loaded them, as
