@@ -78,7 +78,13 @@ ROWS = {
     # Nothing was tuned on these.
     **{
         name: Row(Workload(name, size, "bf16"), _QUARTER, {"fastest": 1})
-        for name, size in {"clip": 128, "dit": 32, "deberta": 64, "whisper": 32, "deeplab": 32}.items()
+        for name, size in {
+            "clip": 128,
+            "dit": 32,
+            "deberta": 64,
+            "whisper": 32,
+            "deeplab": 32,
+        }.items()
     },
 }
 

@@ -1,7 +1,7 @@
 """The ops of the graph dialect, as functions from values to a value.
 
 Each function infers its result's type and spells the op as
-dialects/Graph/GraphOps.td does. Ops that would change nothing are left out.
+the dialect in dialects/Graph does. Ops that would change nothing are left out.
 """
 
 from __future__ import annotations

@@ -11,7 +11,6 @@
 
 namespace autochunk::rt {
 
-/// A convolution takes only the first two.
 AUTOCHUNK_ENUM(Activation, None, Relu, GeluTanh, Gelu, Silu)
 
 /// Scratch memory that one library call may use as it likes.

@@ -29,7 +29,6 @@ struct ConvProblem {
   /// packed on CUDA.
   int64_t filterStrides[5];
   bool hasBias, hasResidual;
-  /// None or Relu.
   Activation activation;
   bool allowTF32;
 

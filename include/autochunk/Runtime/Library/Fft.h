@@ -76,7 +76,7 @@ constexpr int64_t workspaceBytes(const FftProblem &p, Device device) {
   int64_t oneLine = (hasFactorAbove(p.length, 7) ? 10 : 4) * p.length * number;
   return std::max(oneLine,
                   std::min(p.lines * p.getFrequencies() * number, 32 * kMiB)) +
-         kKiB;
+         cuda::kBookkeepingBytes;
 }
 
 } // namespace autochunk::rt
