@@ -69,6 +69,7 @@ CASES = {
         [TOKENS, (2, 576, 512), ROW],
         r"\.k = 512",
     ),
+    "norm with weights": (nn.Sequential(linear(), nn.LayerNorm(WIDTH)), [TOKENS], "MapRows"),
     "modulated norm": (
         Function(lambda x, scale: f.layer_norm(x, (WIDTH,)) * (1 + scale)),
         [TOKENS, ROW],

@@ -22,8 +22,8 @@ struct AttentionGradientOperands {
 struct AttentionGradientProblem {
   static constexpr int64_t kMaxHead = 128;
 
-  /// In a half type, or on the CPU in f32, with values as wide as keys, a positive scale, one bias at
-  /// most, and all the causal queries.
+  /// In a half type, or on the CPU in f32, with values as wide as keys, a
+  /// positive scale, one bias at most, and all the causal queries.
   AttentionProblem attention;
 
   constexpr int64_t countRows() const {
