@@ -149,7 +149,7 @@ def wan(size: int) -> Example:
     return wan14b(size, num_attention_heads=12, ffn_dim=8960, num_layers=6)
 
 
-def _llama(layers: int) -> nn.Module:
+def _llama(layers: int) -> Any:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -171,7 +171,7 @@ def llama(size: int) -> Example:
 
 def llama_loss(size: int, switch: bool = False) -> Example:
     """Its loss with 4 layers, for training. The switch is Liger's kernels, with checkpoints."""
-    model: Any = _llama(4)
+    model = _llama(4)
     if switch:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 

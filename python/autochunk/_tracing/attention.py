@@ -93,7 +93,8 @@ def _gradient(tensors: list[Tensor], mask: Tensor | None, causal: bool, scale: f
 
 @_gradient.register_fake
 def _gradient_type(tensors: list[Tensor], *_: object) -> Tensor:
-    (batch, heads, queries, features), (_, key_heads, keys, _) = (x.shape for x in tensors[:2])
+    batch, heads, queries, features = tensors[0].shape
+    key_heads, keys = tensors[1].shape[1:3]
     return tensors[0].new_empty(batch, heads // key_heads * queries + 2 * keys, key_heads, features)
 
 
