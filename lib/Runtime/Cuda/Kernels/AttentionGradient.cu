@@ -334,7 +334,7 @@ void launch(const Arguments &a, cudaStream_t stream) {
     constexpr int kBytes = kSharedBytes<Shared<Features>>;
     HeadOrder order(p.batch * heads, ceilDiv(owned, kOwned),
                     ceilDiv(2 * streamed * p.headSize * sizeof(T), heads));
-    if (allowSharedBytes(kernel, kBytes))
+    if (allowSharedBytes<kBytes>(kernel))
       kernel<<<order.size(), kThreads, kBytes, stream>>>(a, order);
   };
   launchPass(gradientOfQueries<T, Features>, p.heads, a.pitch,

@@ -40,12 +40,17 @@ __device__ void storeVector(T *to, const Vector<T, Size> &vector) {
   }
 }
 
+/// The shared memory that a block may have on every GPU, as sm_86, sm_89 and
+/// sm_120 have no more, and on sm_90.
+constexpr int kPortableSharedBytes = 99 << 10, kHopperSharedBytes = 227 << 10;
+
 /// Lets a kernel have more than 48 KiB. A failure is left for cudaGetLastError.
-template <typename Kernel>
-bool allowSharedBytes(Kernel kernel, int bytes) {
+template <int Bytes, int Most = kPortableSharedBytes, typename Kernel>
+bool allowSharedBytes(Kernel kernel) {
+  static_assert(Bytes <= Most, "some GPUs cannot launch this kernel");
   return cudaFuncSetAttribute(kernel,
                               cudaFuncAttributeMaxDynamicSharedMemorySize,
-                              bytes) == cudaSuccess;
+                              Bytes) == cudaSuccess;
 }
 
 /// Those of the current device.

@@ -169,7 +169,7 @@ cudaError_t launchEarly(Kernel kernel, unsigned blocks, unsigned threads,
   early.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{blocks, threads, kSharedBytes<Shared>,
                             stream, &early,  1};
-  if (allowSharedBytes(kernel, kSharedBytes<Shared>))
+  if (allowSharedBytes<kSharedBytes<Shared>, kHopperSharedBytes>(kernel))
     cudaLaunchKernelEx(&config, kernel, arguments...);
   return cudaGetLastError();
 }

@@ -128,7 +128,8 @@ template <typename T, RowIs Way>
 void launch(const RoutedProblem &p, const RoutedOperands &o, SortedRows sorted,
             cudaStream_t stream) {
   constexpr int kBytes = kSharedBytes<Shared<Way>>;
-  if (allowSharedBytes(multiplyByWarpgroups<T, Way>, kBytes))
+  if (allowSharedBytes<kBytes, kHopperSharedBytes>(
+          multiplyByWarpgroups<T, Way>))
     multiplyByWarpgroups<T, Way>
         <<<sorted.countBlocks(p.n, kColumns), kThreads, kBytes, stream>>>(
             p, o, sorted);

@@ -205,7 +205,7 @@ cudaError_t launchImplicitGemm(const ConvProblem &p, const ConvOperands &o,
   return launchForFloat(p.type, [&]<typename T>(T) {
     auto kernel = p.allowTF32 ? implicitGemm<T, std::is_same_v<T, float>>
                               : implicitGemm<T, false>;
-    if (allowSharedBytes(kernel, kSharedBytes))
+    if (allowSharedBytes<kSharedBytes>(kernel))
       kernel<<<blocks, kThreads, kSharedBytes, stream>>>(g, o);
   });
 }

@@ -365,7 +365,7 @@ cudaError_t launchRoutedMatmul(const RoutedProblem &p, const RoutedOperands &o,
                       ? chooseKernel<T, std::is_same_v<T, float>>(layout)
                       : chooseKernel<T, false>(layout);
     constexpr int kBytes = kStages * kStageBytes<T>;
-    if (allowSharedBytes(kernel, kBytes))
+    if (allowSharedBytes<kBytes>(kernel))
       kernel<<<sorted.countBlocks(p.n, kColumns<T>), kThreads, kBytes,
                stream>>>(p, o, sorted);
   });

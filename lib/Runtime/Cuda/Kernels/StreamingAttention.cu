@@ -401,14 +401,14 @@ template <typename Tiles, bool Plain>
 cudaError_t launchTiles(const AttentionProblem &p,
                         const AttentionOperands &operands,
                         cudaStream_t stream) {
-  auto sharedBytes = [](int biasRows) -> int {
+  constexpr auto sharedBytes = [](int biasRows) -> int {
     return (2 * Tiles::kStage + kWarps * biasRows * Tiles::kBiasPitch) *
            sizeof(typename Tiles::Element);
   };
   auto kernel = streamingAttention<Tiles, Plain>;
   unsigned blocks = p.batch * p.heads * ceilDiv(p.queries, Tiles::kQueries);
   int biasRows = Tiles::biasRows(p, 0) + Tiles::biasRows(p, 1);
-  if (allowSharedBytes(kernel, sharedBytes(2 * Tiles::kWarpQueries)))
+  if (allowSharedBytes<sharedBytes(2 * Tiles::kWarpQueries)>(kernel))
     kernel<<<blocks, kThreads, sharedBytes(biasRows), stream>>>(
         p, operands, findVectorizable(p, operands),
         std::min(p.getDiagonal(), p.keys));

@@ -203,7 +203,8 @@ template <typename T>
 void launch(const AttentionProblem &p, const AttentionTensors &tensors,
             void *output, cudaStream_t stream) {
   unsigned blocks = 2 * p.batch * p.heads * ceilDiv(p.queries, kQueries);
-  if (allowSharedBytes(wideAttention<T>, kSharedBytes<Shared>))
+  if (allowSharedBytes<kSharedBytes<Shared>, kHopperSharedBytes>(
+          wideAttention<T>))
     wideAttention<<<blocks, Block::kThreads, kSharedBytes<Shared>, stream>>>(
         p, tensors, static_cast<T *>(output));
 }
