@@ -36,7 +36,8 @@ TF32_TOLERANCE = 1e-3
 
 
 def only_on(device):
-    return pytest.mark.parametrize("device", [device], indirect=True)
+    marks = [pytest.mark.gpu] if device == "cuda" else []
+    return pytest.mark.parametrize("device", [pytest.param(device, marks=marks)], indirect=True)
 
 
 def optional(ctype, name):
