@@ -137,7 +137,8 @@ Value GraphBuilder::conv(Value input, Value filter, Ints strides,
                      strides[i], dilations[i]);
   shape.back() = shapeOf(filter).front();
   return create<ConvOp>(shape, elementOf(input), input, filter, strides,
-                        dilations, low, high, Value(), Value());
+                        dilations, low, high, Value(), Value(),
+                        Activation::None, /*slope=*/nullptr, Value());
 }
 
 Value GraphBuilder::matmul(Value lhs, Value rhs) {
@@ -147,7 +148,7 @@ Value GraphBuilder::matmul(Value lhs, Value rhs) {
   lhs = expandTo(lhs, shape.size());
   rhs = expandTo(rhs, shape.size());
   return create<MatmulOp>(shape, elementOf(lhs), lhs, rhs, Value(), Value(),
-                          Activation::None, Value());
+                          Activation::None, /*slope=*/nullptr, Value());
 }
 
 Value GraphBuilder::kernel(

@@ -183,8 +183,6 @@ ReduceOp KernelOp::getReduction() {
   return getRoot().getDefiningOp<ReduceOp>();
 }
 
-bool KernelOp::writesStrided() { return !getReduction(); }
-
 bool KernelOp::isAssertion() { return getRoot().getDefiningOp<AssertOp>(); }
 
 //===----------------------------------------------------------------------===//

@@ -90,7 +90,10 @@ def Graph_Combiner : Graph_Enum<"Combiner", "a way to combine two values", [
 
 def Graph_Activation : Graph_Enum<"Activation", "an activation", [
   ["None", "none"], ["Relu", "relu"], ["GeluTanh", "gelu_tanh"],
-  ["Gelu", "gelu"], ["Silu", "silu"]]>;
+  ["Gelu", "gelu"], ["Silu", "silu"], ["QuickGelu", "quick_gelu"],
+  ["LeakyRelu", "leaky_relu"], ["Relu6", "relu6"],
+  ["SquaredRelu", "squared_relu"], ["HardSwish", "hardswish"], ["Mish", "mish"],
+  ["Elu", "elu"], ["Sigmoid", "sigmoid"], ["Tanh", "tanh"]]>;
 
 def Graph_PadMode : Graph_Enum<"PadMode", "a padding mode", [
   ["Constant", "constant"], ["Reflect", "reflect"],

@@ -53,8 +53,11 @@ def Graph_StepOpInterface : OpInterface<"StepOpInterface"> {
         element is read only to compute the element that replaces it.
       }], "bool", "canOverwrite", (ins "unsigned":$operand), "",
       "return false;">,
-    InterfaceMethod<"Whether the result can go into a slice that is not packed.",
-      "bool", "writesStrided", (ins), "", "return false;">,
+    InterfaceMethod<"Whether the result can be written with these strides.",
+      "bool", "writesStrides", (ins "::llvm::ArrayRef<int64_t>":$strides), "", [{
+        return ::autochunk::graph::isPacked(
+            ::autochunk::graph::shapeOf($_op->getResult(0)), strides);
+      }]>,
   ];
 }
 

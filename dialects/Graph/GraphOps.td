@@ -351,7 +351,7 @@ def Graph_SoftmaxOp : Graph_Op<"softmax", [
 def Graph_KernelOp : Graph_Op<"kernel", [
     AttrSizedOperandSegments, IsolatedFromAbove, SingleBlock,
     Ruled<["adaptToTile"]>,
-    Step<["acceptsStrides", "canOverwrite", "writesStrided"]>]> {
+    Step<["acceptsStrides", "canOverwrite", "writesStrides"]>]> {
   let summary = "Fused ops that run as one generated kernel";
   let description = [{
     The body holds fusible ops, perhaps ending in a `graph.reduce`. None of its
@@ -398,7 +398,7 @@ def Graph_YieldOp : Op<Graph_Dialect, "yield", [
 
 def Graph_TransferOp : Op<Graph_Dialect, "transfer", [
     AllTypesMatch<["source", "result"]>,
-    Step<["acceptsStrides", "writesStrided"]>]> {
+    Step<["acceptsStrides", "writesStrides"]>]> {
   let summary = "Copies a tensor across the link";
   let description = [{
     No other step touches the host's memory. The copy only starts here, and runs

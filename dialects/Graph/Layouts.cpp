@@ -135,6 +135,28 @@ static bool isResidual(OpT op, unsigned operand) {
   return op.getResidual() && operand == (op.getBias() ? 3 : 2);
 }
 
+/// Whether it is as fast on some of the channels of wider tensors. Products
+/// are. cuDNN is not, and our own kernels match it only where channels are few.
+static bool takesPitches(ConvOp op) {
+  constexpr int64_t kMostChannels = 128;
+  bool isProduct = sizeOf(op.getFilter()) ==
+                   shapeOf(op).back() * shapeOf(op.getInput()).back();
+  return op.getGroups() == 1 && llvm::product_of(op.getStrides()) == 1 &&
+         (isProduct || (isHalf(elementOf(op)) && rankOf(op) <= 4 &&
+                        shapeOf(op).back() <= kMostChannels));
+}
+
+/// Tensor cores need each pixel to start on a vector.
+static bool liesAtPitch(ConvOp op, Value images, ArrayRef<int64_t> strides) {
+  ArrayRef<int64_t> shape = shapeOf(images);
+  int64_t pitch =
+      getMergedStride(shape.drop_back(), strides.drop_back()).value_or(0);
+  int64_t channels = pitch | shapeOf(op.getInput()).back() | shapeOf(op).back();
+  return isPacked(shape, strides) ||
+         (takesPitches(op) && strides.back() == 1 && pitch > shape.back() &&
+          channels * byteWidth(elementOf(op)) % rt::cuda::kVectorBytes == 0);
+}
+
 bool ConvOp::acceptsStrides(unsigned operand, ArrayRef<int64_t> strides,
                             rt::Device device) {
   if (operand == 1 && device == rt::Device::Cpu) {
@@ -143,7 +165,13 @@ bool ConvOp::acceptsStrides(unsigned operand, ArrayRef<int64_t> strides,
       return std::get<0>(dim) == 1 || std::get<1>(dim) > 0;
     });
   }
-  return isPackedOperand(*this, operand, strides);
+  return operand == 0 || isResidual(*this, operand)
+             ? liesAtPitch(*this, getOperand(operand), strides)
+             : isPackedOperand(*this, operand, strides);
+}
+
+bool ConvOp::writesStrides(ArrayRef<int64_t> strides) {
+  return liesAtPitch(*this, *this, strides);
 }
 
 bool ConvOp::canOverwrite(unsigned operand) {
@@ -195,6 +223,10 @@ bool KernelOp::acceptsStrides(unsigned operand, ArrayRef<int64_t> strides,
                               rt::Device) {
   return operand < getInputs().size() ||
          isPackedOperand(*this, operand, strides);
+}
+
+bool KernelOp::writesStrides(ArrayRef<int64_t> strides) {
+  return !getReduction() || isPacked(shapeOf(*this), strides);
 }
 
 bool KernelOp::canOverwrite(unsigned operand) {

@@ -11,8 +11,8 @@ using namespace mlir;
 using namespace autochunk;
 using namespace autochunk::graph;
 
-static_assert(static_cast<int>(Activation::Silu) ==
-                      static_cast<int>(rt::Activation::Silu) &&
+static_assert(static_cast<int>(Activation::Tanh) ==
+                      static_cast<int>(rt::Activation::Tanh) &&
                   static_cast<int>(Combiner::LogAddExp) ==
                       static_cast<int>(rt::Combiner::LogAddExp),
               "the dialect's enums are the runtime's");
@@ -52,6 +52,12 @@ static Shape zeroUnitStrides(ArrayRef<int64_t> shape, Shape strides) {
   return strides;
 }
 
+template <typename OpT>
+static std::optional<double> getSlopeOf(OpT op) {
+  FloatAttr slope = op.getSlopeAttr();
+  return slope ? std::optional(slope.getValueAsDouble()) : std::nullopt;
+}
+
 static Shape getSettledStrides(Operation *op, const CallSite &site,
                                unsigned operand) {
   return settleUnitStrides(shapeOf(op->getOperand(operand)),
@@ -85,7 +91,9 @@ static rt::ConvProblem describeWindows(OpT op, const CallSite &site,
                           .hasBias = false,
                           .hasResidual = false,
                           .activation = rt::Activation::None,
-                          .allowTF32 = site.convTF32};
+                          .allowTF32 = site.convTF32,
+                          .slope = {},
+                          .pitches = {}};
   for (int i = 0; i < problem.rank; ++i) {
     Interval padding = site.rule.reads[0].dims[i + 1].getPadding(site.loops);
     problem.input[i] = input[i + 1];
@@ -105,15 +113,41 @@ static rt::ConvProblem describeWindows(OpT op, const CallSite &site,
   return problem;
 }
 
+static rt::Pitches getPitches(ConvOp op, ArrayRef<Shape> strides) {
+  auto getPitch = [](Value images, const Shape &strides) {
+    ArrayRef<int64_t> shape = shapeOf(images);
+    return std::max(shape.back(), getMergedStride(shape.drop_back(),
+                                                  ArrayRef(strides).drop_back())
+                                      .value_or(0));
+  };
+  int64_t output = getPitch(op, strides.back());
+  return {getPitch(op.getInput(), strides.front()),
+          op.getResidual() ? getPitch(op, strides[op.getBias() ? 3 : 2])
+                           : output,
+          output};
+}
+
 void ConvOp::describe(const CallSite &site, LibraryCall &call) {
   rt::ConvProblem problem =
       describeWindows(*this, site, shapeOf(getFilter()), sizesOf(site.loops));
   problem.hasBias = static_cast<bool>(getBias());
   problem.hasResidual = static_cast<bool>(getResidual());
   problem.activation = static_cast<rt::Activation>(getActivation());
-  if (!site.strides.empty())
+  problem.slope = getSlopeOf(*this);
+  if (!site.strides.empty()) {
     llvm::copy(getSettledStrides(*this, site, 1), problem.filterStrides);
+    if (rt::Pitches pitches = getPitches(*this, site.strides);
+        pitches != problem.getPitches())
+      problem.pitches = pitches;
+  }
   call = {problem, {getInput(), getFilter(), getBias(), getResidual()}};
+  if (Value affine = getAffine()) {
+    call.problem = rt::NormedConvProblem{
+        problem, static_cast<rt::Activation>(getPrologue()),
+        /*isPerImage=*/shapeOf(affine).front() > 1, /*hasMoments=*/false,
+        /*hasAccumulator=*/false};
+    call.operands.push_back(affine);
+  }
 }
 
 void FilterGradientOp::describe(const CallSite &site, LibraryCall &call) {
@@ -174,7 +208,8 @@ void MatmulOp::describe(const CallSite &site, LibraryCall &call) {
                             .hasResidual = static_cast<bool>(getResidual()),
                             .activation =
                                 static_cast<rt::Activation>(getActivation()),
-                            .allowTF32 = site.matmulTF32};
+                            .allowTF32 = site.matmulTF32,
+                            .slope = getSlopeOf(*this)};
   llvm::copy(sizesOf(batch), problem.batch);
   if (!site.strides.empty())
     setMatmulStrides(problem, *this, site.strides);
@@ -201,7 +236,8 @@ void ContractOp::describe(const CallSite &site, LibraryCall &call) {
                             .hasBias = false,
                             .hasResidual = static_cast<bool>(getAccumulator()),
                             .activation = rt::Activation::None,
-                            .allowTF32 = site.matmulTF32},
+                            .allowTF32 = site.matmulTF32,
+                            .slope = {}},
           {getLhs(), getRhs(), Value(), getAccumulator()}};
 }
 

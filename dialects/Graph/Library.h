@@ -21,7 +21,8 @@ struct CallSite {
   const Rule &rule;
   llvm::ArrayRef<Interval> loops;
   bool convTF32, matmulTF32;
-  /// Those of each operand. There are none until buffers have their places.
+  /// Those of each operand that is a tensor, and then of the result. There are
+  /// none until buffers have their places.
   llvm::ArrayRef<Shape> strides = {};
 };
 

@@ -11,23 +11,34 @@ class Graph_LibraryOp<string mnemonic, list<Trait> traits>
 
 defvar EpilogueArguments = (ins
     Optional<Graph_FloatTensor>:$bias, Optional<Graph_FloatTensor>:$residual,
-    DefaultValuedAttr<Graph_Activation, "Activation::None">:$activation);
+    DefaultValuedAttr<Graph_Activation, "Activation::None">:$activation,
+    OptionalAttr<F64Attr>:$slope);
 
 def Graph_ConvOp : Graph_LibraryOp<"conv", [
-    AttrSizedOperandSegments, SameOperandsAndResultElementType,
-    Ruled<["adaptToTile"]>, Step<["acceptsStrides", "canOverwrite"]>]> {
+    AttrSizedOperandSegments,
+    AllElementTypesMatch<["input", "filter", "result"]>, Ruled<["adaptToTile"]>,
+    Step<["acceptsStrides", "canOverwrite", "writesStrides"]>]> {
   let summary = "A channels-last convolution in 1, 2 or 3 dimensions";
   let description = [{
     The input is `[batch, spatial..., channels]` and the filter
     `[out channels, window..., channels / groups]`, which implies the number of
     groups. `low` and `high` add zeros. The result is
-    `activation(convolution + bias + residual)`, with a bias of rank 1.
+    `activation(convolution + bias + residual)`, with a bias of rank 1. A
+    `leaky_relu` has a `slope`.
+
+    With an `affine`, the input is of a half type and there is one group. What
+    is padded and convolved is then `prologue(input * scale + shift)`, with a
+    `relu` or a `silu` if any. `affine` is `[batch or 1, 2, channels]` in `f32`,
+    and holds the scales and the shifts.
   }];
   let arguments = !con(
       (ins Graph_FloatTensor:$input, Graph_FloatTensor:$filter,
            DenseI64ArrayAttr:$strides, DenseI64ArrayAttr:$dilations,
-           DenseI64ArrayAttr:$low, DenseI64ArrayAttr:$high), EpilogueArguments);
-  let assemblyFormat = "$input `,` $filter" # Epilogue # "`strides` $strides "
+           DenseI64ArrayAttr:$low, DenseI64ArrayAttr:$high), EpilogueArguments,
+      (ins Optional<Graph_FloatTensor>:$affine,
+           DefaultValuedAttr<Graph_Activation, "Activation::None">:$prologue));
+  let assemblyFormat = "$input `,` $filter (`affine` $affine^)? "
+      "(`first` $prologue^)?" # Epilogue # "`strides` $strides "
       "`dilations` $dilations `low` $low `high` $high" # Types;
   let extraClassDeclaration = "int64_t getGroups();";
 }
@@ -70,7 +81,7 @@ def Graph_MatmulOp : Graph_LibraryOp<"matmul", [
   let summary = "`[batch..., m, k]` times `[batch..., k, n]`";
   let description = [{
     Operands have one rank, and batch dimensions of size 1 broadcast. The result
-    is `activation(product + bias + residual)`, with a bias of rank 1. Half
+    is `activation(product + bias + residual)`, as for `graph.conv`. Half
     operands may give an `f32` result if there is only a residual.
 
     With a `gate`, the result is `activation(product + bias) * gate + residual`.

@@ -17,7 +17,7 @@ class Graph_Op<string mnemonic, list<Trait> traits = []>
   string Types = " attr-dict `:` functional-type(operands, results)";
   string ResultType = " attr-dict `:` type($result)";
   string Epilogue = " (`bias` $bias^)? (`residual` $residual^)? "
-                    "(`then` $activation^)? ";
+                    "(`then` $activation^)? (`slope` $slope^)? ";
 }
 
 class Ruled<list<string> methods = []>

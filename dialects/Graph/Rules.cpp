@@ -281,6 +281,11 @@ Rule ConvOp::getRule() {
   readFilter.dims.push_back(Access::whole(filter.back()));
   rule.reads = {readInput, readFilter};
   readEpilogue(rule, *this);
+  if (Value affine = getAffine())
+    rule.reads.push_back(
+        {getNumOperands() - 1,
+         {shapeOf(affine).front() == 1 ? Access::whole(1) : Access::parallel(0),
+          Access::whole(2), Access::whole(input.back())}});
   return rule;
 }
 

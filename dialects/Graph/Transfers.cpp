@@ -43,7 +43,9 @@ bool TransferOp::acceptsStrides(unsigned operand, ArrayRef<int64_t> strides,
   return true;
 }
 
-bool TransferOp::writesStrided() { return !isUpload(); }
+bool TransferOp::writesStrides(ArrayRef<int64_t> strides) {
+  return !isUpload() || isPacked(shapeOf(*this), strides);
+}
 
 static bool isInLoop(Operation *op) {
   return !isa<func::FuncOp>(op->getParentOp());

@@ -45,6 +45,9 @@ static LogicalResult expectSliding(OpT op, int64_t rank) {
 
 template <typename OpT>
 static LogicalResult expectEpilogue(OpT op) {
+  if ((op.getActivation() == Activation::LeakyRelu) !=
+      op.getSlope().has_value())
+    return op.emitOpError("expects a slope with a leaky_relu, and only then");
   if (op.getBias() && failed(expectType(op, "bias", op.getBias(),
                                         shapeOf(op).back(), elementOf(op))))
     return failure();
@@ -263,6 +266,22 @@ static LogicalResult expectConvolution(OpT op) {
   return expectSliding(op, rank - 2);
 }
 
+static LogicalResult expectPrologue(ConvOp op) {
+  using enum Activation;
+  Value affine = op.getAffine();
+  if (!llvm::is_contained({None, Relu, Silu}, op.getPrologue()) ||
+      (!affine && op.getPrologue() != None))
+    return op.emitOpError("may first apply a relu or a silu, after an affine");
+  if (!affine)
+    return success();
+  if (!isHalf(elementOf(op)) || op.getGroups() != 1)
+    return op.emitOpError("has an affine, and needs a half type and one group");
+  ArrayRef<int64_t> input = shapeOf(op.getInput());
+  int64_t images = sizeOf(affine) == 2 * input.back() ? 1 : input.front();
+  return expectType(op, "affine", affine, {images, 2, input.back()},
+                    computeType(elementOf(op)));
+}
+
 LogicalResult ConvOp::verify() {
   if (failed(expectConvolution(*this)) ||
       failed(expectArray(*this, "high", getHigh(), getLow().size(), 0,
@@ -280,6 +299,7 @@ LogicalResult ConvOp::verify() {
                      getStrides()[i], getDilations()[i]);
   shape.back() = filter.front();
   return success(succeeded(expectResult(*this, shape)) &&
+                 succeeded(expectPrologue(*this)) &&
                  succeeded(expectEpilogue(*this)));
 }
 

@@ -84,6 +84,54 @@ bool Buffer::isExternal() const {
 // Finding the buffers
 //===----------------------------------------------------------------------===//
 
+bool autochunk::canBeReadWith(Value value, ArrayRef<int64_t> strides,
+                              const Target &target, Operation *except) {
+  return llvm::all_of(value.getUses(), [&](OpOperand &use) {
+    Operation *user = use.getOwner();
+    if (auto view = dyn_cast<ViewOpInterface>(user)) {
+      std::optional<Layout> layout = view.getLayout({Shape(strides)});
+      return layout &&
+             canBeReadWith(user->getResult(0), layout->strides, target);
+    }
+    if (isa<tensor::ExtractSliceOp>(user))
+      return canBeReadWith(user->getResult(0), strides, target);
+    auto step = dyn_cast<StepOpInterface>(user);
+    return user == except || (step && !isa<TransferOp>(user) &&
+                              step.acceptsStrides(use.getOperandNumber(),
+                                                  strides, target.device));
+  });
+}
+
+static bool liesApart(OffsetSizeAndStrideOpInterface a,
+                      OffsetSizeAndStrideOpInterface b) {
+  return llvm::any_of(
+      llvm::zip(a.getStaticOffsets(), a.getStaticSizes(), b.getStaticOffsets(),
+                b.getStaticSizes()),
+      [](auto dim) {
+        auto [first, size, other, otherSize] = dim;
+        return ShapedType::isStatic(first) && ShapedType::isStatic(other) &&
+               (first + size <= other || other + otherSize <= first);
+      });
+}
+
+/// Whether `user` may change a tensor in place, or hand it to what does.
+static bool mayWrite(Operation *user) {
+  return isa<ReshapeOp>(user)
+             ? llvm::any_of(user->getUsers(), mayWrite)
+             : isa<tensor::InsertSliceOp, scf::ForOp, scf::YieldOp, TransferOp>(
+                   user);
+}
+
+/// Whether nothing that is yet to be inserted into `whole` touches its `slice`.
+static bool staysIntact(OffsetSizeAndStrideOpInterface slice, Value whole) {
+  return llvm::all_of(whole.getUses(), [&](OpOperand &use) {
+    auto insert = dyn_cast<tensor::InsertSliceOp>(use.getOwner());
+    if (insert && &use == &insert.getDestMutable())
+      return liesApart(slice, insert) && staysIntact(slice, insert);
+    return !mayWrite(use.getOwner());
+  });
+}
+
 /// Calls `visit` on each use of `value` or a view of it, other than by a view.
 static void walkReads(Value value, function_ref<void(OpOperand &)> visit) {
   for (OpOperand &use : value.getUses()) {
@@ -91,6 +139,18 @@ static void walkReads(Value value, function_ref<void(OpOperand &)> visit) {
       walkReads(use.getOwner()->getResult(0), visit);
     else
       visit(use);
+  }
+}
+
+/// Likewise, but for the reads of slices that stay intact.
+static void walkEndangeredReads(Value value,
+                                function_ref<void(OpOperand &)> visit) {
+  for (OpOperand &use : value.getUses()) {
+    auto slice = dyn_cast<tensor::ExtractSliceOp>(use.getOwner());
+    if (!slice && !isa<ViewOpInterface>(use.getOwner()))
+      visit(use);
+    else if (!slice || !staysIntact(slice, value))
+      walkReads(use.getOwner()->getResult(0), visit);
   }
 }
 
@@ -211,12 +271,16 @@ bool BufferFinder::canWriteInto(StepOpInterface step,
                                 const View &slice) {
   Value tile = step->getResult(0);
   bool isPackedSlice = isPacked(shapeOf(tile), slice.strides);
-  if (!isPackedSlice && (!step.writesStrided() || !tile.hasOneUse()))
+  if (!isPackedSlice && !step.writesStrides(slice.strides))
+    return false;
+  if (!isPackedSlice && !tile.hasOneUse() &&
+      !(staysIntact(insert, insert) &&
+        canBeReadWith(tile, slice.strides, target, /*except=*/insert)))
     return false;
 
   // What is overwritten must have been read, or be read by this step in time.
   bool isSafe = true;
-  walkReads(insert.getDest(), [&](OpOperand &use) {
+  walkEndangeredReads(insert.getDest(), [&](OpOperand &use) {
     Operation *reader = use.getOwner();
     if (reader == insert ||
         result.getPosition(reader) < result.getPosition(step))
@@ -274,7 +338,7 @@ LogicalResult BufferFinder::expectLastRead(OpOperand &overwriting) {
                 value.getParentBlock() == writer->getBlock() &&
                 !isa_and_nonnull<ViewOpInterface, tensor::ExtractSliceOp>(
                     value.getDefiningOp());
-  walkReads(value, [&](OpOperand &use) {
+  walkEndangeredReads(value, [&](OpOperand &use) {
     isLast &= &use == &overwriting ||
               result.getPosition(use.getOwner()) < result.getPosition(writer);
   });

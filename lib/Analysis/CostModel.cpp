@@ -28,6 +28,73 @@ static double getSecondsPerTerm(const rt::Arithmetic &p,
                   flops / (kPlainShare * machine.floatFlops));
 }
 
+namespace {
+/// The part of a result that one multiprocessor computes at a time, and the
+/// share of the best rate that it reaches.
+struct BlockSize {
+  int64_t rows, columns;
+  double efficiency = 1;
+};
+} // namespace
+
+/// The libraries have several sizes to choose from.
+static SmallVector<BlockSize, 4> getBlocks(const auto &) {
+  return {{128, 256}, {256, 128}, {128, 128, 0.93}, {128, 64, 0.75}};
+}
+
+/// A patch seldom has all of its 256 pixels.
+static SmallVector<BlockSize, 4> getBlocks(const rt::NormedConvProblem &) {
+  return {{246, 128}};
+}
+
+/// Causal blocks differ in length, and so even out.
+static SmallVector<BlockSize, 4> getBlocks(const rt::AttentionProblem &p) {
+  if (p.causal)
+    return {};
+  return {{p.headSize <= 96 ? 192 : 128, p.headSize + p.valueSize}};
+}
+
+/// The rows that would keep a GPU as long as the best `blocks` do, in whole
+/// waves.
+static double getRowsInWaves(const rt::Arithmetic &p,
+                             ArrayRef<BlockSize> blocks,
+                             double multiprocessors) {
+  double least = INFINITY;
+  for (auto [rows, columns, efficiency] : blocks) {
+    auto count = static_cast<double>(p.batch * rt::ceilDiv(p.rows, rows) *
+                                     rt::ceilDiv(p.columns, columns));
+    double size = static_cast<double>(std::min(rows, p.rows) *
+                                      std::min(columns, p.columns)) /
+                  static_cast<double>(p.columns);
+    least = std::min(least, std::ceil(count / multiprocessors) *
+                                multiprocessors * size / efficiency);
+  }
+  return least;
+}
+
+/// What one element of a kernel takes on a GPU beside its memory, in the time
+/// of one of attention's scores: a window's taps, and lookups that no vector
+/// serves.
+static double getEffort(KernelOp kernel) {
+  constexpr double kPerTap = 1, kPerLookup = 7;
+  Block &body = *kernel.getBody();
+  auto share = [&](Value value) {
+    ReduceOp reduce = kernel.getReduction();
+    return static_cast<double>(sizeOf(value)) /
+           static_cast<double>(std::max<int64_t>(
+               sizeOf(reduce ? reduce.getInput() : kernel.getRoot()), 1));
+  };
+  double effort = 0;
+  for (PoolOp pool : body.getOps<PoolOp>())
+    effort += kPerTap *
+              static_cast<double>(llvm::product_of(pool.getWindow())) *
+              std::min(share(pool), 1.0);
+  for (GatherOp gather : body.getOps<GatherOp>())
+    if (!body.getOps<TransposeOp>().empty() || gather.getDims().back() < 0)
+      effort += kPerLookup * std::min(share(gather), 1.0);
+  return effort;
+}
+
 /// The rule of a kernel that is already a tile: it reads all of each input.
 static Rule getRuleOfTile(KernelOp kernel) {
   Rule rule = Rule::forResult(*kernel.getExtents());
@@ -53,6 +120,8 @@ CostModel::CostModel(Operation *step, const Target &target)
   auto kernel = dyn_cast<KernelOp>(step);
   rule = kernel && kernel.getExtents() ? getRuleOfTile(kernel)
                                        : cast<RuleOpInterface>(step).getRule();
+  if (kernel && target.isCuda())
+    effort = getEffort(kernel);
 }
 
 int64_t CostModel::getWorkspaceBytes(Operation *step, const Target &target) {
@@ -86,10 +155,18 @@ StepCost CostModel::getCost(ArrayRef<Interval> loops) const {
       elements = std::min(elements, 4 * outputs * length);
     bytes += elements * byteWidth(elementOf(operand));
   }
-  double memorySeconds = static_cast<double>(bytes) / machine.bytesPerSecond;
+  double memorySeconds = static_cast<double>(bytes) / machine.bytesPerSecond,
+         cachedSeconds =
+             std::min(memorySeconds,
+                      static_cast<double>(bytes) / machine.cacheBytesPerSecond);
 
   if (kernel) {
-    StepCost cost{machine.kernelLaunchSeconds + memorySeconds};
+    double workSeconds = effort * static_cast<double>(outputs * length) /
+                         machine.softmaxElements,
+           seconds = std::hypot(memorySeconds, workSeconds);
+    StepCost cost{.seconds = machine.kernelLaunchSeconds + seconds,
+                  .cacheSeconds =
+                      seconds - std::hypot(cachedSeconds, workSeconds)};
     ReduceOp reduce = kernel.getReduction();
     int64_t statistics = reduce ? getNumStatistics(reduce.getReducer()) : 0;
     int64_t splits =
@@ -126,10 +203,19 @@ StepCost CostModel::getCost(ArrayRef<Interval> loops) const {
         double arithmeticSeconds =
             secondsPerRow *
             (times(p.batch, llvm::alignTo(p.rows, kLeastRows)) + idleRows);
-        return StepCost{machine.libraryLaunchSeconds +
-                            std::max(memorySeconds, arithmeticSeconds),
+        SmallVector<BlockSize, 4> blocks = getBlocks(problem);
+        double inWaves =
+            target.isCuda() && !blocks.empty() && arithmeticSeconds > 0
+                ? secondsPerRow *
+                      getRowsInWaves(p, blocks, machine.multiprocessors)
+                : arithmeticSeconds;
+        double smooth = std::max(memorySeconds, arithmeticSeconds),
+               exact = std::max(memorySeconds, inWaves);
+        return StepCost{machine.libraryLaunchSeconds + smooth,
                         times(p.batch, p.rows, p.columns, p.depth, 2),
-                        rt::workspaceBytes(problem, target.device)};
+                        rt::workspaceBytes(problem, target.device),
+                        exact - smooth,
+                        exact - std::max(cachedSeconds, inWaves)};
       },
       LibraryCall::of(step, {rule, loops, target.convTF32, target.matmulTF32})
           .problem);

@@ -99,11 +99,12 @@ Tensor convolve(Node &node, Tensor x, Tensor filter) {
       filter.dim(1) > 0 && x.dim(1) / filter.dim(1) == node.getInt("group", 1),
       "the filter {0} does not fit {1} and the number of groups", filter, x);
   return x.graph()
-      .create<graph::ConvOp>(join({x.dim(0), window.output, filter.dim(0)}),
-                             x.type(), x.moveAxis(1, -1),
-                             filter.moveAxis(1, -1), window.strides,
-                             window.dilations, window.low, window.high,
-                             /*bias=*/Tensor(), /*residual=*/Tensor())
+      .create<graph::ConvOp>(
+          join({x.dim(0), window.output, filter.dim(0)}), x.type(),
+          x.moveAxis(1, -1), filter.moveAxis(1, -1), window.strides,
+          window.dilations, window.low, window.high,
+          /*bias=*/Tensor(), /*residual=*/Tensor(), graph::Activation::None,
+          /*slope=*/nullptr, /*affine=*/Tensor())
       .moveAxis(-1, 1);
 }
 

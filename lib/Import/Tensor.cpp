@@ -174,7 +174,8 @@ Tensor matmul(Tensor a, Tensor b) {
             a.dim(-2), b.dim(-1)});
   return a.graph().create<graph::MatmulOp>(
       shape, a.type(), align(a, shape), align(b, shape), /*bias=*/Tensor(),
-      /*residual=*/Tensor(), graph::Activation::None, /*gate=*/Tensor());
+      /*residual=*/Tensor(), graph::Activation::None, /*slope=*/nullptr,
+      /*gate=*/Tensor());
 }
 
 //===----------------------------------------------------------------------===//

@@ -18,10 +18,13 @@ public:
                  const Tiles &tiles);
 
   SweepCost run();
+  /// For after `run`.
+  double getCorrection() const;
 
 private:
   std::optional<size_t> findSource(NodeId operand) const;
   int64_t copyOperands(size_t position);
+  double getCachedShare(size_t position) const;
   bool isWrittenDirectly(size_t position, const SweepTarget &target) const;
 
   const Dataflow &dataflow;
@@ -135,6 +138,40 @@ SweepCost IterationModel::run() {
   return cost;
 }
 
+/// How much of what the member reads and writes stays in the cache. Tiles do if
+/// they take a small part of it, as the stored tensors stream through too.
+double IterationModel::getCachedShare(size_t position) const {
+  constexpr int64_t kUsableShare = 3;
+  NodeId member = sweep.members[position];
+  const Node &node = dataflow[member];
+  int64_t all = volume(tiles.getResult(position)) * node->width,
+          local = sweep.findTarget(member) ? 0 : all;
+  for (auto [number, operand] : llvm::enumerate(node.operands)) {
+    int64_t bytes =
+        volume(node->rule.needed(number, tiles.getLoops(position))) *
+        dataflow[operand]->width;
+    all += bytes;
+    local += findSource(operand) ? bytes : 0;
+  }
+  int64_t room = dataflow.transport->cacheBytes / kUsableShare;
+  if (sweep.trips.empty())
+    return all <= room;
+  return cost.bytes > room ? 0
+                           : static_cast<double>(local) /
+                                 static_cast<double>(std::max<int64_t>(all, 1));
+}
+
+double IterationModel::getCorrection() const {
+  double seconds = 0;
+  for (auto [position, member] : llvm::enumerate(sweep.members))
+    if (!dataflow[member]->isMove()) {
+      StepCost step = dataflow[member]->getCost(tiles.getLoops(position));
+      seconds +=
+          step.waveSeconds - getCachedShare(position) * step.cacheSeconds;
+    }
+  return seconds;
+}
+
 /// The iterations of some of the sweep's `loops`. A short last trip counts as a
 /// fraction.
 static double countChunks(const Dataflow &dataflow, const Sweep &sweep,
@@ -206,6 +243,25 @@ double autochunk::getWorkSeconds(const Dataflow &dataflow, const Sweep &sweep) {
   Tiles middle(dataflow, sweep, sweep.getMiddle());
   return IterationModel(dataflow, sweep, middle).run().seconds *
          countChunks(dataflow, sweep, {0, std::ssize(sweep.trips)});
+}
+
+/// The last trip of each loop is priced by itself here, not as a fraction.
+double autochunk::getCorrection(const Dataflow &dataflow, const Sweep &sweep) {
+  double seconds = 0;
+  for (unsigned lasts = 0; lasts < 1U << sweep.trips.size(); ++lasts) {
+    Shape iteration = sweep.getMiddle();
+    double times = 1;
+    for (auto [loop, trips] : llvm::enumerate(sweep.trips))
+      if (lasts >> loop & 1)
+        iteration[loop] = trips - 1;
+      else
+        times *= static_cast<double>(trips - 1);
+    Tiles tiles(dataflow, sweep, iteration);
+    IterationModel model(dataflow, sweep, tiles);
+    seconds += times * model.run().seconds;
+    seconds += times * model.getCorrection();
+  }
+  return seconds - getWorkSeconds(dataflow, sweep);
 }
 
 /// Slices cross while other iterations compute, so the slower of the two sets

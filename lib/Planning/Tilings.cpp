@@ -61,6 +61,13 @@ Tilings::getDirection(const Axis &axis) const {
   return Direction{&axis, span, axis.getQuantum(dataflow, sweep.members)};
 }
 
+/// Round chunks suit vector accesses and the libraries' own tiles.
+static double roundOff(double step, double quantum) {
+  double quanta = std::ceil(step / quantum - 1e-9);
+  double multiple = quanta >= 1024 ? 128 : quanta >= 64 ? 8 : 1;
+  return std::ceil(quanta / multiple) * multiple * quantum;
+}
+
 /// The chunk for about `trips` even trips, or zero if there is none.
 static double getStep(double span, double quantum, int64_t trips) {
   constexpr int64_t kMostIrregularTrips = 12;
@@ -68,10 +75,7 @@ static double getStep(double span, double quantum, int64_t trips) {
   // Off the quantum, each iteration may need code of its own.
   if (quantum == 0 || step < quantum / 2)
     return trips <= kMostIrregularTrips ? step : quantum;
-  // Round chunks suit vector accesses and the libraries' own tiles.
-  double quanta = std::ceil(step / quantum - 1e-9);
-  double multiple = quanta >= 1024 ? 128 : quanta >= 64 ? 8 : 1;
-  return std::ceil(quanta / multiple) * multiple * quantum;
+  return roundOff(step, quantum);
 }
 
 void Tilings::addLadder(ArrayRef<Direction> directions,
@@ -273,10 +277,52 @@ std::optional<Tilings::Choice> Tilings::choose(Budget budget) {
   return best;
 }
 
-Sweep Tilings::build(const Choice &choice) const {
-  const Ladder &ladder = ladders[choice.ladder];
-  const Rung &rung = ladder.rungs[choice.rung];
-  Sweep tiled = tile(ladder, rung);
+/// Tries smaller chunks, one direction at a time: a little smaller, to fill
+/// whole waves of blocks, and much smaller, to stay in the cache.
+SmallVector<double, 2> Tilings::settle(const Ladder &ladder, Rung best) const {
+  constexpr double kShares[] = {0.97, 0.94, 0.91, 0.88, 0.85, 0.82, 0.79,
+                                0.75, 0.7,  0.65, 0.6,  0.5,  0.4,  0.3,
+                                0.22, 0.16, 0.12, 0.09, 0.06, 0.04};
+  constexpr double kLeastGain = 1.02, kHopeless = 1.5;
+  if (llvm::all_of(sweep.members, [&](NodeId member) {
+        const StepCost &whole = dataflow[member]->wholeCost;
+        return whole.waveSeconds == 0 && whole.cacheSeconds == 0;
+      }))
+    return best.steps;
+  int64_t bytes = best.cost->bytes;
+  auto getSeconds = [&](Rung &rung) -> double {
+    Sweep tiled = tile(ladder, rung);
+    if (llvm::product_of(tiled.trips) > mostTrips ||
+        price(ladder, rung).bytes > bytes)
+      return INFINITY;
+    chooseOverwrites(tiled, Tiles(dataflow, tiled, tiled.getMiddle()));
+    return rung.cost->seconds + getCorrection(dataflow, tiled);
+  };
+  double least = getSeconds(best) / kLeastGain;
+  for (auto [number, direction] : llvm::enumerate(ladder.directions)) {
+    Rung rung{best.steps};
+    for (double first = best.steps[number]; double share : kShares) {
+      double step = roundOff(share * first, direction.quantum);
+      if (direction.quantum == 0 || step >= rung.steps[number])
+        continue;
+      rung = {rung.steps};
+      rung.steps[number] = step;
+      double seconds = getSeconds(rung);
+      if (seconds < least)
+        std::tie(least, best) = std::tie(seconds, rung);
+      if (seconds > kHopeless * least)
+        break;
+    }
+  }
+  return best.steps;
+}
+
+Sweep Tilings::build(const Choice &choice) {
+  Ladder &ladder = ladders[choice.ladder];
+  Rung &rung = ladder.rungs[choice.rung];
+  if (rung.settled.size() != rung.steps.size())
+    rung.settled = settle(ladder, rung);
+  Sweep tiled = tile(ladder, {rung.settled});
   tiled.slidingBytes = rung.cost->bytes - choice.cost.bytes;
   if (!tiled.trips.empty())
     chooseOverwrites(tiled, Tiles(dataflow, tiled, tiled.getMiddle()));

@@ -28,7 +28,8 @@ public:
   /// The fastest tiling within `budget`, whose bytes are those beyond what is
   /// stored before the sweep begins.
   std::optional<Choice> choose(Budget budget);
-  Sweep build(const Choice &choice) const;
+  /// Its chunks may be smaller than those of the choice, where that is faster.
+  Sweep build(const Choice &choice);
 
 private:
   /// An axis as this sweep sees it, in indices of the axis's seed.
@@ -42,6 +43,8 @@ private:
     std::optional<SweepCost> cost = {};
     /// How much of the cost's bytes each kind of sliding would save.
     std::array<int64_t, 3> slidingBytes = {};
+    /// The steps that it is built with, once they are known.
+    llvm::SmallVector<double, 2> settled = {};
   };
   struct Ladder {
     llvm::SmallVector<Direction, 2> directions;
@@ -59,6 +62,7 @@ private:
   bool isTooLongAProgram(const Ladder &ladder, const Rung &rung,
                          const Sweep &tiled, const Tiles &tiles) const;
   SweepCost price(const Ladder &ladder, Rung &rung) const;
+  llvm::SmallVector<double, 2> settle(const Ladder &ladder, Rung rung) const;
 
   Dataflow dataflow;
   std::vector<Axis> axes;

@@ -8,7 +8,8 @@ autochunk_add_layer(
   SOURCES Allocate.cpp
           Chunk/BuildLoops.cpp
           Chunk/Chunk.cpp
-          Chunk/Explain.cpp
+          Chunk/Concatenations.cpp
+  Chunk/Explain.cpp
           Chunk/Forms.cpp
           Chunk/Iterations.cpp
           Chunk/Ladder.cpp
@@ -20,7 +21,8 @@ autochunk_add_layer(
           Inspect.cpp
           Pipeline.cpp
           Place.cpp
-          Simplify/Attention.cpp
+          Simplify/Activations.cpp
+  Simplify/Attention.cpp
           Simplify/Canonical.cpp
           Simplify/Decoding.cpp
           Simplify/Epilogues.cpp
@@ -33,7 +35,8 @@ autochunk_add_layer(
           Simplify/Merges.cpp
           Simplify/Patches.cpp
           Simplify/Projections.cpp
-          Simplify/Reductions.cpp
+          Simplify/Prologues.cpp
+  Simplify/Reductions.cpp
           Simplify/Renumber.cpp
           Simplify/Sampling.cpp
           Simplify/Simplify.cpp

@@ -40,10 +40,39 @@ def windows(self, x):
     return ((q * 0.2) @ k.mT).softmax(-1) @ v
 
 
+def spelled(function):
+    return nn.Sequential(linear(), Function(function))
+
+
+def normed(inputs, outputs):
+    return nn.GroupNorm(8, inputs), nn.SiLU(), nn.Conv2d(inputs, outputs, 3, 1, 1)
+
+
 TOKENS, ROW = (2, 576, WIDTH), (2, 1, WIDTH)
+SPELLINGS = [
+    ("Silu", lambda x: x * x.sigmoid()),
+    ("QuickGelu", lambda x: x * torch.sigmoid(1.702 * x)),
+    ("GeluTanh", lambda x: 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3)))),
+    ("Gelu", lambda x: (x.float() * 0.5 * (1 + torch.erf(x.float() / 2**0.5))).type_as(x)),
+    ("LeakyRelu", lambda x: torch.maximum(x, 0.2 * x)),
+    ("Relu6", lambda x: x.relu().clamp(max=6)),
+    ("SquaredRelu", lambda x: x.relu().square()),
+    ("HardSwish", f.hardswish),
+    ("Mish", f.mish),
+    ("Elu", f.elu),
+    # Each of these is nearly an activation, or only begins with one.
+    ("Relu", lambda x: x.clamp(0, 6.1)),
+    ("None", lambda x: x * torch.sigmoid(1.7 * x)),
+    ("LeakyRelu", lambda x: f.leaky_relu(x).clamp(max=1)),
+    ("None", lambda x: torch.where(x > 0.001, x, 0)),
+]
 #: A model, the shapes of its inputs, and a pattern that its program holds.
 CASES = {
     "gelu": (nn.Sequential(linear(), nn.GELU(), linear()), [TOKENS], "Activation::Gelu"),
+    **{
+        f"{kind} {number}": (spelled(function), [TOKENS], f"Activation::{kind}\\b")
+        for number, (kind, function) in enumerate(SPELLINGS)
+    },
     "gated unit": (
         Function(lambda m, x: m.c(f.silu(m.a(x)) * m.b(x)), a=linear(), b=linear(), c=linear()),
         [TOKENS],
@@ -96,6 +125,18 @@ CASES = {
         ),
         [(2, 32, 32, 40)],
         r"\.outChannels = 256.*Activation::Silu",
+    ),
+    "norms around convolutions": (
+        nn.Sequential(nn.Conv2d(8, 32, 1), *normed(32, 32), *normed(32, 40), nn.GroupNorm(8, 40)),
+        [(2, 8, 384, 352)],
+        r"Activation::Silu,\s+\.isPerImage = true,\s+\.hasMoments = true",
+    ),
+    "batch norm before a convolution": (
+        nn.Sequential(
+            *(nn.Conv2d(8, 64, 1), nn.Tanh(), nn.BatchNorm2d(64), nn.ReLU(), nn.Conv2d(64, 32, 1))
+        ).eval(),
+        [(8, 8, 128, 128)],
+        r"\.prologue = Activation::Relu",
     ),
     "patches": (nn.Conv2d(3, 64, 4, 4), [(2, 3, 96, 128)], r"\.inChannels = 48"),
     "stem with steps of 1": (nn.Conv2d(3, 32, 3, 1, 1), [(2, 3, 65, 75)], "ConvProblem"),

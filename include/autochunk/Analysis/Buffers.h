@@ -2,7 +2,8 @@
 //
 // Steps, channels and `tensor.empty` make buffers. Views, slices and the
 // tensors that a loop carries only name part of one. A tile that is inserted
-// into a carried tensor is written there by the step that computes it.
+// into a carried tensor, or a part into its concatenation, is written there by
+// the step that computes it.
 //
 //===----------------------------------------------------------------------===//
 
@@ -32,6 +33,11 @@ struct LoopOffset {
 
 /// The values that the induction variable of a program's loop takes.
 Interval getLoopRange(mlir::Value inductionVariable);
+
+/// Whether all the steps that read `value`, or a view of it, can take it with
+/// these strides. Nothing else may use it, but `except`.
+bool canBeReadWith(mlir::Value value, llvm::ArrayRef<int64_t> strides,
+                   const Target &target, mlir::Operation *except = nullptr);
 
 struct Buffer {
   /// The argument, weight, step, channel or `tensor.empty` that it came from.

@@ -27,6 +27,7 @@ private:
   mlir::Operation *step;
   Target target;
   Rule rule;
+  double effort = 0;
 };
 
 /// How many partial results of each of `outputs` reductions of `length`

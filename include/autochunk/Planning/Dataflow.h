@@ -12,9 +12,13 @@
 namespace autochunk {
 
 struct StepCost {
+  /// It is smooth in the step's sizes, as the search needs.
   double seconds = 0;
   double flops = 0;
   int64_t workspaceBytes = 0;
+  /// What that leaves out: how much longer or shorter its blocks take as whole
+  /// waves, and what it would gain if all its tensors lay in the cache.
+  double waveSeconds = 0, cacheSeconds = 0;
 
   bool operator==(const StepCost &) const = default;
 };

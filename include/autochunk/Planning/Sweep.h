@@ -136,6 +136,11 @@ struct Budget {
 SweepCost priceSweep(const Dataflow &dataflow, const Sweep &sweep,
                      const Tiles &middle);
 
+/// What to add to that time, for whole waves of blocks and for the tiles that
+/// stay in the cache. It is not monotonic in the chunk, so the search ignores
+/// it.
+double getCorrection(const Dataflow &dataflow, const Sweep &sweep);
+
 /// For a sweep with loops: what all iterations send across the link, and how
 /// long they compute.
 LinkUse getLinkUse(const Dataflow &dataflow, const Sweep &sweep);

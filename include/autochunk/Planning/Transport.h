@@ -35,8 +35,10 @@ class Transport {
 public:
   enum class Goal : uint8_t { Device, Spill, Output, Gradient };
 
-  Transport(std::function<double(int64_t bytes)> getCopySeconds, Link link)
-      : getCopySeconds(std::move(getCopySeconds)), link(link) {}
+  Transport(std::function<double(int64_t bytes)> getCopySeconds, Link link,
+            int64_t cacheBytes = 0)
+      : getCopySeconds(std::move(getCopySeconds)), link(link),
+        cacheBytes(cacheBytes) {}
   Transport(const Transport &) = delete;
 
   /// The producer that moves a tensor like `source` to `goal`.
@@ -45,6 +47,8 @@ public:
   /// The time of a copy on the device.
   const std::function<double(int64_t bytes)> getCopySeconds;
   const Link link;
+  /// The size of the device's last cache.
+  const int64_t cacheBytes;
 
 private:
   std::map<std::tuple<Shape, unsigned, Goal>, Producer> moves;

@@ -17,7 +17,8 @@ struct Machine {
   static Machine getDefault(Device device) {
     if (device == Device::Cuda)
       return {};
-    return {40e9, 300e9, 400e9, 400e9, 50e9, 4e9, 2e-6, 10e-6, 0.5, 32 << 20};
+    return {40e9, 300e9, 400e9, 400e9,    50e9, 4e9,
+            2e-6, 10e-6, 0.5,   32 << 20, 40e9};
   }
 
   /// Reads a JSON object of the fields below. One that is left out keeps the
@@ -37,8 +38,8 @@ struct Machine {
   double kernelLaunchSeconds = 2.5e-6, libraryLaunchSeconds = 4e-6;
   /// How many blocks of a product's result are computed at once.
   double multiprocessors = 132;
-  /// The last level.
-  double cacheBytes = 50 << 20;
+  /// The last level: its size, and the rate for what lies in it.
+  double cacheBytes = 50 << 20, cacheBytesPerSecond = 4e12;
   /// Between pinned host memory and the device: each way alone, and the sum of
   /// both when they run together.
   double uploadBytesPerSecond = 45.7e9, downloadBytesPerSecond = 41.1e9,
@@ -49,8 +50,9 @@ struct Machine {
   AUTOCHUNK_FIELDS(bytesPerSecond, halfFlops, tf32Flops, floatFlops,
                    doubleFlops, softmaxElements, kernelLaunchSeconds,
                    libraryLaunchSeconds, multiprocessors, cacheBytes,
-                   uploadBytesPerSecond, downloadBytesPerSecond,
-                   duplexBytesPerSecond, transferSeconds)
+                   cacheBytesPerSecond, uploadBytesPerSecond,
+                   downloadBytesPerSecond, duplexBytesPerSecond,
+                   transferSeconds)
 };
 
 } // namespace autochunk::rt

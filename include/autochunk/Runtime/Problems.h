@@ -31,6 +31,7 @@
 #include "autochunk/Runtime/Library/Fft.h"
 #include "autochunk/Runtime/Library/Lines.h"
 #include "autochunk/Runtime/Library/Matmul.h"
+#include "autochunk/Runtime/Library/NormedConv.h"
 #include "autochunk/Runtime/Library/Routed.h"
 
 #include <cstring>
@@ -38,11 +39,11 @@
 
 namespace autochunk::rt {
 
-using Problem =
-    std::variant<ConvProblem, MatmulProblem, AttentionProblem, ScanProblem,
-                 ArgsortProblem, ScatterProblem, FilterGradientProblem,
-                 FftProblem, RoutedProblem, DecodeProblem,
-                 AttentionGradientProblem, GatedMatmulProblem>;
+using Problem = std::variant<ConvProblem, MatmulProblem, AttentionProblem,
+                             ScanProblem, ArgsortProblem, ScatterProblem,
+                             FilterGradientProblem, FftProblem, RoutedProblem,
+                             DecodeProblem, AttentionGradientProblem,
+                             GatedMatmulProblem, NormedConvProblem>;
 
 /// How many tensors a call reads, absent ones included, and how many it writes.
 inline std::pair<size_t, size_t> countOperands(const Problem &problem) {

@@ -53,8 +53,8 @@ def ChunkPass : ModelPass<"graph-chunk"> {
   let summary = "Split the peaks of a fused graph into loops";
   let description = [{
     Searches for the fastest plan whose arena and outputs fit the limit, and
-    turns it into `scf.for` loops over slices. With no limit it only reorders
-    the steps.
+    turns it into `scf.for` loops over slices. With no limit it reorders the
+    steps, and chunks only where that is faster.
 
     It adds the transfers of what lies on the host or is spilled there, each
     with its wait right behind it, and chooses the weights to keep.

@@ -73,8 +73,9 @@ static void writeEntry(const Path &path, const Entry &entry) try {
 static Machine settle(Machine known, const Machine &measured) {
   constexpr double kNear = 1.12;
   for (double Machine::*rate :
-       {&Machine::bytesPerSecond, &Machine::halfFlops, &Machine::tf32Flops,
-        &Machine::floatFlops, &Machine::doubleFlops, &Machine::softmaxElements,
+       {&Machine::bytesPerSecond, &Machine::cacheBytesPerSecond,
+        &Machine::halfFlops, &Machine::tf32Flops, &Machine::floatFlops,
+        &Machine::doubleFlops, &Machine::softmaxElements,
         &Machine::uploadBytesPerSecond, &Machine::downloadBytesPerSecond,
         &Machine::duplexBytesPerSecond}) {
     double value = measured.*rate,

@@ -10,6 +10,7 @@
 #include "TiledProduct.h"
 
 #include <array>
+#include <cmath>
 #include <limits>
 
 namespace autochunk::rt::cpu {

@@ -10,6 +10,8 @@
 #include "Operations.h"
 #include "TiledProduct.h"
 
+#include <cmath>
+
 #include <vector>
 
 namespace autochunk::rt::cpu {

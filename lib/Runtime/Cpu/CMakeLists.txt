@@ -15,10 +15,12 @@ autochunk_add_backend(
   Decode.cpp
   DepthwiseConv.cpp
   DirectConv.cpp
+  Epilogue.cpp
   Fft.cpp
   FilterGradient.cpp
   Lines.cpp
   Matmul.cpp
+  Norms.cpp
   Parallel.cpp
   PatchConv.cpp
   Routed.cpp
@@ -28,6 +30,9 @@ target_include_directories(autochunk_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR}
 target_compile_options(
   autochunk_cpu PRIVATE $<$<CONFIG:Release>:-O3> -fopenmp-simd -fno-math-errno
                         -fno-trapping-math)
+# Activations that call the C library stay scalar.
+set_source_files_properties(Epilogue.cpp PROPERTIES COMPILE_OPTIONS
+                                                    -Wno-pass-failed)
 set_source_files_properties(Fft.cpp PROPERTIES COMPILE_OPTIONS
                                                -fcx-limited-range)
 target_link_libraries(autochunk_cpu PRIVATE ${DNNL_LIBRARY} :libgomp.so.1)

@@ -129,6 +129,13 @@ private:
     else
       convByPatches(problem, operands);
   }
+  void run(const NormedConvProblem &problem, const NormedConvOperands &operands,
+           Workspace workspace) {
+    convolveInStrips(problem, operands, workspace, normalize,
+                     [this](const auto &...strip) { this->run(strip...); });
+    if (problem.hasMoments)
+      findMoments(problem, operands);
+  }
   static void run(const FilterGradientProblem &problem,
                   const FilterGradientOperands &operands, Workspace) {
     filterGradient(problem, operands);

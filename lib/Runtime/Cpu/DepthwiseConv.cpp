@@ -58,7 +58,7 @@ static void convolveTile(const ConvProblem &problem,
                       Window::getFilterOffset(problem, taps[i])),
             count, stride);
 
-  const Epilogue epilogue(problem, operands, problem.type);
+  const Epilogue epilogue(problem, operands);
   Real *sums = getTile<Real>(TileSlot::Result, count);
   Real *widened = getTile<Real>(TileSlot::Lhs, std::ssize(taps) * count);
   std::vector<Term<Real>> terms;
@@ -81,8 +81,7 @@ static void convolveTile(const ConvProblem &problem,
       sumFloats(sums, terms.data(), std::ssize(terms), count);
     else
       sumChannels<1>(sums, terms.data(), std::ssize(terms), 0, count);
-    epilogue.apply(sums, count, pixel * problem.groups + channels.begin,
-                   channels.begin);
+    epilogue.apply(Block<Real>{sums, count, pixel, channels.begin, 1, count});
     window.advance();
   }
 }

@@ -114,12 +114,14 @@ public:
 
     convolve(operands, workspace);
 
-    // oneDNN's own ReLU would turn a NaN into zero.
-    if (problem.activation == Activation::Relu)
-      parallelFor(count, kGrain, [&](int64_t begin, int64_t end) {
-        std::transform(output + begin, output + end, output + begin,
-                       [](float x) { return Epilogue::relu(x); });
-      });
+    // oneDNN's own activations would turn a NaN into zero.
+    if (!problem.getActivator())
+      return;
+    Epilogue epilogue(problem, operands);
+    epilogue.bias = epilogue.residual = nullptr;
+    parallelFor(count, kGrain, [&](int64_t begin, int64_t end) {
+      epilogue.apply(Block<float>{output + begin, 0, 0, begin, 1, end - begin});
+    });
   }
 
 private:
@@ -166,7 +168,7 @@ static bool isOrdinary(const ConvProblem &problem) {
 std::unique_ptr<DirectConv> DirectConv::create(const ConvProblem &problem,
                                                int64_t workspaceBytes) {
   if (problem.type != DType::F32 || workspaceBytes == 0 ||
-      !isOrdinary(problem) || problem.activation > Activation::Relu)
+      !isOrdinary(problem) || problem.pitches)
     return nullptr;
   try {
     ConvDescriptor descriptor = describeConv(problem);

@@ -65,11 +65,9 @@ private:
     return {patches, columns.size, 1};
   }
 
-  void finishRow(Real *values, int64_t group, int64_t row,
-                 Range columns) const override {
-    epilogue.apply(
-        values, columns.size,
-        (group * getHeight(conv) + row) * getWidth(conv) + columns.begin, 0);
+  void finish(int64_t group, Block<Real> block) const override {
+    block.top += group * getHeight(conv);
+    epilogue.apply(block);
   }
 
   const ConvProblem &conv;
@@ -110,7 +108,7 @@ static void sumDepthwise(const FilterGradientProblem &problem,
     }
     for (int64_t i = 0; i < count; ++i) {
       auto sum = static_cast<Real>(sums[i]);
-      epilogue.apply(&sum, 1, (first + i) * taps + job % taps, 0);
+      epilogue.apply(Block<Real>{&sum, 1, first + i, job % taps, 1, 1});
     }
   });
 }

@@ -12,11 +12,11 @@ public:
   Matmul(const MatmulProblem &problem, const MatmulOperands &operands)
       : TiledProduct<Real>(getProduct(problem.batch, problem.batchRank),
                            problem.m, problem.n, problem.k, Matmul::kDepth),
-        problem(problem), operands(operands),
-        epilogue(problem, operands, problem.outputType) {}
+        problem(problem), operands(operands), epilogue(problem, operands) {}
   Matmul(const GatedMatmulProblem &problem, const GatedMatmulOperands &operands)
       : Matmul(problem.product, operands.getUngated()) {
-    epilogue.setGate(problem.gate, operands.gate, problem.product.n);
+    epilogue.gate = {problem.gate.type, operands.gate};
+    epilogue.gateRepeats = problem.gate.repeats;
   }
 
 private:
@@ -44,11 +44,9 @@ private:
                 columns);
   }
 
-  void finishRow(Real *values, int64_t index, int64_t row,
-                 Range columns) const override {
-    epilogue.apply(values, columns.size,
-                   (index * problem.m + row) * problem.n + columns.begin,
-                   columns.begin);
+  void finish(int64_t index, Block<Real> block) const override {
+    block.top += index * problem.m;
+    epilogue.apply(block);
   }
 
   const MatmulProblem &problem;

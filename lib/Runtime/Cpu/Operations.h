@@ -7,6 +7,7 @@
 #ifndef AUTOCHUNK_LIB_RUNTIME_CPU_OPERATIONS_H
 #define AUTOCHUNK_LIB_RUNTIME_CPU_OPERATIONS_H
 
+#include "Runtime/Backend/ConvParts.h"
 #include "autochunk/Runtime/Problems.h"
 
 #include <memory>
@@ -28,6 +29,11 @@ void convByPatches(const ConvProblem &problem, const ConvOperands &operands);
 
 /// A convolution with as many groups as input and output channels.
 void convDepthwise(const ConvProblem &problem, const ConvOperands &operands);
+
+void normalize(const Strip &strip);
+/// Those of the output, which has been written.
+void findMoments(const NormedConvProblem &problem,
+                 const NormedConvOperands &operands);
 
 void filterGradient(const FilterGradientProblem &problem,
                     const FilterGradientOperands &operands);

@@ -48,6 +48,7 @@ namespace {
 struct Geometry {
   explicit Geometry(const ConvProblem &problem)
       : channels(problem.inChannels / problem.groups),
+        pitch(problem.getPitches().input),
         channelStride(problem.filterStrides[problem.rank + 1]) {
     for (int dim = 0; dim < problem.rank; ++dim) {
       taps *= problem.window[dim];
@@ -69,7 +70,7 @@ struct Geometry {
                                  hasPackedTaps(channels));
   }
 
-  int64_t channels, channelStride, taps = 1, pixels = 1;
+  int64_t channels, pitch, channelStride, taps = 1, pixels = 1;
   /// Whether the input is its own matrix of patches.
   bool isPointwise = true;
   /// Whether the inner dimension is [channel, tap], and not [tap, channel].
@@ -88,8 +89,7 @@ public:
                            getStep(geometry)),
         problem(problem), geometry(geometry),
         input{problem.type, operands.input},
-        filter{problem.type, operands.filter},
-        epilogue(problem, operands, problem.type) {}
+        filter{problem.type, operands.filter}, epilogue(problem, operands) {}
 
 private:
   using Point = Window::Point;
@@ -124,9 +124,8 @@ private:
     FloatPointer first = input + group * geometry.channels;
     if (geometry.isPointwise)
       return loadMatrix<Real>(
-          TileSlot::Lhs,
-          first + (rows.begin * problem.inChannels + inner.begin), rows.size,
-          inner.size, problem.inChannels, 1);
+          TileSlot::Lhs, first + (rows.begin * geometry.pitch + inner.begin),
+          rows.size, inner.size, geometry.pitch, 1);
 
     return geometry.channelsFirst ? gatherColumns(first, rows, inner)
                                   : gatherRows(first, rows, inner);
@@ -140,16 +139,16 @@ private:
     for (int64_t begin = 0; begin < rows.size; begin += kBand) {
       const Range band{begin, std::min(kBand, rows.size - begin)};
       const Window start(problem, rows.begin + begin);
-      forEachTap(inner, [&](const Point &tap, Range channels,
-                            int64_t position) {
-        std::array<const void *, kBand> sources{};
-        Window window = start;
-        for (int64_t row = 0; row < band.size; ++row, window.advance())
-          if (int64_t pixel = window.getSource(tap); pixel >= 0)
-            sources[row] =
-                (first + (pixel * problem.inChannels + channels.begin)).address;
-        visit(sources, band, channels.size, position);
-      });
+      forEachTap(
+          inner, [&](const Point &tap, Range channels, int64_t position) {
+            std::array<const void *, kBand> sources{};
+            Window window = start;
+            for (int64_t row = 0; row < band.size; ++row, window.advance())
+              if (int64_t pixel = window.getSource(tap); pixel >= 0)
+                sources[row] =
+                    (first + (pixel * geometry.pitch + channels.begin)).address;
+            visit(sources, band, channels.size, position);
+          });
     }
   }
 
@@ -224,11 +223,9 @@ private:
     return {tile, 1, inner.size};
   }
 
-  void finishRow(Real *values, int64_t group, int64_t row,
-                 Range columns) const override {
-    int64_t channel = getChannel(group, columns);
-    epilogue.apply(values, columns.size, row * problem.outChannels + channel,
-                   channel);
+  void finish(int64_t group, Block<Real> block) const override {
+    block.left = getChannel(group, {block.left, block.columns});
+    epilogue.apply(block);
   }
 
   const ConvProblem &problem;

@@ -37,10 +37,11 @@ private:
                             inner.size, columns.size, strides[1], strides[2]);
   }
 
-  void finishRow(Real *values, int64_t, int64_t row,
-                 Range columns) const override {
-    storeRow(problem.type, operands.output,
-             chosen[row] * problem.n + columns.begin, values, columns.size);
+  void finish(int64_t, Block<Real> block) const override {
+    for (int64_t row = 0; row < block.rows; ++row)
+      storeRow(problem.type, operands.output,
+               chosen[block.top + row] * problem.n + block.left,
+               block.values + row * block.pitch, block.columns);
   }
 
   const RoutedProblem &problem;

@@ -69,30 +69,6 @@ void storeRow(DType, void *to, int64_t offset, const double *from,
   std::copy_n(from, count, static_cast<double *>(to) + offset);
 }
 
-AUTOCHUNK_VECTORIZED
-static void finishFloats(float *to, const float *row, const float *bias,
-                         const float *residual, bool clips, int64_t count) {
-  float least = clips ? 0 : -INFINITY;
-  auto finish = [&](auto addend) __attribute__((always_inline)) {
-#pragma omp simd
-    for (int64_t i = 0; i < count; ++i) {
-      float sum = addend(i);
-      to[i] = sum < least ? least : sum;
-    }
-  };
-  if (bias && residual)
-    finish([&](int64_t i) { return row[i] + bias[i] + residual[i]; });
-  else if (const float *term = bias ? bias : residual)
-    finish([&](int64_t i) { return row[i] + term[i]; });
-  else
-    finish([&](int64_t i) { return row[i]; });
-}
-
-void finishRow(float *to, const float *row, const float *bias,
-               const float *residual, bool clips, int64_t count) {
-  finishFloats(to, row, bias, residual, clips, count);
-}
-
 template <typename Real>
 Real *getTile(TileSlot slot, int64_t elements) {
   constexpr size_t kSlots = static_cast<size_t>(TileSlot::Row) + 1;

@@ -47,11 +47,6 @@ void storeRow(DType type, void *to, int64_t offset, const float *from,
 void storeRow(DType type, void *to, int64_t offset, const double *from,
               int64_t count);
 
-/// to = row + bias + residual, and then perhaps a ReLU that keeps NaN, in one
-/// pass. The two addends may be null, and the residual may be `to`.
-void finishRow(float *to, const float *row, const float *bias,
-               const float *residual, bool clips, int64_t count);
-
 template <typename Real>
 struct Matrix {
   Matrix transposed() const { return {data, columnStride, rowStride}; }

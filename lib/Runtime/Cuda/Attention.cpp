@@ -222,7 +222,7 @@ void attendToAllKeys(Solver &solver, const AttentionProblem &p,
                       Gemm::Layout output, const MatmulOperands &operands) {
     gemm(solver,
          {p.type, p.type == DType::F64 ? DType::F64 : DType::F32, at.heads,
-          at.queries, n, k, lhs, rhs, output, Activation::None, p.allowTF32},
+          at.queries, n, k, lhs, rhs, output, Activator(), p.allowTF32},
          operands, {workspace, kBookkeepingBytes});
   };
   Gemm::Layout query{std::max(p.queryStrides[1], p.headSize),

@@ -45,6 +45,7 @@ autochunk_add_backend(
   Link.cpp
   Matmul.cpp
   Measure.cpp
+  NormedConv.cpp
   Pins.cpp
   Solver.cpp
   Unplanned.cpp
@@ -57,6 +58,7 @@ autochunk_add_backend(
   Kernels/ImplicitGemm.cu
   Kernels/Lines.cu
   Kernels/ListMatrices.cu
+  Kernels/Norms.cu
   Kernels/OnlineSoftmax.cu
   Kernels/Routed.cu
   Kernels/SlidingDepthwise.cu
@@ -79,9 +81,9 @@ target_compile_options(
 # The instructions of sm_90a exist on no other GPU, earlier or later.
 add_library(AutoChunkHopperKernels OBJECT
   Kernels/AttentionGradient.cu Kernels/HopperAttention.cu Kernels/HopperGemm.cu
-  Kernels/HopperRouted.cu Kernels/WideAttention.cu)
+  Kernels/HopperPatches.cu Kernels/HopperRouted.cu Kernels/WideAttention.cu)
 target_include_directories(AutoChunkHopperKernels
-                           PRIVATE ${PROJECT_SOURCE_DIR}/include)
+                           PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/lib)
 target_compile_options(AutoChunkHopperKernels
                        PRIVATE --generate-code=arch=compute_90a,code=sm_90a)
 set_target_properties(

@@ -9,11 +9,18 @@ namespace {
 
 /// The problem's epilogue, on its output in place.
 Epilogue getEpilogue(const ConvProblem &p, const ConvOperands &o) {
-  return {p.type,        p.batch * product(p.output, p.rank),
-          p.outChannels, p.outChannels,
-          p.outChannels, p.activation,
-          o.output,      o.bias,
-          o.residual,    o.output};
+  Pitches pitches = p.getPitches();
+  return {.type = p.type,
+          .rows = countOutputPixels(p),
+          .columns = p.outChannels,
+          .inputPitch = pitches.output,
+          .outputPitch = pitches.output,
+          .activator = p.getActivator(),
+          .input = o.output,
+          .bias = o.bias,
+          .residual = o.residual,
+          .output = o.output,
+          .residualPitch = pitches.residual};
 }
 
 /// Builds the cuDNN graphs of one problem.
@@ -66,7 +73,7 @@ public:
         launch({o.input, o.filter, o.output}, workspace);
         Epilogue epilogue = getEpilogue(p, o);
         epilogue.residual = inPlace ? nullptr : o.residual;
-        if (o.bias || epilogue.residual || p.activation != Activation::None)
+        if (o.bias || epilogue.residual || epilogue.activator)
           check(launchEpilogue(epilogue, solver.getStream()),
                 "finish a convolution");
       };
@@ -89,15 +96,6 @@ private:
   CudnnGraph::Window window;
 };
 
-Key getKey(const ConvProblem &p, const ConvOperands &o) {
-  return describeWindows("conv", p)
-      .add("epilogue", p.hasBias, p.hasResidual, o.residual == o.output,
-           p.activation)
-      .add("aligned", commonAlignment(o.input), commonAlignment(o.filter),
-           commonAlignment(o.bias), commonAlignment(o.residual),
-           commonAlignment(o.output));
-}
-
 void convolveAsProduct(Solver &solver, const ConvProblem &p,
                        const ConvOperands &o, Workspace workspace) {
   gemm(solver,
@@ -107,11 +105,13 @@ void convolveAsProduct(Solver &solver, const ConvProblem &p,
         p.batch * product(p.output, p.rank),
         p.outChannels,
         p.inChannels,
-        {p.inChannels},
+        {p.getPitches().input},
         {p.inChannels, 0, /*columnMajor=*/true},
-        {p.outChannels},
-        p.activation,
-        p.allowTF32},
+        {p.getPitches().output},
+        p.getActivator(),
+        p.allowTF32,
+        /*listedAlignment=*/0,
+        o.residual ? p.getPitches().residual : 0},
        {o.input, o.filter, o.bias, o.residual, o.output}, workspace);
 }
 
@@ -119,10 +119,10 @@ void convolveAsProduct(Solver &solver, const ConvProblem &p,
 void convolveImplicitly(Solver &solver, ConvProblem p, const ConvOperands &o,
                         Workspace) {
   Epilogue later = getEpilogue(p, {.output = o.output});
-  if (later.activation > Activation::Relu)
+  if (later.activator.kind > Activation::Relu)
     p.activation = Activation::None;
   check(launchImplicitGemm(p, o, solver.getStream()), "convolve");
-  if (later.activation > Activation::Relu)
+  if (later.activator.kind > Activation::Relu)
     check(launchEpilogue(later, solver.getStream()), "finish a convolution");
 }
 
@@ -164,9 +164,11 @@ void enterEngines(Contest<ConvOperands> &contest, Solver &solver,
   using enum CudnnGraph::Search;
   CudnnGraph::Limits limits{workspace.bytes,
                             p.type != DType::F32 || p.allowTF32,
-
                             /*allowReference=*/p.groups > 1};
   auto enter = [&](const std::string &prefix, CudnnGraph::Search search) {
+    // For tensors with gaps, cuDNN has only engines without tensor cores.
+    if (p.pitches)
+      return;
     limits.search = search;
     // On a fused graph, the thorough search only repeats the quick one.
     if (p.hasBias && p.activation <= Activation::Relu && search != Thorough)
@@ -212,10 +214,11 @@ void enterEngines(Contest<ConvOperands> &contest, Solver &solver,
 
 void convolveWhole(Solver &solver, const ConvProblem &p, const ConvOperands &o,
                    Workspace workspace) {
-  Key key = getKey(p, o);
+  Key key = describeConv("conv", p, o);
   bool triesOurs = suitsHopperKernels(p, o);
-  if (triesOurs)
-    key.add("hopper", true);
+  bool triesPatches = suitsPatchKernel(p, o) &&
+                      (!isProduct(p) || p.activation > Activation::Relu);
+  key.add("hopper", triesOurs, triesPatches);
   solver.solve(key, o, workspace, [&](Contest<ConvOperands> &contest) {
     if (p.activation == Activation::Relu)
       contest.require(keepsNaN(solver, p.type, p.outChannels, o, workspace));
@@ -225,6 +228,17 @@ void convolveWhole(Solver &solver, const ConvProblem &p, const ConvOperands &o,
     enterEngines(contest, solver, p, o, workspace);
     if (triesOurs)
       enterHopperKernels(contest, solver, p);
+    if (triesPatches)
+      contest.enter("patches", [p, &solver](const ConvOperands &o, Workspace) {
+        check(launchHopperPatches({{p},
+                                   {.input = o.input,
+                                    .filter = o.filter,
+                                    .bias = o.bias,
+                                    .residual = o.residual,
+                                    .output = o.output}},
+                                  solver.getStream()),
+              "convolve");
+      });
   });
 }
 
@@ -232,13 +246,8 @@ void convolveWhole(Solver &solver, const ConvProblem &p, const ConvOperands &o,
 
 void run(Solver &solver, const ConvProblem &p, const ConvOperands &o,
          Workspace workspace) {
-  forEachPart(p, [&](const ConvProblem &part, int64_t in, int64_t out) {
-    convolveWhole(solver, part,
-                  {advance(o.input, in, p.type), o.filter,
-                   p.hasBias ? o.bias : nullptr,
-                   advance(p.hasResidual ? o.residual : nullptr, out, p.type),
-                   advance(o.output, out, p.type)},
-                  workspace);
+  forEachPart(p, [&](const ConvProblem &simple, const ConvPart &part) {
+    convolveWhole(solver, simple, part.locate(o), workspace);
   });
 }
 

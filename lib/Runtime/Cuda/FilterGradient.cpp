@@ -59,7 +59,7 @@ void sumAsProduct(Solver &solver, const FilterGradientProblem &problem,
         {p.outChannels, 0, /*columnMajor=*/true},
         {p.inChannels},
         {p.inChannels},
-        Activation::None,
+        Activator(),
         p.allowTF32},
        {o.gradient, o.input, nullptr, o.accumulator, o.output}, workspace);
 }
@@ -115,10 +115,12 @@ void run(Solver &solver, const FilterGradientProblem &whole,
          const Operands &operands, Workspace workspace) {
   const void *accumulator =
       whole.hasAccumulator ? operands.accumulator : nullptr;
-  forEachPart(whole.conv, [&](const ConvProblem &p, int64_t in, int64_t out) {
-    Operands o{advance(operands.input, in, p.type),
-               advance(operands.gradient, out, p.type),
-               std::exchange(accumulator, operands.output), operands.output};
+  forEachPart(whole.conv, [&](const ConvProblem &p, const ConvPart &place) {
+    Operands o{
+        advance(operands.input, place.firstInput * whole.conv.inChannels,
+                p.type),
+        advance(operands.gradient, place.firstOutput * p.outChannels, p.type),
+        std::exchange(accumulator, operands.output), operands.output};
     FilterGradientProblem part{p, whole.outputType, o.accumulator != nullptr};
     Key key = describeWindows("filter-gradient", p)
                   .add("sum", part.outputType, part.hasAccumulator)

@@ -44,7 +44,7 @@ void set(Setter setter, Descriptor &descriptor, Name name, const T &value) {
 /// The descriptors of a Gemm. They are plain data, and need no destruction.
 struct Description {
   cublasLtMatmulDescOpaque_t operation;
-  cublasLtMatrixLayoutOpaque_t lhs, rhs, output;
+  cublasLtMatrixLayoutOpaque_t lhs, rhs, residual, output;
 
   Description(const Gemm &g, bool hasBias, Activation activation) {
     bool wide = g.type == DType::F64;
@@ -63,9 +63,10 @@ struct Description {
         getEpilogue(hasBias, activation));
     describe(lhs, g.type, g.batch, g.m, g.k, g.lhs);
     describe(rhs, g.type, g.batch, g.k, g.n, g.rhs);
+    describe(residual, g.outputType, g.batch, g.m, g.n, g.getResidual());
     describe(output, g.outputType, g.batch, g.m, g.n, g.output);
     if (g.listedAlignment)
-      for (auto *matrix : {&lhs, &rhs, &output})
+      for (auto *matrix : {&lhs, &rhs, &residual, &output})
         set(cublasLtMatrixLayoutSetAttribute, *matrix,
             CUBLASLT_MATRIX_LAYOUT_BATCH_MODE,
             uint32_t{CUBLASLT_BATCH_MODE_POINTER_ARRAY});
@@ -109,7 +110,8 @@ struct Alignments {
       : lhs(of(g.type, g.lhs, o.lhs, g.listedAlignment)),
         rhs(of(g.type, g.rhs, o.rhs, g.listedAlignment)),
         output(of(g.outputType, g.output, o.output, o.residual, o.bias,
-                  g.listedAlignment)) {}
+                  g.listedAlignment,
+                  g.residualPitch * byteWidth(g.outputType))) {}
 
 private:
   template <typename... Pointers>
@@ -139,7 +141,7 @@ findAlgorithms(Solver &solver, Description &d, Alignments alignments,
   std::vector<cublasLtMatmulHeuristicResult_t> results(kAlgorithmsToTime);
   int count = 0;
   cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
-      solver.getCublas(), &d.operation, &d.rhs, &d.lhs, &d.output, &d.output,
+      solver.getCublas(), &d.operation, &d.rhs, &d.lhs, &d.residual, &d.output,
       &preference, kAlgorithmsToTime, results.data(), &count);
   if (status == CUBLAS_STATUS_ALLOC_FAILED)
     check(status, "plan a product");
@@ -156,7 +158,7 @@ void launch(Solver &solver, Description d,
   Scale alpha = 1, beta = o.residual ? 1 : 0;
   check(cublasLtMatmul(solver.getCublas(), &d.operation, &alpha, o.rhs, &d.rhs,
                        o.lhs, &d.lhs, &beta, o.residual ? o.residual : o.output,
-                       &d.output, o.output, &d.output, &algorithm,
+                       &d.residual, o.output, &d.output, &algorithm,
                        workspace.data, workspace.bytes, solver.getStream()),
         "multiply matrices");
 }
@@ -187,7 +189,7 @@ std::string getName(const cublasLtMatmulAlgo_t &algorithm) {
 /// first will do.
 auto listLibraryPlans(Solver &solver, const Gemm &g, const MatmulOperands &o,
                       Workspace workspace, const std::string &wanted) {
-  Description description(g, o.bias != nullptr, g.activation);
+  Description description(g, o.bias != nullptr, g.activator.kind);
   if (o.bias)
     description.setBias(o.bias);
   auto run = g.type == DType::F64 ? launch<double> : launch<float>;
@@ -200,7 +202,7 @@ auto listLibraryPlans(Solver &solver, const Gemm &g, const MatmulOperands &o,
     if (found != results.end())
       results = {*found};
     else // A ReLU would have to be tested.
-      results.resize(g.activation == Activation::Relu ? 0 : 1);
+      results.resize(g.activator.kind == Activation::Relu ? 0 : 1);
   }
   std::vector<Contest<MatmulOperands>::Builder> builders;
   for (const auto &result : results) {
@@ -215,17 +217,16 @@ auto listLibraryPlans(Solver &solver, const Gemm &g, const MatmulOperands &o,
 /// The library's GELU uses the hardware's tanh, which is good to about 11 bits.
 /// Its ReLU can be tested only through a bias.
 bool canFuseActivation(const Gemm &g, const MatmulOperands &o) {
-  if (g.activation == Activation::GeluTanh)
+  if (g.activator.kind == Activation::GeluTanh)
     return byteWidth(g.type) == 2 || (g.type == DType::F32 && g.allowTF32);
-  return g.activation == Activation::None ||
-         (g.activation == Activation::Relu && o.bias);
+  return !g.activator || (g.activator.kind == Activation::Relu && o.bias);
 }
 
 /// Leaves the bias and the activation to a kernel of ours.
 void multiplyThenFinish(Solver &solver, const Gemm &g, const MatmulOperands &o,
                         Workspace workspace) {
   Gemm plain = g;
-  plain.activation = Activation::None;
+  plain.activator = {};
   gemm(solver, plain, {o.lhs, o.rhs, nullptr, o.residual, o.output}, workspace);
 
   int64_t pitch = g.output.pitch;
@@ -233,7 +234,7 @@ void multiplyThenFinish(Solver &solver, const Gemm &g, const MatmulOperands &o,
   for (int64_t i = 0; i < g.batch; i += together) {
     void *output = advance(o.output, i * g.output.batchStride, g.outputType);
     check(launchEpilogue({g.outputType, together * g.m, g.n, pitch, pitch,
-                          g.activation, output, o.bias, nullptr, output},
+                          g.activator, output, o.bias, nullptr, output},
                          solver.getStream()),
           "finish a product");
   }
@@ -261,9 +262,9 @@ void enterHopperKernels(Contest<Operands> &contest, Solver &solver,
                       g.rhs.pitch,
                       g.rhs.columnMajor,
                       {g.outputType, g.m, g.n, /*inputPitch=*/0, g.output.pitch,
-                       g.activation,
+                       g.activator,
                        /*input=*/nullptr, o.bias, o.residual, o.output,
-                       /*gate=*/nullptr, gate}};
+                       /*gate=*/nullptr, gate, g.getResidual().pitch}};
       if constexpr (requires { o.gate; })
         call.epilogue.gate = o.gate;
       check(launch(call, solver.getStream()), "multiply matrices");
@@ -284,10 +285,11 @@ Key getKey(const Gemm &g, const MatmulOperands &operands,
       .addSizes("size", g.batch, g.m, g.n, g.k)
       .addSizes("lhs", g.lhs.pitch, g.lhs.batchStride)
       .addSizes("rhs", g.rhs.pitch, g.rhs.batchStride)
-      .addSizes("output", g.output.pitch, g.output.batchStride)
+      .addSizes("output", g.output.pitch, g.output.batchStride, g.residualPitch)
       .add("epilogue", operands.bias != nullptr, operands.residual != nullptr,
-           operands.residual == operands.output, g.activation)
+           operands.residual == operands.output)
       .add("aligned", alignments.lhs, alignments.rhs, alignments.output);
+  addActivator(key, g.activator);
   if (g.listedAlignment)
     key.add("listed", true);
   return key;
@@ -300,20 +302,20 @@ void gemm(Solver &solver, const Gemm &g, const MatmulOperands &operands,
   Alignments alignments(g, operands);
   Key key = getKey(g, operands, alignments);
   // Our kernels gain on the library's only through their epilogue.
-  bool triesOurs = (operands.residual || g.activation != Activation::None) &&
-                   suitsHopperKernels(g, alignments);
+  bool triesOurs =
+      (operands.residual || g.activator) && suitsHopperKernels(g, alignments);
   if (triesOurs)
     key.add("hopper", true);
 
   solver.solve(key, operands, workspace, [&](Contest<MatmulOperands> &contest) {
-    if (g.activation == Activation::Relu)
+    if (g.activator.kind == Activation::Relu)
       contest.require(keepsNaN(solver, g.outputType, g.n, operands, workspace));
     if (canFuseActivation(g, operands))
       contest.enterFamily(
           "cublas", kAlgorithmsToTime, [&](const std::string &wanted) {
             return listLibraryPlans(solver, g, operands, workspace, wanted);
           });
-    if (contest.empty() && (operands.bias || g.activation != Activation::None))
+    if (contest.empty() && (operands.bias || g.activator))
       contest.enter("unfused",
                     std::bind_front(multiplyThenFinish, std::ref(solver), g));
     if (triesOurs)

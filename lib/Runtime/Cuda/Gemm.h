@@ -25,13 +25,19 @@ struct Gemm {
 
   DType type, outputType;
   int64_t batch, m, n, k;
-  /// The output is row-major, and the residual has its layout.
+  /// The output is row-major, and so is the residual.
   Layout lhs, rhs, output;
-  Activation activation;
+  Activator activator;
   bool allowTF32;
   /// Unless it is 0, there is no bias, and each operand is an array on the
   /// device that points to its matrices. They are aligned to this many bytes.
   int64_t listedAlignment = 0;
+  /// Unless it is 0, the residual differs from the output in this.
+  int64_t residualPitch = 0;
+
+  Layout getResidual() const {
+    return {residualPitch ? residualPitch : output.pitch, output.batchStride};
+  }
 };
 
 /// The bias and the residual count unless they are null.

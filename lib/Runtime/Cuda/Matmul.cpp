@@ -64,7 +64,7 @@ void multiplyInStages(Solver &solver, const Gemm &g, const MatmulOperands &o,
   Axis across{g.n, 0, g.rhs.columnStride(), 1};
 
   Gemm tile = g;
-  tile.activation = Activation::None;
+  tile.activator = {};
   tile.output.pitch = columns;
   for (int64_t top = 0; top < g.m; top += rows) {
     for (int64_t left = 0; left < g.n; left += tile.n) {
@@ -76,7 +76,7 @@ void multiplyInStages(Solver &solver, const Gemm &g, const MatmulOperands &o,
       gemm(solver, tile, {part.lhs, part.rhs, nullptr, nullptr, staging},
            {workspace.data, kBookkeepingBytes});
       check(launchEpilogue({g.outputType, tile.m, tile.n, columns,
-                            g.output.pitch, g.activation, staging,
+                            g.output.pitch, g.activator, staging,
                             advance(o.bias, left, g.outputType), part.residual,
                             part.output},
                            solver.getStream()),
@@ -114,7 +114,7 @@ Gemm describeOne(const MatmulProblem &p) {
           getLayout(p.lhsStrides + p.batchRank, p.m, p.k),
           getLayout(p.rhsStrides + p.batchRank, p.k, p.n),
           {p.n},
-          p.activation,
+          p.getActivator(),
           p.allowTF32};
 }
 
@@ -179,7 +179,7 @@ void multiplyFromLists(Solver &solver, const MatmulProblem &p,
                        const MatmulOperands &o, Workspace workspace) {
   constexpr int64_t kLists = 4;
   Gemm g = describeOne(p);
-  g.activation = Activation::None;
+  g.activator = {};
   g.listedAlignment = getAlignment(p, o);
   int64_t total = product(p.batch, p.batchRank),
           half = workspace.bytes / 512 * 256;
@@ -197,11 +197,12 @@ void multiplyFromLists(Solver &solver, const MatmulProblem &p,
           o.residual ? list(o.residual == o.output ? 3 : 2) : nullptr, list(3)},
          {advance(workspace.data, half, DType::U8), half});
   }
-  if (o.bias || p.activation != Activation::None)
-    check(launchEpilogue({p.outputType, total * p.m, p.n, p.n, p.n,
-                          p.activation, o.output, o.bias, nullptr, o.output},
-                         solver.getStream()),
-          "finish a product");
+  if (o.bias || p.getActivator())
+    check(
+        launchEpilogue({p.outputType, total * p.m, p.n, p.n, p.n,
+                        p.getActivator(), o.output, o.bias, nullptr, o.output},
+                       solver.getStream()),
+        "finish a product");
 }
 
 } // namespace
@@ -220,11 +221,11 @@ void run(Solver &solver, const MatmulProblem &p, const MatmulOperands &operands,
       std::min(product(p.batch, p.batchRank) * p.m * p.n, kOutputsOfManyWaves),
       /*reach=*/2);
   key.add("type", p.type, p.outputType, p.allowTF32)
-      .add("epilogue", p.hasBias, p.hasResidual, o.residual == o.output,
-           p.activation)
+      .add("epilogue", p.hasBias, p.hasResidual, o.residual == o.output)
       .add("aligned", getAlignment(p, o))
       .add("order", g.lhs.columnMajor, g.rhs.columnMajor)
       .addSizes("size", p.m, g.m, g.n, g.k, g.lhs.pitch, g.rhs.pitch);
+  addActivator(key, p.getActivator());
   for (Axis axis : axes)
     key.addSizes("axis", axis.size, axis.lhs, axis.rhs);
   solver.solve(key, o, workspace, [&](Contest<MatmulOperands> &contest) {
@@ -241,13 +242,14 @@ void run(Solver &solver, const GatedMatmulProblem &problem,
                                     Workspace room) {
     MatmulProblem p = problem.product;
     p.hasBias = p.hasResidual = false;
-    Activation activation = std::exchange(p.activation, Activation::None);
+    p.activation = Activation::None;
     run(solver, p, o.getUngated(), room);
-    check(launchEpilogue({p.outputType, product(p.batch, p.batchRank) * p.m,
-                          p.n, p.n, p.n, activation, o.output, o.bias,
-                          o.residual, o.output, o.gate, problem.gate},
-                         solver.getStream()),
-          "finish a product");
+    check(
+        launchEpilogue({p.outputType, product(p.batch, p.batchRank) * p.m, p.n,
+                        p.n, p.n, problem.product.getActivator(), o.output,
+                        o.bias, o.residual, o.output, o.gate, problem.gate},
+                       solver.getStream()),
+        "finish a product");
   };
   GatedMatmulOperands present = operands;
   present.bias = problem.product.hasBias ? operands.bias : nullptr;

@@ -25,9 +25,9 @@ Machine estimate() {
   double multiprocessors = getAttribute(cudaDevAttrMultiProcessorCount),
          scale = multiprocessors / machine.multiprocessors *
                  getAttribute(cudaDevAttrClockRate) / kH100Kilohertz;
-  for (double *rate :
-       {&machine.halfFlops, &machine.tf32Flops, &machine.floatFlops,
-        &machine.doubleFlops, &machine.softmaxElements})
+  for (double *rate : {&machine.halfFlops, &machine.tf32Flops,
+                       &machine.floatFlops, &machine.doubleFlops,
+                       &machine.softmaxElements, &machine.cacheBytesPerSecond})
     *rate *= scale;
   machine.multiprocessors = multiprocessors;
   machine.cacheBytes = getAttribute(cudaDevAttrL2CacheSize);
@@ -137,7 +137,7 @@ private:
                  {k},
                  {k, 0, /*columnMajor=*/true},
                  {n},
-                 Activation::None,
+                 Activator(),
                  /*allowTF32=*/false};
     MatmulOperands operands{device.get(), device.get(), nullptr, nullptr,
                             getResult()};

@@ -8,6 +8,7 @@
 #include "autochunk/Runtime/Problems.h"
 
 #include <any>
+#include <bit>
 #include <optional>
 #include <span>
 #include <unordered_map>
@@ -207,6 +208,11 @@ auto keepsNaN(Solver &solver, DType type, int64_t channels,
   };
 }
 
+inline void addActivator(Key &key, Activator activator) {
+  key.add("activation", activator.kind)
+      .addSizes("slope", std::bit_cast<int64_t>(activator.slope));
+}
+
 /// Such as "CUDA 13.0, cuDNN 9.19.0, cuBLAS 13.1.0".
 std::string describeLibraries();
 
@@ -218,6 +224,8 @@ void run(Solver &, const ScatterProblem &, const ScatterOperands &, Workspace);
 void run(Solver &, const RoutedProblem &, const RoutedOperands &, Workspace);
 void run(Solver &, const DecodeProblem &, const DecodeOperands &, Workspace);
 void run(Solver &, const ConvProblem &, const ConvOperands &, Workspace);
+void run(Solver &, const NormedConvProblem &, const NormedConvOperands &,
+         Workspace);
 void run(Solver &, const FilterGradientProblem &,
          const FilterGradientOperands &, Workspace);
 void run(Solver &, const MatmulProblem &, const MatmulOperands &, Workspace);

@@ -8,22 +8,17 @@ namespace autochunk::rt::cuda {
 /// Many engines address a tensor with 32 bits.
 constexpr int64_t kMaxTensorBytes = (int64_t{1} << 31) - 1;
 
-/// The input elements that one output element spans along dimension `i`.
-static int64_t reach(const ConvProblem &p, int i) {
-  return (p.window[i] - 1) * p.dilations[i] + 1;
-}
-
 /// Restates a problem in the form that most engines take.
 static ConvProblem simplify(ConvProblem p) {
   for (int i = 0; i < p.rank; ++i) {
     // With a stride, different padding at the end can give the same windows.
-    int64_t room = p.input[i] + 2 * p.padLow[i] - reach(p, i);
+    int64_t room = p.input[i] + 2 * p.padLow[i] - p.getReach(i);
     if (room >= 0 && room / p.strides[i] + 1 == p.output[i])
       p.padHigh[i] = p.padLow[i];
   }
   // Windows that tile the last dimension are single pixels with more channels.
   int last = p.rank - 1;
-  if (p.groups == 1 && p.window[last] == p.strides[last] &&
+  if (p.groups == 1 && !p.pitches && p.window[last] == p.strides[last] &&
       p.dilations[last] == 1 && p.padLow[last] == 0 &&
       p.input[last] == p.output[last] * p.window[last]) {
     p.inChannels *= p.window[last];
@@ -34,41 +29,23 @@ static ConvProblem simplify(ConvProblem p) {
   return p;
 }
 
-void forEachPart(const ConvProblem &p, const PartVisitor &visit) {
-  int64_t inRow = product(p.input + 1, p.rank - 1) * p.inChannels;
-  int64_t outRow = product(p.output + 1, p.rank - 1) * p.outChannels;
-  int64_t inImage = p.input[0] * inRow, outImage = p.output[0] * outRow;
-  int64_t count = p.batch > 1 ? p.batch : p.output[0];
-  int64_t bytes = p.batch * std::max(inImage, outImage) * byteWidth(p.type);
-  if (bytes <= kMaxTensorBytes || count == 1) {
+void forEachPart(const ConvProblem &whole, const PartVisitor &visit) {
+  auto fits = [](const ConvProblem &p) {
+    auto [input, residual, output] = p.getPitches();
+    return std::max(countInputPixels(p) * input,
+                    countOutputPixels(p) * std::max(residual, output)) *
+               byteWidth(p.type) <=
+           kMaxTensorBytes;
+  };
+  splitConv({whole}, fits, [&](const ConvPart &part) {
+    const ConvProblem &p = part.problem;
     for (int i = 0; i < p.rank; ++i)
       if (p.input[i] + p.padLow[i] + p.padHigh[i] > INT32_MAX)
         throw Error(AUTOCHUNK_INVALID_ARGUMENT,
                     "only the first spatial dimension of a convolution can "
                     "have 2^31 positions or more");
-    return visit(simplify(p), 0, 0);
-  }
-
-  for (auto [begin, end] :
-       {std::pair(int64_t{0}, count / 2), std::pair(count / 2, count)}) {
-    ConvProblem part = p;
-    int64_t inOffset = begin * inImage, outOffset = begin * outImage;
-    if (p.batch > 1) {
-      part.batch = end - begin;
-    } else {
-      int64_t low = begin * p.strides[0] - p.padLow[0];
-      int64_t high = (end - 1) * p.strides[0] - p.padLow[0] + reach(p, 0);
-      part.padLow[0] = std::max<int64_t>(-low, 0);
-      part.padHigh[0] = std::max<int64_t>(high - p.input[0], 0);
-      part.input[0] = high - low - part.padLow[0] - part.padHigh[0];
-      part.output[0] = end - begin;
-      inOffset = (low + part.padLow[0]) * inRow;
-      outOffset = begin * outRow;
-    }
-    forEachPart(part, [&](const ConvProblem &inner, int64_t in, int64_t out) {
-      visit(inner, inOffset + in, outOffset + out);
-    });
-  }
+    visit(simplify(p), part);
+  });
 }
 
 bool isProduct(const ConvProblem &p) {
@@ -87,7 +64,9 @@ size_t countEnginesToTime(const ConvProblem &p) {
 }
 
 bool suitsTensorCores(const ConvProblem &p, int64_t alignment) {
-  int64_t rows = (p.inChannels | p.outChannels) * byteWidth(p.type);
+  auto [input, residual, output] = p.getPitches();
+  int64_t rows = (p.inChannels | p.outChannels | input | residual | output) *
+                 byteWidth(p.type);
   return (p.type == DType::F32 ? p.allowTF32 : p.type != DType::F64) &&
          p.groups == 1 && commonAlignment(alignment, rows) == kVectorBytes;
 }
@@ -103,6 +82,35 @@ Key describeWindows(const char *kind, const ConvProblem &p) {
             p.padLow[i] == p.padHigh[i])
         .addSizes("axis", p.input[i], p.padLow[i], p.padHigh[i]);
   return key;
+}
+
+Key describeConv(const char *kind, const ConvProblem &p,
+                 const ConvOperands &o) {
+  auto [input, residual, output] = p.getPitches();
+  Key key = describeWindows(kind, p);
+  key.add("epilogue", p.hasBias, p.hasResidual, o.residual == o.output)
+      .add("aligned", commonAlignment(o.input), commonAlignment(o.filter),
+           commonAlignment(o.bias), commonAlignment(o.residual),
+           commonAlignment(o.output))
+      .add("gaps", input - p.inChannels, residual - p.outChannels,
+           output - p.outChannels);
+  addActivator(key, p.getActivator());
+  return key;
+}
+
+bool suitsPatchKernel(const ConvProblem &p, const ConvOperands &o) {
+  constexpr int64_t kLeastChannels = 16, kLeastOutputs = 1 << 18;
+  auto [input, residual, output] = p.getPitches();
+  int64_t channels = p.inChannels / p.groups | p.outChannels / p.groups |
+                     input | residual | output;
+  // Longer steps leave most of a tile empty. Groups have no better kernel.
+  return byteWidth(p.type) == 2 && p.rank <= 2 &&
+         (p.groups > 1 || product(p.strides, p.rank) <= 2) &&
+         std::min(p.inChannels, p.outChannels) >= kLeastChannels &&
+         countOutputPixels(p) * p.outChannels >= kLeastOutputs &&
+         commonAlignment(o.input, o.filter, o.bias, o.residual, o.output,
+                         2 * channels) == kVectorBytes &&
+         getComputeCapability() == 90 && HopperPatches{{p}, {}}.fits();
 }
 
 /// cuDNN wants two dimensions at least; `filler` describes an added one.

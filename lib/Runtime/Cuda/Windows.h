@@ -4,18 +4,17 @@
 #define AUTOCHUNK_LIB_RUNTIME_CUDA_WINDOWS_H
 
 #include "CudnnGraph.h"
+#include "Runtime/Backend/ConvParts.h"
 
 namespace autochunk::rt::cuda {
 
 /// With fewer plans than this, a dearer search is worth its time.
 constexpr size_t kEnoughPlans = 4;
 
-/// Takes a part of a problem, and the elements of the whole's input and output
-/// at which it begins.
-using PartVisitor = std::function<void(const ConvProblem &, int64_t, int64_t)>;
+/// Takes a part of a problem in the form that most engines take, and as it was.
+using PartVisitor = std::function<void(const ConvProblem &, const ConvPart &)>;
 
-/// Halves a problem, by batch and then by rows, until engines can address it.
-/// Each part is in the form that most engines take.
+/// Cuts a problem into parts that engines can address.
 void forEachPart(const ConvProblem &, const PartVisitor &visit);
 
 /// Whether each output pixel is one input pixel times a matrix.
@@ -31,6 +30,12 @@ size_t countEnginesToTime(const ConvProblem &);
 bool suitsTensorCores(const ConvProblem &, int64_t alignment);
 
 Key describeWindows(const char *kind, const ConvProblem &);
+
+/// With its epilogue, and how its operands lie.
+Key describeConv(const char *kind, const ConvProblem &, const ConvOperands &);
+
+/// Whether HopperPatches applies, and has enough tiles to compete.
+bool suitsPatchKernel(const ConvProblem &, const ConvOperands &);
 
 CudnnGraph::Window getWindow(const ConvProblem &);
 

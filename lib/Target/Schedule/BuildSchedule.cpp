@@ -45,6 +45,7 @@ static FailureOr<rt::Call> getCall(Operation *step, ScheduleState &state) {
   for (Value operand : step->getOperands())
     if (!operand.getType().isIndex())
       strides.push_back(state.buffers.getView(operand).strides);
+  strides.push_back(state.buffers.getView(step->getResult(0)).strides);
   auto [problem, operands, bindings] =
       LibraryCall::of(step, {rule, rule.wholeLoops(), state.target.convTF32,
                              state.target.matmulTF32, strides});
@@ -65,7 +66,47 @@ static FailureOr<rt::Call> getCall(Operation *step, ScheduleState &state) {
     call.operands.push_back(state.getAddress(operand));
   for (Value result : step->getResults())
     call.results.push_back(state.getAddress(result));
+  call.results.resize(rt::countOperands(problem).second);
   return call;
+}
+
+/// The kernel that finds the moments of each channel of `conv`'s images, if it
+/// is the next step.
+static KernelOp findMomentsAfter(Operation *conv) {
+  Operation *next = conv->getNextNode();
+  while (
+      !isa<StepOpInterface, WaitOp, ChannelOp, scf::ForOp, BackwardOp>(next) &&
+      next->getNextNode())
+    next = next->getNextNode();
+  auto kernel = dyn_cast<KernelOp>(next);
+  ReduceOp reduce = kernel ? kernel.getReduction() : nullptr;
+  auto widening = reduce ? reduce.getInput().getDefiningOp<CastOp>() : nullptr;
+  Value images = conv->getResult(0);
+  if (!widening || !isa<BlockArgument>(widening.getInput()) ||
+      !elementOf(widening).isF32() || reduce.getReducer() != Reducer::Moments ||
+      !llvm::equal(kernel.getInputs(), ValueRange(images)) ||
+      !llvm::equal(reduce.getDims(),
+                   llvm::seq<int64_t>(1, rankOf(images) - 1)) ||
+      sizeOf(kernel) != 3 * shapeOf(images).front() * shapeOf(images).back())
+    return {};
+  return kernel;
+}
+
+/// Has a convolution between norms find the statistics of the next, while its
+/// result is at hand. Returns the kernel that this replaces, if any.
+static KernelOp takeMoments(Operation *step, rt::Call &call,
+                            ScheduleState &state) {
+  auto *problem = std::get_if<rt::NormedConvProblem>(&call.problem);
+  KernelOp kernel = problem && rt::hasRoomForMoments(*problem)
+                        ? findMomentsAfter(step)
+                        : nullptr;
+  if (kernel) {
+    problem->hasMoments = true;
+    problem->hasAccumulator = static_cast<bool>(kernel.getAccumulator());
+    call.operands.back() = state.getAddress(kernel.getAccumulator());
+    call.results.back() = state.getAddress(kernel);
+  }
+  return kernel;
 }
 
 /// A channel's buffer takes one upload while the last is worked on, and holds
@@ -103,6 +144,7 @@ static void addTransfer(TransferOp op, ScheduleState &state, Steps &steps) {
 
 static LogicalResult addSteps(llvm::iterator_range<Block::iterator> ops,
                               ScheduleState &state, Steps &steps) {
+  Operation *taken = nullptr;
   for (Operation &op : ops) {
     std::string path = getModulePath(op.getLoc()).str();
     if (auto loop = dyn_cast<scf::ForOp>(op)) {
@@ -118,7 +160,7 @@ static LogicalResult addSteps(llvm::iterator_range<Block::iterator> ops,
       if (sizeOf(wait.getPending()) > 0)
         steps.push_back(
             {path, "wait", rt::Wait{state.getChannel(wait.getPending())}});
-    } else if (!isa<StepOpInterface, ChannelOp>(op) ||
+    } else if (!isa<StepOpInterface, ChannelOp>(op) || &op == taken ||
                sizeOf(op.getResult(0)) == 0) {
       continue;
     } else if (auto channel = dyn_cast<ChannelOp>(op)) {
@@ -135,6 +177,7 @@ static LogicalResult addSteps(llvm::iterator_range<Block::iterator> ops,
       FailureOr<rt::Call> call = getCall(&op, state);
       if (failed(call))
         return failure();
+      taken = takeMoments(&op, *call, state);
       steps.push_back({path, op.getName().stripDialect().str(), *call});
     }
   }

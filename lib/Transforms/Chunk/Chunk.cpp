@@ -7,6 +7,7 @@
 #include "autochunk/Planning/Limit.h"
 #include "autochunk/Support/Sizes.h"
 #include "autochunk/Transforms/Passes.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "llvm/Support/FormatVariadic.h"
 
 #include <cmath>
@@ -172,7 +173,7 @@ llvm::Expected<Report> Chunk::searchAndBuild(Block &body, const Limit &limit) {
   std::optional<Planned> planned = bytes ? forms.plan(*bytes)
                                    : limit.kind == Limit::Kind::Min
                                        ? forms.planSmallest(maxSlowdown)
-                                       : forms.planUnchunked();
+                                       : forms.planUnlimited();
   if (!planned)
     return refuse(body, limit, *bytes, hostLimit.value_or(0),
                   forms.explainShortfall(*bytes, hostLimit.has_value()));
@@ -182,7 +183,8 @@ llvm::Expected<Report> Chunk::searchAndBuild(Block &body, const Limit &limit) {
   if (surveys)
     report.survey = forms.survey(*planned);
   bool isPlain = !isTrainingStep(body) && report.regions.empty() &&
-                 planned->getBody().getOps<WaitOp>().empty();
+                 planned->getBody().getOps<WaitOp>().empty() &&
+                 planned->getBody().getOps<tensor::EmptyOp>().empty();
   body.getParent()->takeBody(planned->function.get()->getRegion(0));
   setPhase(getOperation(), isPlain ? Phase::Fused : Phase::Chunked);
   return std::move(report);

@@ -23,7 +23,7 @@ public:
   Forms(mlir::ModuleOp module, const Target &target, int64_t hostLimit);
 
   int64_t getUnchunkedBytes() { return first.getUnchunkedBytes(); }
-  Planned planUnchunked() { return first.planUnchunked(); }
+  Planned planUnlimited() { return first.planUnlimited(); }
   std::optional<Planned> plan(int64_t limit);
   Planned planSmallest(double slowdown);
   Residency::Shortfall explainShortfall(int64_t limit, bool mayRaiseHostLimit);

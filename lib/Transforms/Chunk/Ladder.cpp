@@ -1,6 +1,7 @@
 #include "Ladder.h"
 
 #include "../Allocate.h"
+#include "Concatenations.h"
 
 #include <cmath>
 
@@ -50,7 +51,8 @@ Ladder::Ladder(Block &body, const Target &target, bool keepsWeights,
                int64_t hostLimit)
     : program(body, target, keepsWeights), target(target),
       search(program.getDataflow()), keepsWeights(keepsWeights),
-      hostLimit(hostLimit), top(search.getUnchunked().cost.bytes) {
+      mayJoin(hasConcatenations(body)), hostLimit(hostLimit),
+      top(search.getUnchunked().cost.bytes) {
   for (graph::WeightOp weight : body.getOps<graph::WeightOp>())
     if (keepsWeights && weight.getHome() == graph::Home::Host)
       keptBytes += Target::getKeptBytes(graph::bytesOf(weight));
@@ -70,7 +72,7 @@ int64_t Ladder::getBudget(int depth) const {
 }
 
 const std::optional<Plan> &Ladder::getPlan(Rung rung) {
-  auto [entry, isNew] = plans.try_emplace(rung);
+  auto [entry, isNew] = plans.try_emplace({rung.depth, rung.sliding});
   if (!isNew)
     return entry->second;
   int64_t bytes = getBudget(rung.depth) - keptBytes;
@@ -94,13 +96,14 @@ Planned Ladder::build(Rung rung) {
 
 Ladder::Charge &Ladder::getCharge(Rung rung) {
   SweepCost cost = getPlan(rung)->cost;
-  return charges[{cost.bytes, cost.seconds}];
+  return charges[{cost.bytes, cost.seconds, rung.joins}];
 }
 
 int64_t Ladder::getNeed(Rung rung, int64_t ceiling) {
   Charge &charge = getCharge(rung);
   if (!charge.isPacked && charge.bytes <= ceiling) {
     Planned planned = build(rung);
+    double saved = rung.joins ? joinInPlace(planned.getBody(), target) : 0;
     Buffers buffers = layOutPlan(planned.getBody(), target);
     MemoryEstimate estimate(buffers, target);
     charge = {estimate.getLeastChargedBytes()};
@@ -108,10 +111,12 @@ int64_t Ladder::getNeed(Rung rung, int64_t ceiling) {
       Allocation allocation(estimate);
       describe(estimate, allocation, planned.report);
       charge = {planned.report.peakBytes, /*isPacked=*/true,
-                allocation.getHostMemory(hostLimit).arenaBytes};
+                allocation.getHostMemory(hostLimit).arenaBytes, saved};
       if (charge.bytes <= ceiling)
         latest = {rung, std::move(planned)};
     }
+    if (saved == 0)
+      getCharge({rung.depth, rung.sliding}) = charge;
   }
   if (charge.hostBytes > hostLimit)
     return INT64_MAX;
@@ -119,6 +124,12 @@ int64_t Ladder::getNeed(Rung rung, int64_t ceiling) {
     return charge.bytes;
   return std::max({charge.bytes, keptBytes + getPlan(rung)->cost.bytes,
                    getBudget(rung.depth + 1) + 1});
+}
+
+double Ladder::getTopSeconds() {
+  if (mayJoin)
+    getNeed(getTop());
+  return getSeconds(getTop());
 }
 
 std::string Ladder::describePeak(Rung rung) {
@@ -131,14 +142,25 @@ std::string Ladder::describePeak(Rung rung) {
 std::optional<Ladder::Rung> Ladder::findFitting(int64_t limit) {
   if (limit < keptBytes)
     return std::nullopt;
-  if (getNeed({}, limit) <= limit)
-    return Rung();
+  std::optional<Rung> joined =
+      mayJoin ? findFitting(limit, true) : std::nullopt;
+  if (joined == getTop())
+    return joined;
+  std::optional<Rung> plain = findFitting(limit, false);
+  return !plain || (joined && getSeconds(*joined) <= getSeconds(*plain))
+             ? joined
+             : plain;
+}
+
+std::optional<Ladder::Rung> Ladder::findFitting(int64_t limit, bool joins) {
+  if (Rung whole{0, Sliding::None, joins}; getNeed(whole, limit) <= limit)
+    return whole;
   int first = 1;
   while (getBudget(first + 1) >= std::max(limit, keptBytes + 1))
     ++first;
   std::optional<Rung> best;
   for (Sliding sliding : kSlidings)
-    for (Rung rung{first, sliding}; getPlan(rung); ++rung.depth) {
+    for (Rung rung{first, sliding, joins}; getPlan(rung); ++rung.depth) {
       SweepCost cost = getPlan(rung)->cost;
       if (best && cost.seconds >= getPlan(*best)->cost.seconds)
         break;
@@ -148,6 +170,39 @@ std::optional<Ladder::Rung> Ladder::findFitting(int64_t limit) {
       }
     }
   return best;
+}
+
+double Ladder::getCorrection(Rung rung) {
+  const Plan &plan = *getPlan(rung);
+  double seconds = 0;
+  for (const Sweep &sweep : plan.sweeps)
+    seconds += autochunk::getCorrection(*plan.dataflow, sweep);
+  return seconds;
+}
+
+/// The search takes chunking for a loss. But it forms long loops for a small
+/// budget, and their chunks then settle at what suits the cache.
+Ladder::Rung Ladder::findCached(Rung rung, int64_t limit) {
+  constexpr double kLeastPromise = 0.3, kLeastGain = 1.1;
+  constexpr int kHalving = 46, kDeepest = 4 * kHalving;
+  double promise = 0;
+  for (const Node &node : program.getDataflow().nodes)
+    promise += node->wholeCost.cacheSeconds;
+  if (promise < kLeastPromise * getSeconds({}))
+    return rung;
+  double least = (getSeconds(rung) + getCorrection(rung)) / kLeastGain;
+  for (Rung other{(rung.depth / kHalving + 1) * kHalving, Sliding::None,
+                  rung.joins};
+       other.depth <= kDeepest && getPlan(other); other.depth += kHalving) {
+    if (getNeed(other, limit) > limit || getSpilledBytes(other) > 0)
+      continue;
+    if (double seconds = getSeconds(other) + getCorrection(other);
+        seconds < least) {
+      least = seconds;
+      rung = other;
+    }
+  }
+  return rung;
 }
 
 int Ladder::findDeepest(Sliding sliding, double seconds) {

@@ -32,10 +32,12 @@ struct Planned {
 class Ladder {
 public:
   /// Each budget has a rung for each kind of sliding, as only packing tells
-  /// which is best. The default is the top one, which is unchunked.
+  /// which is best. Each may also join concatenations in place, which is faster
+  /// and may need more. The default is unchunked, and does not.
   struct Rung {
     int depth = 0;
     Sliding sliding = Sliding::None;
+    bool joins = false;
 
     auto operator<=>(const Rung &) const = default;
   };
@@ -47,7 +49,13 @@ public:
   /// What was known of each rung no longer holds.
   void setHostLimit(int64_t bytes);
 
+  /// The rung for no limit.
+  Rung getTop() const { return {0, Sliding::None, mayJoin}; }
+  double getTopSeconds();
   std::optional<Rung> findFitting(int64_t limit);
+  /// A rung within `limit` whose chunks stay in the cache, if that is clearly
+  /// faster than `rung`, which fits. Otherwise `rung` itself.
+  Rung findCached(Rung rung, int64_t limit);
   /// The rung that needs the least, of those within `slowdown` of the top.
   Rung findSmallest(double slowdown);
 
@@ -56,7 +64,12 @@ public:
   int64_t getNeed(Rung rung, int64_t ceiling = INT64_MAX);
   /// The size of the host's arena, for a rung that has been found to fit.
   int64_t getSpilledBytes(Rung rung) { return getCharge(rung).hostBytes; }
-  double getSeconds(Rung rung) { return getPlan(rung)->cost.seconds; }
+  /// For a rung that does not join, or that has been found to fit.
+  double getSeconds(Rung rung) {
+    return getPlan(rung)->cost.seconds - getCharge(rung).savedSeconds;
+  }
+  /// What whole waves and the cache add to that.
+  double getCorrection(Rung rung);
   std::string describePeak(Rung rung);
   /// Its transfers are not overlapped yet, and its report knows only this plan.
   Planned take(Rung rung);
@@ -67,23 +80,26 @@ private:
     int64_t bytes = 0;
     bool isPacked = false;
     int64_t hostBytes = 0;
+    /// By joining.
+    double savedSeconds = 0;
   };
 
   Charge &getCharge(Rung rung);
   /// With the weights that are kept.
   int64_t getBudget(int depth) const;
   const std::optional<Plan> &getPlan(Rung rung);
+  std::optional<Rung> findFitting(int64_t limit, bool joins);
   int findDeepest(Sliding sliding, double seconds);
   Planned build(Rung rung);
 
   Program program;
   Target target;
   Search search;
-  bool keepsWeights;
+  bool keepsWeights, mayJoin;
   int64_t hostLimit, keptBytes = 0, top;
   std::map<Rung, std::optional<Plan>> plans;
   /// By estimated bytes and seconds, as neighbouring rungs often share a plan.
-  std::map<std::pair<int64_t, double>, Charge> charges;
+  std::map<std::tuple<int64_t, double, bool>, Charge> charges;
   /// The last that was within its ceiling, and so the likeliest to be chosen.
   std::optional<std::pair<Rung, Planned>> latest;
 };

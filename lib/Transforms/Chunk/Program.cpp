@@ -64,14 +64,19 @@ void Program::add(Value value, Producer producer, ArrayRef<NodeId> operands) {
   }
 }
 
-/// Tries the use on a source that has gaps between all its dimensions, as a
-/// slice may.
-bool Program::needsPacked(OpOperand &use) const {
-  Views views = getViews(use.get());
-  Shape loose(shapeOf(getStored(use.get())));
+/// That of a tensor in which `value` would have gaps between all its
+/// dimensions, as a slice may.
+static Shape getLooseShape(Value value) {
+  Shape loose(shapeOf(value));
   for (int64_t &size : loose)
     size += size > 1;
-  std::optional<Layout> layout = getLayoutThrough(views, loose);
+  return loose;
+}
+
+bool Program::needsPacked(OpOperand &use) const {
+  Views views = getViews(use.get());
+  std::optional<Layout> layout =
+      getLayoutThrough(views, getLooseShape(getStored(use.get())));
   return !layout || !cast<StepOpInterface>(use.getOwner())
                          .acceptsStrides(use.getOperandNumber(),
                                          layout->strides, target.device);
@@ -109,7 +114,8 @@ void Program::addStep(StepOpInterface step) {
              llvm::all_of(getViews(use.get()), llvm::IsaPred<ReshapeOp>),
          needsPacked(use)});
   }
-  producer.writesStrided = step.writesStrided();
+  producer.writesStrided = step.writesStrides(
+      Layout::packed(getLooseShape(step->getResult(0))).strides);
   CostModel model(step, target);
   producer.wholeCost = model.getCost();
   for (auto [number, operand] : llvm::enumerate(operands))
@@ -133,7 +139,7 @@ Program::Program(Block &body, const Target &target, bool keepsWeights)
           [target](int64_t bytes) {
             return CostModel::getCopySeconds(bytes, target);
           },
-          target.getLink()) {
+          target.getLink(), std::llround(target.getMachine().cacheBytes)) {
   dataflow.transport = &transport;
   for (auto [number, result] :
        llvm::enumerate(body.getTerminator()->getOperands())) {

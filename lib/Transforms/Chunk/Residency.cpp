@@ -20,7 +20,7 @@ Residency::Residency(Block &body, const Target &target, int64_t hostLimit)
 Planned Residency::finish(Planned planned, int64_t limit) {
   Report &report = planned.report;
   report.unchunkedBytes = getUnchunkedBytes();
-  report.unchunkedSeconds = resident.getSeconds({});
+  report.unchunkedSeconds = getUnchunkedSeconds();
   Buffers buffers = layOutPlan(planned.getBody(), target);
   if (buffers.hasTransfers() || streaming) {
     measure(MemoryEstimate(buffers, target), limit, hostLimit, report);
@@ -33,7 +33,18 @@ int64_t Residency::getMinimum() {
   return getLeanest().getNeed(getLeanest().findSmallest(INFINITY));
 }
 
-Planned Residency::planUnchunked() { return finish(resident.take({}), 0); }
+Planned Residency::takeResident(Ladder::Rung rung, int64_t limit) {
+  Ladder::Rung cached = resident.findCached(rung, limit);
+  Planned planned = resident.take(cached);
+  if (cached != rung)
+    planned.report.seconds +=
+        resident.getCorrection(cached) - resident.getCorrection(rung);
+  return planned;
+}
+
+Planned Residency::planUnlimited() {
+  return finish(takeResident(resident.getTop(), getUnchunkedBytes()), 0);
+}
 
 /// The search only approximates how transfers overlap, so a plan may turn out
 /// too slow, and is then sought again within less.
@@ -129,11 +140,10 @@ std::optional<Planned> Residency::plan(int64_t limit) {
   constexpr int64_t kSmallShare = 8;
   std::optional<Planned> best;
   if (std::optional<Ladder::Rung> rung = resident.findFitting(limit)) {
-    best = finish(resident.take(*rung), limit);
+    best = finish(takeResident(*rung, limit), limit);
     // Then streaming has little to gain.
     if (best->report.keptBytes * kSmallShare <= limit ||
-        resident.getSeconds(*rung) <=
-            kNearlyUnchunked * resident.getSeconds({}))
+        resident.getSeconds(*rung) <= kNearlyUnchunked * getUnchunkedSeconds())
       return best;
   }
   if (std::optional<Planned> other =
@@ -199,7 +209,7 @@ Survey Residency::survey(const Planned &chosen,
     choices[std::max(planned.leastLimit, planned.report.peakBytes)] =
         planned.report.seconds;
   };
-  Planned unchunked = planUnchunked();
+  Planned unchunked = finish(resident.take(resident.getTop()), 0);
   add(unchunked);
   auto most = static_cast<double>(unchunked.leastLimit);
   auto least = static_cast<double>(

@@ -19,14 +19,15 @@ public:
   Residency(mlir::Block &body, const Target &target, int64_t hostLimit);
 
   /// With every weight kept, and no loops.
-  int64_t getUnchunkedBytes() { return resident.getNeed({}); }
-  double getUnchunkedSeconds() { return resident.getSeconds({}); }
+  int64_t getUnchunkedBytes() { return resident.getNeed(resident.getTop()); }
+  double getUnchunkedSeconds() { return resident.getTopSeconds(); }
   /// With no loops, and no weight kept.
   double getStreamedSeconds() { return getLeanest().getSeconds({}); }
   /// The least limit that has a plan.
   int64_t getMinimum();
 
-  Planned planUnchunked();
+  /// It has loops only where their chunks gain by staying in the cache.
+  Planned planUnlimited();
   std::optional<Planned> plan(int64_t limit);
   /// The plan that needs the least, of those within `slowdown` of one that is
   /// unchunked and keeps no weights.
@@ -48,6 +49,7 @@ public:
 private:
   Ladder &getLeanest() { return streaming ? *streaming : resident; }
   Planned finish(Planned planned, int64_t limit);
+  Planned takeResident(Ladder::Rung rung, int64_t limit);
   Planned keepSome(Ladder::Rung rung, int64_t limit);
   std::optional<Planned> planStreaming(int64_t limit);
   std::optional<int64_t> findHostBytes(int64_t limit);

@@ -156,21 +156,34 @@ static Value flattenConcat(ConcatOp op, GraphBuilder &b) {
   return b.concat(inputs, op.getDim());
 }
 
-/// Models split a tensor to pass it on, and join it again at once.
-static Value rejoinSlices(ConcatOp op, GraphBuilder &) {
-  auto first = op.getInputs().front().getDefiningOp<SliceOp>();
-  if (!first || first.getInput().getType() != op.getType())
+/// One slice for two that are neighbours along `dim`, or null.
+static Value joinNeighbours(Value first, Value second, int64_t dim,
+                            GraphBuilder &b) {
+  auto low = first.getDefiningOp<SliceOp>(),
+       high = second.getDefiningOp<SliceOp>();
+  if (!low || !high || low.getInput() != high.getInput() ||
+      low.getSteps() != high.getSteps())
     return {};
-  Shape starts(rankOf(op), 0), ones(rankOf(op), 1);
-  for (Value input : op.getInputs()) {
-    auto slice = input.getDefiningOp<SliceOp>();
-    if (!slice || slice.getInput() != first.getInput() ||
-        slice.getStarts() != ArrayRef(starts) ||
-        slice.getSteps() != ArrayRef(ones))
-      return {};
-    starts[op.getDim()] += shapeOf(input)[op.getDim()];
-  }
-  return first.getInput();
+  Shape next(low.getStarts()), shape(shapeOf(low));
+  next[dim] += shape[dim] * low.getSteps()[dim];
+  shape[dim] += shapeOf(high)[dim];
+  return high.getStarts() == ArrayRef(next)
+             ? b.slice(low.getInput(), low.getStarts(), shape, low.getSteps())
+             : Value();
+}
+
+/// Models split a tensor to pass it on, and join it again.
+static Value rejoinSlices(ConcatOp op, GraphBuilder &b) {
+  SmallVector<Value> inputs;
+  for (Value input : op.getInputs())
+    if (Value both = inputs.empty()
+                         ? Value()
+                         : joinNeighbours(inputs.back(), input, op.getDim(), b))
+      inputs.back() = both;
+    else
+      inputs.push_back(input);
+  return inputs.size() < op.getInputs().size() ? b.concat(inputs, op.getDim())
+                                               : Value();
 }
 
 static Value sliceConcat(SliceOp op, GraphBuilder &b) {

@@ -10,22 +10,24 @@
 
 #include "Rewrites.h"
 
+#include "autochunk/Analysis/Target.h"
+
 using namespace mlir;
 using namespace autochunk;
 using namespace autochunk::graph;
 
-/// The call of which `value` is the only use, perhaps reshaped, if nothing but
-/// linear terms have been fused into it so far.
+/// The call that gives `value`, perhaps through a reshape of which it is the
+/// only use, if nothing but linear terms have been fused into it so far.
 template <typename OpT>
 static OpT getOpenCall(Value value) {
-  auto reshape = value.getDefiningOp<ReshapeOp>();
-  if (reshape && value.hasOneUse())
+  if (auto reshape = value.getDefiningOp<ReshapeOp>();
+      reshape && reshape.getInput().hasOneUse())
     value = reshape.getInput();
   auto call = value.getDefiningOp<OpT>();
   if constexpr (std::is_same_v<OpT, MatmulOp>)
     if (call && call.getGate())
       return nullptr;
-  if (!call || !value.hasOneUse() || call.getActivation() != Activation::None ||
+  if (!call || call.getActivation() != Activation::None ||
       !isa<FloatType>(elementOf(value)) ||
       elementOf(value) != elementOf(call->getOperand(0)))
     return nullptr;
@@ -37,18 +39,36 @@ static bool isPerChannel(Value operand, Value result) {
          shapeOf(operand).back() == sizeOf(operand);
 }
 
-static bool takesAnyActivation(MatmulOp op) { return hasRichEpilogue(op); }
-
-/// Where only cuDNN has a fast kernel, the activation is better left to fuse
+/// Where only cuDNN has a fast kernel, an activation is better left to fuse
 /// with what follows.
-static bool takesAnyActivation(ConvOp op) {
-  constexpr int64_t kLeastChannels = 64;
-  bool isDepthwise = op.getGroups() == shapeOf(op).back();
-  bool isProduct = sizeOf(op.getFilter()) ==
-                   shapeOf(op).back() * shapeOf(op.getInput()).back();
-  return hasRichEpilogue(op) && (isDepthwise || isProduct ||
-                                 (op.getGroups() == 1 && rankOf(op) == 4 &&
-                                  shapeOf(op).back() >= kLeastChannels));
+static bool hasOwnKernel(ConvOp op) {
+  constexpr int64_t kLeastChannels = 64, kLeastInSteps = 16, kMostOfImage = 4;
+  int64_t channels = shapeOf(op).back();
+  bool isProduct =
+      sizeOf(op.getFilter()) == channels * shapeOf(op.getInput()).back();
+  // An image's steps along a row will become channels.
+  bool takesSteps =
+      rankOf(op) <= 4 && (llvm::product_of(op.getStrides()) == 1 ||
+                          shapeOf(op.getInput()).back() <= kMostOfImage);
+  return op.getGroups() == channels || isProduct ||
+         (op.getGroups() == 1 &&
+          (takesSteps ? channels >= kLeastInSteps
+                      : rankOf(op) == 4 && channels >= kLeastChannels));
+}
+
+static bool hasOwnKernel(MatmulOp) { return true; }
+
+template <typename OpT>
+static bool takes(OpT call, Activation activation) {
+  using enum Activation;
+  if (activation == Relu || (activation == GeluTanh && isa<MatmulOp>(*call)))
+    return true;
+  // On the CPU, only these are as fast in a call as in a kernel.
+  if (!Target::of(call->template getParentOfType<ModuleOp>()).isCuda() &&
+      elementOf(call).isF32())
+    return llvm::is_contained({LeakyRelu, Relu6, SquaredRelu, HardSwish},
+                              activation);
+  return hasRichEpilogue(call) && hasOwnKernel(call);
 }
 
 namespace {
@@ -64,7 +84,6 @@ struct Epilogue {
 
   OpT call;
   Value weight, bias, residual;
-  Activation activation = Activation::None;
 };
 } // namespace
 
@@ -91,9 +110,14 @@ bool Epilogue<OpT>::addTerm(Value term, Function sign, GraphBuilder &b) {
 
 template <typename OpT>
 bool Epilogue<OpT>::scaleBy(Value factor, Function function, GraphBuilder &b) {
+  // A number must leave the filter within a half type's range.
+  constexpr double kLargest = 16;
+  double number = std::abs(getUniformValue(factor).value_or(0));
+  bool isMild =
+      sizeOf(factor) == 1 && number <= kLargest && number >= 1 / kLargest;
   // Scaling the filter pays if it is smaller than the result.
-  if (!std::is_same_v<OpT, ConvOp> || residual || !isPerChannel(factor, call) ||
-      sizeOf(weight) > sizeOf(call))
+  if (!std::is_same_v<OpT, ConvOp> || residual ||
+      !(isPerChannel(factor, call) || isMild) || sizeOf(weight) > sizeOf(call))
     return false;
   Shape column(rankOf(weight), 1);
   column.front() = sizeOf(factor);
@@ -112,8 +136,6 @@ Value Epilogue<OpT>::build(GraphBuilder &b) {
     fused.getBiasMutable().assign(bias);
   if (residual)
     fused.getResidualMutable().assign(residual);
-  if (activation != Activation::None)
-    fused.setActivation(activation);
   return fused;
 }
 
@@ -121,7 +143,7 @@ template <typename OpT>
 static Value fuseInto(MapOp op, unsigned operand, GraphBuilder &b) {
   Value input = op.getInputs()[operand];
   OpT call = getOpenCall<OpT>(input);
-  if (!call || input.getType() != op.getType())
+  if (!call || !input.hasOneUse() || input.getType() != op.getType())
     return {};
   Epilogue<OpT> epilogue(call);
   Function function = op.getFunction();
@@ -129,17 +151,8 @@ static Value fuseInto(MapOp op, unsigned operand, GraphBuilder &b) {
   // A row of the reshaped result need not be a row of the call's.
   if (sizeOf(other) != sizeOf(op) && shapeOf(op).back() != shapeOf(call).back())
     return {};
-  if (function == Function::Relu) {
-    epilogue.activation = Activation::Relu;
-  } else if (function == Function::GeluTanh &&
-             (std::is_same_v<OpT, MatmulOp> || takesAnyActivation(call))) {
-    epilogue.activation = Activation::GeluTanh;
-  } else if ((function == Function::Gelu || function == Function::Silu) &&
-             takesAnyActivation(call)) {
-    epilogue.activation =
-        function == Function::Gelu ? Activation::Gelu : Activation::Silu;
-  } else if (function == Function::Add ||
-             (function == Function::Sub && operand == 0)) {
+  if (function == Function::Add ||
+      (function == Function::Sub && operand == 0)) {
     if (!epilogue.addTerm(other, function, b))
       return {};
   } else if (function == Function::Mul ||
@@ -150,6 +163,37 @@ static Value fuseInto(MapOp op, unsigned operand, GraphBuilder &b) {
     return {};
   }
   return b.reshape(epilogue.build(b), shapeOf(op));
+}
+
+template <typename OpT>
+static std::optional<Activated> matchTaken(Value result) {
+  std::optional<Activated> match = matchActivation(
+      result, [](Value value) -> bool { return getOpenCall<OpT>(value); });
+  return match && takes(getOpenCall<OpT>(match->input), match->activation)
+             ? match
+             : std::nullopt;
+}
+
+template <typename OpT>
+static Value fuseActivation(Value result, GraphBuilder &b) {
+  std::optional<Activated> match = matchTaken<OpT>(result);
+  // A ReLU may be only the start of one.
+  if (!match || llvm::any_of(result.getUsers(), [](Operation *user) {
+        return isa<MapOp>(user) && matchTaken<OpT>(user->getResult(0));
+      }))
+    return {};
+  OpT call = getOpenCall<OpT>(match->input);
+  auto fused = cast<OpT>(b.builder.clone(*call));
+  fused.setActivation(match->activation);
+  fused.setSlopeAttr(match->slope);
+  return b.reshape(fused, shapeOf(result));
+}
+
+template <typename LastOp>
+static Value fuseActivationUpTo(LastOp op, GraphBuilder &b) {
+  if (Value fused = fuseActivation<ConvOp>(op, b))
+    return fused;
+  return fuseActivation<MatmulOp>(op, b);
 }
 
 static Value fuseEpilogue(MapOp op, GraphBuilder &b) {
@@ -170,4 +214,6 @@ static Value fuseEpilogue(MapOp op, GraphBuilder &b) {
 
 void autochunk::addEpilogueRewrites(RewritePatternSet &patterns) {
   addRewrite(patterns, fuseEpilogue);
+  addRewrite(patterns, fuseActivationUpTo<MapOp>);
+  addRewrite(patterns, fuseActivationUpTo<CastOp>);
 }

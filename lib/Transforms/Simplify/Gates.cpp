@@ -164,7 +164,7 @@ static Value multiplyEachPart(MatmulOp op, GraphBuilder &b) {
     Value rhs = b.narrow(op.getRhs(), inner - 1, start, depth);
     sum = b.create<MatmulOp>(shapeOf(op), elementOf(op), part, rhs,
                              std::exchange(bias, {}), sum, Activation::None,
-                             op.getGate());
+                             /*slope=*/nullptr, op.getGate());
     start += depth;
   }
   return sum;

@@ -28,7 +28,8 @@ static Value cloneConv(ConvOp op, Value input, ArrayRef<int64_t> low,
                        ArrayRef<int64_t> high, GraphBuilder &b) {
   return b.create<ConvOp>(shapeOf(op), elementOf(op), input, op.getFilter(),
                           op.getStrides(), op.getDilations(), low, high,
-                          op.getBias(), op.getResidual(), op.getActivation());
+                          op.getBias(), op.getResidual(), op.getActivation(),
+                          op.getSlopeAttr(), op.getAffine(), op.getPrologue());
 }
 
 /// Whether every window holds an element of the input, as libraries require.
@@ -50,8 +51,8 @@ static Value extractWidePadding(ConvOp op, GraphBuilder &b) {
 
 static Value absorbZeroPadding(ConvOp op, GraphBuilder &b) {
   auto pad = op.getInput().getDefiningOp<PadOp>();
-  if (!pad || !pad.getValue() || getUniformValue(pad.getValue()) != 0.0 ||
-      sizeOf(pad.getInput()) == 0 ||
+  if (!pad || op.getAffine() || !pad.getValue() ||
+      getUniformValue(pad.getValue()) != 0.0 || sizeOf(pad.getInput()) == 0 ||
       shapeOf(pad).front() != shapeOf(pad.getInput()).front() ||
       shapeOf(pad).back() != shapeOf(pad.getInput()).back())
     return {};
@@ -122,6 +123,7 @@ struct PhasedConv {
   Value input, filter, bias;
   Shape factors, offsets;
   Activation activation = Activation::None;
+  FloatAttr slope = {};
 
   Value build(ArrayRef<int64_t> resultShape, GraphBuilder &b) const;
 
@@ -202,6 +204,7 @@ Value PhasedConv::build(ArrayRef<int64_t> resultShape, GraphBuilder &b) const {
     conv.getBiasMutable().assign(phaseBias);
   if (activation != Activation::None)
     conv.setActivation(activation);
+  conv.setSlopeAttr(slope);
   return b.slice(interleavePhases(stacked, b), starts, resultShape,
                  Shape(resultShape.size(), 1));
 }
@@ -258,8 +261,9 @@ static Value convolveBeforeUpsampling(ConvOp op, GraphBuilder &b) {
       !llvm::all_of(op.getDilations(), isOne))
     return {};
   size_t rank = op.getLow().size();
-  PhasedConv phased{op.getInput(),  {}, op.getBias(),
-                    Shape(rank, 1), {}, op.getActivation()};
+  PhasedConv phased{op.getInput(),    {}, op.getBias(),
+                    Shape(rank, 1),   {}, op.getActivation(),
+                    op.getSlopeAttr()};
   while (auto resize = phased.input.getDefiningOp<ResizeOp>()) {
     std::optional<int64_t> repeats = resize.getRepeats();
     if (!repeats || resize.getDim() == 0 || resize.getDim() > rank)

@@ -44,7 +44,8 @@ static Value convolvePatches(ConvOp op, Value patches, int64_t count,
   Value weights = align(op.getFilter(), filter);
   return b.create<ConvOp>(shapeOf(op), elementOf(op), patches, weights, strides,
                           op.getDilations(), low, high, op.getBias(),
-                          op.getResidual(), op.getActivation());
+                          op.getResidual(), op.getActivation(),
+                          op.getSlopeAttr(), /*affine=*/Value());
 }
 
 /// Windows that tile the image need only a transpose.

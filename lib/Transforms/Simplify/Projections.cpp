@@ -82,9 +82,9 @@ static LogicalResult splitProjection(MatmulOp product,
     Shape shape(shapeOf(product));
     shape.back() = part.columns.size();
     Value rhs = take(product.getRhs()), bias = take(product.getBias());
-    Value result =
-        b.create<MatmulOp>(shape, elementOf(product), product.getLhs(), rhs,
-                           bias, Value(), product.getActivation(), Value());
+    Value result = b.create<MatmulOp>(
+        shape, elementOf(product), product.getLhs(), rhs, bias, Value(),
+        product.getActivation(), product.getSlopeAttr(), Value());
     for (const auto &[view, sliced] : llvm::reverse(part.views)) {
       auto transpose = dyn_cast<TransposeOp>(view);
       result = transpose ? b.transpose(result, transpose.getPermutation())

@@ -179,7 +179,23 @@ void autochunk::addStatisticsRewrites(RewritePatternSet &patterns) {
   addRewrite(patterns, recogniseGroupNorm);
 }
 
+/// A division takes longer than the rest of a pooling, and its last bit does
+/// not show in a half type.
+static Value multiplyByReciprocal(CastOp op, GraphBuilder &b) {
+  auto quotient = op.getInput().getDefiningOp<MapOp>();
+  if (!quotient || quotient.getFunction() != Function::Div ||
+      !quotient->hasOneUse() || !isHalf(elementOf(op)) ||
+      !quotient.getOperand(0).getDefiningOp<PoolOp>())
+    return {};
+  Value divisor = quotient.getOperand(1);
+  Value share = b.div(b.scalarFor(1, divisor), divisor);
+  return b.cast(
+      mapLike(quotient, Function::Mul, {quotient.getOperand(0), share}, b),
+      elementOf(op));
+}
+
 void autochunk::addReductionRewrites(RewritePatternSet &patterns) {
+  addRewrite(patterns, multiplyByReciprocal);
   addRewrite(patterns, lowerNorm);
   addRewrite(patterns, lowerSoftmax);
   addRewrite(patterns, lowerReduce);

@@ -23,6 +23,9 @@ void addEpilogueRewrites(mlir::RewritePatternSet &patterns);
 /// Moves gates, and the residuals after them, into products. No rewrite of
 /// products may follow.
 void addGateRewrites(mlir::RewritePatternSet &patterns);
+/// Moves the application of a norm into the convolution after it. No rewrite of
+/// convolutions may follow.
+void addPrologueRewrites(mlir::RewritePatternSet &patterns);
 /// Moves the taps of a convolution into its few channels.
 void addPatchRewrites(mlir::RewritePatternSet &patterns);
 /// Splits a product whose result is only ever sliced into columns.
@@ -78,6 +81,17 @@ void renumberDims(mlir::Operation *op, llvm::ArrayRef<int64_t> origins);
 std::optional<int64_t> matchCausalMask(mlir::Value mask, bool isInverted);
 /// The constant that a comparison of known positions gives everywhere, or null.
 mlir::Value foldComparison(graph::MapOp op, graph::GraphBuilder &builder);
+
+struct Activated {
+  mlir::Value input;
+  graph::Activation activation;
+  mlir::FloatAttr slope;
+};
+/// If `result` is an activation of a tensor that `isInput` accepts and nothing
+/// else uses, however that is spelled.
+std::optional<Activated>
+matchActivation(mlir::Value result,
+                llvm::function_ref<bool(mlir::Value)> isInput);
 
 /// Whether a product may take any activation, and a gate. Libraries fuse none
 /// of that, so it pays only where a kernel of ours could compete.

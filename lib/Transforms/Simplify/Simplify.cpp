@@ -97,7 +97,7 @@ struct Simplify : autochunk::impl::SimplifyPassBase<Simplify> {
       rewrite(*body, addPatchRewrites);
     rewrite(*body, addReductionRewrites);
     postponeMerges(*body);
-    rewrite(*body, addGateRewrites);
+    rewrite(*body, {addGateRewrites, addPrologueRewrites});
     noteGatherWindows(*body);
     setPhase(getOperation(), Phase::Simplified);
   }

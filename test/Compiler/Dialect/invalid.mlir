@@ -209,3 +209,27 @@ func.func @main(%x: tensor<8x2xf16>) {
   %0 = graph.fft %x : (tensor<8x2xf16>) -> tensor<8x2xf16>
   return
 }
+
+// -----
+
+func.func @main(%x: tensor<1x8x2xf32>, %w: tensor<4x1x2xf32>) {
+  // expected-error @+1 {{expects a slope with a leaky_relu, and only then}}
+  %0 = graph.conv %x, %w then leaky_relu strides [1] dilations [1] low [0] high [0] : (tensor<1x8x2xf32>, tensor<4x1x2xf32>) -> tensor<1x8x4xf32>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<1x8x2xf16>, %w: tensor<4x1x2xf16>) {
+  // expected-error @+1 {{may first apply a relu or a silu, after an affine}}
+  %0 = graph.conv %x, %w first silu strides [1] dilations [1] low [0] high [0] : (tensor<1x8x2xf16>, tensor<4x1x2xf16>) -> tensor<1x8x4xf16>
+  return
+}
+
+// -----
+
+func.func @main(%x: tensor<1x8x2xf32>, %w: tensor<4x1x2xf32>, %a: tensor<1x2x2xf32>) {
+  // expected-error @+1 {{has an affine, and needs a half type and one group}}
+  %0 = graph.conv %x, %w affine %a strides [1] dilations [1] low [0] high [0] : (tensor<1x8x2xf32>, tensor<4x1x2xf32>, tensor<1x2x2xf32>) -> tensor<1x8x4xf32>
+  return
+}

@@ -19,7 +19,8 @@ struct Call {
   int64_t workspaceBytes;
 };
 
-constexpr size_t kInputs = 6;
+/// A second result is given after the operands.
+constexpr size_t kInputs = 7;
 
 template <size_t Case = 0>
 Problem getProblem(const Call &call) {
@@ -33,9 +34,11 @@ Problem getProblem(const Call &call) {
 void program(Context &context, const Arguments &arguments) {
   const auto &call = *static_cast<const Call *>(arguments.weights[0]);
   Problem problem = getProblem(call);
-  auto inputs = arguments.inputs.first(countOperands(problem).first);
-  std::vector<const void *> operands(inputs.begin(), inputs.end());
-  operands.push_back(arguments.outputs[0]);
+  std::vector<const void *> operands(arguments.inputs.begin(),
+                                     arguments.inputs.end());
+  operands.insert(operands.begin() +
+                      static_cast<int64_t>(countOperands(problem).first),
+                  arguments.outputs[0]);
   context.enterRegion("region");
   context.step("module", "operation");
   context.solve(problem, operands.data(),

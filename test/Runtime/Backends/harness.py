@@ -20,12 +20,22 @@ LIBRARIES = Path(
 
 f16, bf16, f32, f64 = FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 DTYPES = [*FLOATS, torch.bool, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8]
+SLOPE = 0.3
 ACTIVATIONS = {
     None: lambda x: x,
     "relu": torch.relu,
     "gelu": functools.partial(functional.gelu, approximate="tanh"),
     "erf gelu": functional.gelu,
     "silu": functional.silu,
+    "quick gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "leaky relu": lambda x: functional.leaky_relu(x, SLOPE),
+    "relu6": functional.relu6,
+    "squared relu": lambda x: x.relu().square(),
+    "hardswish": lambda x: x * functional.relu6(x + 3) / 6,
+    "mish": functional.mish,
+    "elu": functional.elu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
 }
 COMBINERS = ["replace", "sum", "prod", "amax", "amin"]
 GUARD_BYTES = 4096
@@ -38,6 +48,14 @@ TF32_TOLERANCE = 1e-3
 def only_on(device):
     marks = [pytest.mark.gpu] if device == "cuda" else []
     return pytest.mark.parametrize("device", [pytest.param(device, marks=marks)], indirect=True)
+
+
+def each(cases):
+    return pytest.mark.parametrize(("args", "options"), cases.values(), ids=cases.keys())
+
+
+def case(*args, **options):
+    return args, options
 
 
 def optional(ctype, name):
@@ -60,6 +78,8 @@ Conv = struct(
     (flag, "hasBias hasResidual"),
     (i32, "activation"),
     (flag, "allowTF32"),
+    *optional(ctypes.c_double, "slope"),
+    *optional(i64 * 3, "pitches"),
 )
 Matmul = struct(
     1,
@@ -70,6 +90,7 @@ Matmul = struct(
     (flag, "hasBias hasResidual"),
     (i32, "activation"),
     (flag, "allowTF32"),
+    *optional(ctypes.c_double, "slope"),
 )
 Attention = struct(
     2,
@@ -98,7 +119,8 @@ FilterGradient = struct(6, (Conv, "conv"), (i32, "outputType"), (flag, "hasAccum
 FilterGradient.allowTF32 = property(lambda self: self.conv.allowTF32)
 AttentionGradient = struct(10, (Attention, "attention"))
 GatedMatmul = struct(11, (Matmul, "product"), (i32, "type"), (i64, "repeats"))
-AttentionGradient.allowTF32 = False
+NormedConv = struct(12, (Conv, "conv"), (i32, "prologue"), (flag, "isPerImage hasMoments hasAccumulator"))
+AttentionGradient.allowTF32 = NormedConv.allowTF32 = False
 GatedMatmul.allowTF32 = property(lambda self: self.product.allowTF32)
 Header = struct(None, (i32, "problemKind"), (ctypes.c_void_p, "problem"), (i64, "workspaceBytes"))
 
@@ -139,7 +161,7 @@ class Call:
     def run(self, output=None, seconds=None):
         """Enqueues the call on the current stream."""
         output = self.output if output is None else output
-        inputs = (ctypes.c_void_p * 6)(*(None if x is None else x.data_ptr() for x in self.inputs))
+        inputs = (ctypes.c_void_p * 7)(*(None if x is None else x.data_ptr() for x in self.inputs))
         check(
             library().run(
                 self.executor,
@@ -170,6 +192,9 @@ class Call:
         self.workspace.fill_(255)
         self.run()
         assert (self.workspace[-GUARD_BYTES:] == 255).all(), "the workspace was overrun"
+        if not self.output.is_contiguous():
+            gaps = self.output._base[..., self.output.shape[-1] :]
+            assert gaps.isnan().all(), "the channels between the pixels were written"
         return self.output, expected
 
 
@@ -205,10 +230,11 @@ def make_epilogue(shape, dtype, bias, residual, activation, offset):
 
 def conv(dtype, shape, channels, window, *, stride=1, dilation=1, pads=None, groups=1,
          bias=True, residual=None, activation=None, tf32=False, offset=0,
-         filter_order=None):  # fmt: skip
+         filter_order=None, gaps=None):  # fmt: skip
     """`shape` is [batch, spatial..., channels]; `pads` has a (low, high) for each spatial.
 
-    `filter_order` lists the filter's dimensions from outermost to innermost in memory.
+    `filter_order` lists the filter's dimensions from outermost to innermost in memory. `gaps` are
+    the channels that lie unused after each pixel of the input, the residual and the output.
     """
     batch, *sizes, depth = shape
     rank = len(sizes)
@@ -237,9 +263,67 @@ def conv(dtype, shape, channels, window, *, stride=1, dilation=1, pads=None, gro
     spatial = (sizes, outputs, window, [stride] * rank, [dilation] * rank, *zip(*pads, strict=True))
     problem = Conv(
         DTYPES.index(dtype), rank, batch, depth, channels, groups,
-        *map(tuple, spatial), weight.stride(), *flags, tf32,
+        *map(tuple, spatial), weight.stride(), *flags, tf32, SLOPE, True,
     )  # fmt: skip
-    return Call(problem, [random(shape, dtype, offset), weight, *terms], output, reference)
+    x, (bias, added) = random(shape, dtype, offset), terms
+    if gaps:
+        x, output = spread(x, gaps[0]), spread(output, gaps[2])
+        added = {None: None, "in place": output}.get(residual, spread(output, gaps[1]))
+        problem.pitches = tuple(t.stride(-2) for t in (x, output if added is None else added, output))
+        problem.pitchesIsSet = True
+    return Call(problem, [x, weight, bias, added], output, reference)
+
+
+def spread(images, gap):
+    """A copy with `gap` channels of NaN after each pixel."""
+    return functional.pad(images, (0, gap), value=math.nan)[..., :-gap or None]
+
+
+class NormedCall(Call):
+    """Its last input is where its moments go."""
+
+    def compare(self):
+        output, expected = super().compare()
+        if self.problem.hasMoments:
+            *_, accumulator, moments = self.inputs
+            pixels = output.double().flatten(1, -2)
+            if accumulator is not None:
+                pixels = torch.cat([self.earlier, pixels], 1)
+            torch.testing.assert_close(moments, find_moments(pixels), rtol=2e-5, atol=2e-5)
+        return output, expected
+
+
+def find_moments(pixels):
+    variance, mean = torch.var_mean(pixels, 1, correction=0)
+    count = torch.full_like(mean, pixels.shape[1])
+    return torch.stack([count, mean, variance * count]).float()
+
+
+def normed_conv(dtype, shape, *args, prologue="silu", per_image=True, moments=None, **options):
+    """Takes the arguments of `conv`. `moments` may be "alone" or "merged"."""
+    plain = conv(dtype, shape, *args, **options)
+    batch, channels = shape[0], plain.output.shape[-1]
+    if plain.inputs[2] is not None:  # Means that are large beside their spread.
+        plain.inputs[2][::5] += 30 * (moments is not None)
+    affine = random((batch if per_image else 1, 2, shape[-1]), f32)
+    earlier = random((batch, 100, channels), f64) + 3
+    inputs = [
+        *plain.inputs,
+        affine,
+        find_moments(earlier) if moments == "merged" else None,
+        torch.full((3, batch, channels), math.nan) if moments else None,
+    ]
+
+    def reference(x, weight, bias, residual, affine, *_):
+        scale, shift = affine.view(-1, *[1] * (x.dim() - 2), 2, shape[-1]).unbind(-2)
+        x = ACTIVATIONS[prologue](x * scale + shift)
+        return plain.reference(x.to(dtype).double(), weight, bias, residual)
+
+    flags = (per_image, moments is not None, moments == "merged")
+    problem = NormedConv(plain.problem, list(ACTIVATIONS).index(prologue), *flags)
+    call = NormedCall(problem, inputs, plain.output, reference)
+    call.earlier = earlier
+    return call
 
 
 def filter_gradient(dtype, *args, output_type=None, accumulator=None, **options):
@@ -285,7 +369,7 @@ def matmul(dtype, lhs, rhs, *, transposed="", output_type=None, bias=False, resi
     )
     problem = Matmul(
         DTYPES.index(dtype), DTYPES.index(output_type), len(batch), tuple(batch),
-        m, n, k, a.stride(), b.stride(), *flags, tf32,
+        m, n, k, a.stride(), b.stride(), *flags, tf32, SLOPE, True,
     )  # fmt: skip
     return Call(problem, [a, b, *terms], output, lambda a, b, *terms: finish(a @ b, *terms))
 

@@ -13,7 +13,9 @@ from harness import (
     attention,
     attention_gradient,
     bf16,
+    case,
     conv,
+    each,
     f16,
     f32,
     f64,
@@ -30,42 +32,6 @@ each_precision = pytest.mark.parametrize(
     indirect=["device"],
     ids=str,
 )
-
-
-def each(cases):
-    return pytest.mark.parametrize(("args", "options"), cases.values(), ids=cases.keys())
-
-
-def case(*args, **options):
-    return args, options
-
-
-@pytest.fixture
-def check_every_plan(tmp_path_factory, monkeypatch, capfd):
-    """Checks the call that `make` returns with each plan that is timed for it, as any may win."""
-    monkeypatch.setenv("AUTOCHUNK_CUDA_LOG", "1")
-
-    def check(make):
-        monkeypatch.setenv("AUTOCHUNK_CACHE_DIR", str(cache := tmp_path_factory.mktemp("cache")))
-        capfd.readouterr()
-        assert_matches(make())
-        log = capfd.readouterr().err
-        assert " fails: " not in log
-        for rivals, key in re.findall(r"((?:.* takes .*\n)+)autochunk: (.*): ", log):
-            (choices,) = (cache / "engines").iterdir()
-            for name in re.findall(r"(\S+) takes ", rivals):
-                # A process keeps to what it has read from one cache.
-                folder = tmp_path_factory.mktemp("choices")
-                (folder / "engines").mkdir()
-                forced = f"{choices.read_text()}{key}\t{name}\n"
-                (folder / "engines" / choices.name).write_text(forced)
-                monkeypatch.setenv("AUTOCHUNK_CACHE_DIR", str(folder))
-                assert_matches(make())
-                # A problem within a plan that lost is not met again.
-                used = re.findall(rf"{re.escape(key)}: (.*)", capfd.readouterr().err)
-                assert used in ([], [f"{name}, untimed"])
-
-    return check
 
 
 IMAGE = (2, 19, 23, 32)
@@ -403,6 +369,9 @@ CONTESTS = {
         bf16, (5, 50, 64, 32), 264, (3, 2), stride=2, pads=[(0, 1), (1, 0)], activation="erf gelu"
     ),
     "many dilated windows": lambda: conv(f16, (1, 70, 67, 128), 64, 3, dilation=2, bias=False),
+    "many groups": lambda: conv(bf16, (4, 28, 28, 216), 216, 3, groups=9, activation="relu"),
+    "many strided groups": lambda: conv(f16, (9, 56, 55, 64), 64, 3, groups=8, stride=2),
+    "long window of groups": lambda: conv(f16, (4, 499, 192), 192, 128, groups=4),
     "depthwise silu": lambda: conv(f16, (3, 17, 19, 40), 40, 3, groups=40, activation="silu"),
     "depthwise pairs": lambda: conv(bf16, (2, 17, 19, 58), 58, 5, groups=58, stride=2),
     "depthwise 3-D": lambda: conv(f64, (2, 5, 7, 9, 37), 37, 3, groups=37, dilation=2),

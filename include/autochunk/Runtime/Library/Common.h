@@ -11,7 +11,18 @@
 
 namespace autochunk::rt {
 
-AUTOCHUNK_ENUM(Activation, None, Relu, GeluTanh, Gelu, Silu)
+AUTOCHUNK_ENUM(Activation, None, Relu, GeluTanh, Gelu, Silu, QuickGelu,
+               LeakyRelu, Relu6, SquaredRelu, HardSwish, Mish, Elu, Sigmoid,
+               Tanh)
+
+/// An activation with its parameter.
+struct Activator {
+  Activation kind = Activation::None;
+  /// That of a leaky ReLU, below zero.
+  double slope = 0;
+
+  explicit constexpr operator bool() const { return kind != Activation::None; }
+};
 
 /// Scratch memory that one library call may use as it likes.
 struct Workspace {

@@ -13,10 +13,18 @@ struct ConvOperands {
   static constexpr size_t kResults = 1;
 };
 
+/// The elements from one pixel to the next.
+struct Pitches {
+  int64_t input, residual, output;
+
+  AUTOCHUNK_FIELDS(input, residual, output)
+  auto operator<=>(const Pitches &) const = default;
+};
+
 /// output = activation(convolve(input, filter) + bias + residual), on floats.
 ///
-/// The input is packed [batch, spatial..., inChannels]; the output and the
-/// residual are packed [batch, spatial..., outChannels] and may be one buffer.
+/// The input is [batch, spatial..., inChannels]; the output and the residual
+/// are [batch, spatial..., outChannels] and may be one buffer.
 /// Only the first `rank` entries of each spatial array count. Padding is at
 /// least zero and less than the dilated window.
 struct ConvProblem {
@@ -31,10 +39,26 @@ struct ConvProblem {
   bool hasBias, hasResidual;
   Activation activation;
   bool allowTF32;
+  std::optional<double> slope;
+  /// Unless all three are packed. With one group, each may be some of the
+  /// channels of a wider tensor.
+  std::optional<Pitches> pitches;
+
+  constexpr Activator getActivator() const {
+    return {activation, slope.value_or(0)};
+  }
+  constexpr Pitches getPitches() const {
+    return pitches.value_or(Pitches{inChannels, outChannels, outChannels});
+  }
+  /// The input elements that one output element spans along a dimension.
+  constexpr int64_t getReach(int dim) const {
+    return (window[dim] - 1) * dilations[dim] + 1;
+  }
 
   AUTOCHUNK_FIELDS(type, rank, batch, inChannels, outChannels, groups, input,
                    output, window, strides, dilations, padLow, padHigh,
-                   filterStrides, hasBias, hasResidual, activation, allowTF32)
+                   filterStrides, hasBias, hasResidual, activation, allowTF32,
+                   slope, pitches)
   static constexpr std::string_view kName = "conv";
   using Operands = ConvOperands;
   auto operator<=>(const ConvProblem &) const = default;
@@ -53,7 +77,7 @@ struct FilterGradientOperands {
 /// [outChannels, window..., inChannels / groups] of `outputType`, and may be
 /// one buffer.
 struct FilterGradientProblem {
-  /// It has no epilogue, and its filter's strides mean nothing.
+  /// It has no epilogue or pitches, and its filter's strides mean nothing.
   ConvProblem conv;
   /// The convolution's type, or F32 for a half type.
   DType outputType;

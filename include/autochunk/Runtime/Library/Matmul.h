@@ -32,9 +32,15 @@ struct MatmulProblem {
   bool hasBias, hasResidual;
   Activation activation;
   bool allowTF32;
+  std::optional<double> slope;
+
+  constexpr Activator getActivator() const {
+    return {activation, slope.value_or(0)};
+  }
 
   AUTOCHUNK_FIELDS(type, outputType, batchRank, batch, m, n, k, lhsStrides,
-                   rhsStrides, hasBias, hasResidual, activation, allowTF32)
+                   rhsStrides, hasBias, hasResidual, activation, allowTF32,
+                   slope)
   static constexpr std::string_view kName = "matmul";
   using Operands = MatmulOperands;
 };

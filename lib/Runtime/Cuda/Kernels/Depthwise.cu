@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 #pragma unroll
     for (int lane = 0; lane < Width; ++lane)
       sums[r][lane] += Wide<T>(bias.at[lane]) + Wide<T>(result.at[lane]);
-    withActivation<T>(g.activation, [&](auto activate) {
+    withActivation<T>(g.activator, [&](auto activate) {
       for (Wide<T> &sum : sums[r])
         sum = activate(sum);
     });

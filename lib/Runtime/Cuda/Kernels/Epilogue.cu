@@ -37,7 +37,7 @@ finish(Vector<T, Width> input, Vector<T, Width> bias, Vector<T, Width> residual,
   for (int i = 0; i < Width; ++i)
     sums[i] = Wide<T>(input.at[i]) + Wide<T>(bias.at[i]) +
               (e.gate ? 0 : Wide<T>(residual.at[i]));
-  withActivation<T>(e.activation, [&](auto activate) {
+  withActivation<T>(e.activator, [&](auto activate) {
     for (Wide<T> &sum : sums)
       sum = activate(sum);
   });
@@ -74,7 +74,7 @@ __global__ void epilogue(Epilogue e, unsigned columnBlocks) {
   for (int r = 0; r < kRows; ++r) {
     if (first + r < e.rows) {
       input[r] = load(e.input, (first + r) * e.inputPitch);
-      residual[r] = load(e.residual, (first + r) * e.outputPitch);
+      residual[r] = load(e.residual, (first + r) * e.residualPitch);
     }
   }
 #pragma unroll
@@ -126,7 +126,7 @@ __global__ void raggedEpilogue(Epilogue e, unsigned columnBlocks) {
     };
     storeVector(output + column,
                 finish(term(e.input, e.inputPitch), term(e.bias, 0),
-                       term(e.residual, e.outputPitch), e, row, column));
+                       term(e.residual, e.residualPitch), e, row, column));
   };
 
   int64_t begin =
@@ -164,9 +164,10 @@ void launch(const Epilogue &e, cudaStream_t stream) {
 
 cudaError_t launchEpilogue(const Epilogue &e, cudaStream_t stream) {
   return launchForFloat(e.type, [&]<typename T>(T) {
-    int64_t alignment = commonAlignment(
-        e.input, e.bias, e.residual, e.gate, e.output, e.columns * sizeof(T),
-        e.inputPitch * sizeof(T), e.outputPitch * sizeof(T));
+    int64_t alignment =
+        commonAlignment(e.input, e.bias, e.residual, e.gate, e.output,
+                        e.columns * sizeof(T), e.inputPitch * sizeof(T),
+                        e.outputPitch * sizeof(T), e.residualPitch * sizeof(T));
     if (alignment == kVectorBytes)
       launch<T, kVectorBytes / sizeof(T)>(e, stream);
     else if (!e.gate &&

@@ -9,16 +9,17 @@ namespace autochunk::rt::cuda {
 
 /// A ConvProblem of rank 3, in which channels count one group's.
 struct Geometry {
-  int64_t pixels, inPitch, outPitch;
+  int64_t pixels, inPitch, residualPitch, outPitch;
   int inChannels, outChannels, groups, depth;
   int input[3], output[3], window[3], strides[3], dilations[3], padding[3];
-  Activation activation;
+  Activator activator;
   /// The bytes, up to a vector's, in which a patch can be read.
   int alignment;
 };
 
 inline Geometry getGeometry(const ConvProblem &p, const ConvOperands &o) {
-  Geometry g{p.batch, p.inChannels, p.outChannels};
+  auto [input, residual, output] = p.getPitches();
+  Geometry g{p.batch, input, residual, output};
   g.groups = p.groups;
   g.depth = g.inChannels = p.inChannels / p.groups;
   g.outChannels = p.outChannels / p.groups;
@@ -33,9 +34,9 @@ inline Geometry getGeometry(const ConvProblem &p, const ConvOperands &o) {
     g.pixels *= g.output[i];
     g.depth *= g.window[i];
   }
-  g.activation = p.activation;
-  g.alignment =
-      commonAlignment(o.input, o.filter, g.inChannels * byteWidth(p.type));
+  g.activator = p.getActivator();
+  g.alignment = commonAlignment(o.input, o.filter,
+                                (g.inChannels | input) * byteWidth(p.type));
   return g;
 }
 

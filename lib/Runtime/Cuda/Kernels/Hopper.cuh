@@ -137,22 +137,22 @@ private:
 };
 
 /// A block has some warpgroups that compute, and then one that feeds them tiles
-/// and gives them its registers.
-template <int Groups>
+/// and gives them all but a Few of its registers.
+template <int Groups, int Few = Groups == 2 ? 40 : 32>
 struct Roles {
   static constexpr int kWarps = 4 * Groups, kThreads = 32 * kWarps + 128;
 
   __device__ static bool isFeeder() { return threadIdx.x >= 32 * kWarps; }
   __device__ static void giveRegisters() {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kFew));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Few));
   }
   __device__ static void takeRegisters() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMany));
   }
 
 private:
-  static constexpr int kFew = Groups == 2 ? 40 : 32;
-  static constexpr int kMany = Groups == 2 ? 232 : 160;
+  static constexpr int kAtLaunch = 512 / (Groups + 1) / 8 * 8;
+  static constexpr int kMany = (kAtLaunch + (kAtLaunch - Few) / Groups) / 8 * 8;
 };
 
 /// Waits for the kernel before, in one that launchEarly has started.
@@ -184,23 +184,34 @@ inline void *findInDriver(const char *name) {
   reinterpret_cast<decltype(&name)>(findInDriver(#name))
 
 /// Describes a tensor of a half type to the copy engine, innermost dimension
-/// first. That one is packed, and a box is 64 of it by `rows` of the next. The
-/// engine reads zeros past the ends, and does not write there.
-inline bool describe(CUtensorMap &map, const void *data,
-                     std::array<int64_t, 4> sizes,
-                     std::array<int64_t, 3> strides, unsigned rows) {
+/// first. That one is packed. The engine reads zeros past the ends, and does
+/// not write there.
+template <size_t Rank>
+bool describeBoxes(CUtensorMap &map, const void *data,
+                   std::array<int64_t, Rank> sizes,
+                   std::array<int64_t, Rank - 1> strides,
+                   std::array<int, Rank> box) {
   static auto encode = AUTOCHUNK_FROM_DRIVER(cuTensorMapEncodeTiled);
-  cuuint64_t extents[4], bytes[3];
+  cuuint64_t extents[Rank], bytes[Rank - 1];
+  cuuint32_t sides[Rank], steps[Rank];
   std::ranges::copy(sizes, extents);
-  for (int i = 0; i < 3; ++i)
+  std::ranges::copy(box, sides);
+  std::ranges::fill(steps, 1);
+  for (size_t i = 0; i + 1 < Rank; ++i)
     bytes[i] = sizes[i + 1] == 1 ? kVectorBytes : 2 * strides[i];
-  const cuuint32_t box[] = {kBoxColumns, rows, 1, 1}, steps[] = {1, 1, 1, 1};
   return encode &&
-         encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
-                const_cast<void *>(data), extents, bytes, box, steps,
+         encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, Rank,
+                const_cast<void *>(data), extents, bytes, sides, steps,
                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+/// Likewise, where a box is 64 of the first dimension by `rows` of the next.
+inline bool describe(CUtensorMap &map, const void *data,
+                     std::array<int64_t, 4> sizes,
+                     std::array<int64_t, 3> strides, int rows) {
+  return describeBoxes<4>(map, data, sizes, strides, {kBoxColumns, rows, 1, 1});
 }
 
 /// Describes a convolution's input in two dimensions. A box is 64 channels of
@@ -209,7 +220,7 @@ inline bool describeWindows(CUtensorMap &map, const void *data,
                             const ConvProblem &p, unsigned windows) {
   static auto encode = AUTOCHUNK_FROM_DRIVER(cuTensorMapEncodeIm2col);
   cuuint64_t extents[] = {cuuint64_t(p.inChannels), 0, 0, cuuint64_t(p.batch)};
-  cuuint64_t bytes[] = {2 * extents[0], 0, 0};
+  cuuint64_t bytes[] = {cuuint64_t(2 * p.getPitches().input), 0, 0};
   cuuint32_t steps[] = {1, 1, 1, 1};
   int first[2], last[2];
   for (int i = 0, dim = 1; i < 2; ++i, --dim) {
@@ -256,6 +267,17 @@ __device__ inline void copyBox(void *to, const CUtensorMap &tensor, int4 at,
                : "memory");
 }
 
+/// Likewise from a tensor of [channel, group, x, y, image].
+__device__ inline void copyPixels(void *to, const CUtensorMap &tensor,
+                                  int2 channel, int3 at, Barrier &barrier) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::"
+               "complete_tx::bytes [%0], [%1, {%2,%3,%4,%5,%6}], [%7];" ::"r"(
+                   sharedAddress(to)),
+               "l"(&tensor), "r"(channel.x), "r"(channel.y), "r"(at.x),
+               "r"(at.y), "r"(at.z), "r"(barrier.address())
+               : "memory");
+}
+
 /// Likewise for the windows from the one that begins `at`, and the `tap` that
 /// many pixels further.
 __device__ inline void copyWindows(void *to, const CUtensorMap &tensor, int4 at,
@@ -287,6 +309,17 @@ __device__ inline void storeBox(const CUtensorMap &tensor, int4 at,
                "[%0, {%1,%2,%3,%4}], [%5];"
                "cp.async.bulk.commit_group;" ::"l"(&tensor),
                "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+               "r"(sharedAddress(from))
+               : "memory");
+}
+
+/// Likewise to a tensor of [channel, group, x, y, image].
+__device__ inline void storePixels(const CUtensorMap &tensor, int2 channel,
+                                   int3 at, const void *from) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group "
+               "[%0, {%1,%2,%3,%4,%5}], [%6];"
+               "cp.async.bulk.commit_group;" ::"l"(&tensor),
+               "r"(channel.x), "r"(channel.y), "r"(at.x), "r"(at.y), "r"(at.z),
                "r"(sharedAddress(from))
                : "memory");
 }

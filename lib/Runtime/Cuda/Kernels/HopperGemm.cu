@@ -11,8 +11,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Activations.cuh"
-#include "Hopper.cuh"
+#include "Results.cuh"
 
 namespace autochunk::rt::cuda {
 namespace {
@@ -127,46 +126,6 @@ __device__ void feedTiles(Shared<Tiles> &shared, const Tensors &tensors,
         }
   }
 }
-
-/// A row of a tile, spread in pairs over a warp's registers.
-template <typename T, int Columns>
-class Row {
-  using Pair = std::conditional_t<kIsHalf<T>, uint32_t, float2>;
-
-public:
-  /// Reads up to `count` elements, an even number.
-  __device__ void load(const T *row, int count) {
-#pragma unroll
-    for (int i = 0; i < Columns / 64; ++i)
-      pairs[i] = reinterpret_cast<const Pair *>(
-          row)[min(int(32 * i + threadIdx.x % 32), count / 2 - 1)];
-  }
-
-  /// sum = combine(sum, the element in its column).
-  template <int Bands, typename Combine>
-  __device__ void combine(float (&sums)[Bands][Columns / 8][4],
-                          Combine combine) const {
-#pragma unroll
-    for (int group = 0; group < Columns / 8; ++group) {
-      auto take = [&](auto word) {
-        return __shfl_sync(~0u, word, group % 8 * 4 + threadIdx.x % 4);
-      };
-      float2 pair;
-      if constexpr (kIsHalf<T>)
-        pair = unpackHalves<T>(take(pairs[group / 8]));
-      else
-        pair = {take(pairs[group / 8].x), take(pairs[group / 8].y)};
-#pragma unroll
-      for (int i = 0; i < 4 * Bands; ++i) {
-        float &sum = sums[i / 4][group][i % 4];
-        sum = combine(sum, i % 2 ? pair.y : pair.x);
-      }
-    }
-  }
-
-private:
-  Pair pairs[Columns / 64] = {};
-};
 
 /// One of the warps that compute.
 template <typename Tiles>
@@ -298,11 +257,7 @@ private:
       shared.hasStaged[warp].await(phase);
     if (product.staged == Staged::AddFirst)
       combineStaged(add);
-    withActivation<T>(e.activation, [&](auto activate) {
-      forEachPair(sums, [&](int, int, float &a, float &b) {
-        a = activate(a), b = activate(b);
-      });
-    });
+    activateSums<T>(sums, e.activator);
     if (product.staged == Staged::Multiply)
       combineStaged([](float sum, float factor) { return sum * factor; });
     else if (e.gate)
@@ -317,13 +272,7 @@ private:
     __syncwarp();
 #pragma unroll
     for (int band = 0; band < kBands; ++band)
-#pragma unroll
-      for (int group = 0; group < kColumns / 8; group += 2) {
-        uint32_t pairs[4];
-        packWeights<T>(pairs, sums[band] + group);
-        storeMatrices(shared.results[warp][band].forLane(lane % 16, 8 * group),
-                      pairs);
-      }
+      storeBand<T>(sums[band], shared.results[warp][band], lane % 16);
     publishShared();
     __syncwarp();
     if (lane == 0)
@@ -410,7 +359,7 @@ cudaError_t launch(const HopperGemm &g, cudaStream_t stream) {
       matrix(tensors.output, e.output, e.rows, e.columns, e.outputPitch, 16) &&
       (product.staged == Staged::Nothing ||
        matrix(tensors.staged, e.residual ? e.residual : e.gate, e.rows,
-              e.columns, e.residual ? e.outputPitch : e.columns, 16));
+              e.columns, e.residual ? e.residualPitch : e.columns, 16));
   if (!isDescribed)
     return cudaErrorNotSupported;
   unsigned clusters =

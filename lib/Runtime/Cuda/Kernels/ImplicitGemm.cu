@@ -181,13 +181,14 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (pixel >= g.pixels || channel >= g.outChannels)
       return;
     channel += group * g.outChannels;
-    int64_t index = pixel * g.outPitch + channel;
     if (operands.bias)
       sum += Wide<T>(static_cast<const T *>(operands.bias)[channel]);
     if (operands.residual)
-      sum += Wide<T>(static_cast<const T *>(operands.residual)[index]);
-    bool clips = g.activation == Activation::Relu && sum < 0;
-    static_cast<T *>(operands.output)[index] = T(clips ? 0 : sum);
+      sum += Wide<T>(static_cast<const T *>(
+          operands.residual)[pixel * g.residualPitch + channel]);
+    bool clips = g.activator.kind == Activation::Relu && sum < 0;
+    static_cast<T *>(operands.output)[pixel * g.outPitch + channel] =
+        T(clips ? 0 : sum);
   };
   forEachPair(sums, [&](int row, int column, Wide<T> a, Wide<T> b) {
     finish(firstPixel + top + row, firstChannel + left + column, a);

@@ -7,6 +7,7 @@
 #ifndef AUTOCHUNK_LIB_RUNTIME_CUDA_KERNELS_KERNELS_H
 #define AUTOCHUNK_LIB_RUNTIME_CUDA_KERNELS_KERNELS_H
 
+#include "Runtime/Backend/ConvParts.h"
 #include "autochunk/Runtime/Problems.h"
 
 #include <cuda_runtime_api.h>
@@ -25,9 +26,8 @@ int64_t commonAlignment(Addresses... addresses) {
 struct Epilogue {
   DType type;
   int64_t rows, columns;
-  /// The residual has the output's pitch.
   int64_t inputPitch, outputPitch;
-  Activation activation;
+  Activator activator;
   /// The bias and the residual may be null. The output may be the input or the
   /// residual.
   const void *input, *bias, *residual;
@@ -35,6 +35,7 @@ struct Epilogue {
   /// If it is not null, the rest is as in a GatedMatmulProblem.
   const void *gate = nullptr;
   Gate gating = {};
+  int64_t residualPitch = outputPitch;
 };
 cudaError_t launchEpilogue(const Epilogue &, cudaStream_t);
 
@@ -64,6 +65,37 @@ cudaError_t launchWideTiles(const HopperGemm &, cudaStream_t);
 cudaError_t launchAlternateTiles(const HopperGemm &, cudaStream_t);
 constexpr std::pair<const char *, decltype(&launchWideTiles)> kHopperGemms[] = {
     {"wide", launchWideTiles}, {"alternate", launchAlternateTiles}};
+
+/// The moments of some runs of each image's pixels, [3, run, image, channel].
+/// A run may be empty.
+struct PartialMoments {
+  float *data = nullptr;
+  int64_t runs = 0;
+};
+
+/// A convolution of half types in up to two dimensions, for sm_90 alone. Each
+/// group of each pixel starts on a vector.
+struct HopperPatches {
+  /// Whether its windows are small enough.
+  bool fits() const;
+  /// Those that it takes for its moments.
+  int64_t countRuns() const;
+
+  NormedConvProblem problem;
+  /// The bias, the residual and the affine count unless they are null.
+  NormedConvOperands operands;
+  /// Null, unless it is to find them.
+  float *partialMoments = nullptr;
+};
+cudaError_t launchHopperPatches(const HopperPatches &, cudaStream_t);
+
+cudaError_t launchNormalize(const Strip &, cudaStream_t);
+/// Those of the convolution's output.
+cudaError_t launchPartialMoments(const ConvProblem &, const void *output,
+                                 PartialMoments, cudaStream_t);
+cudaError_t launchMergeMoments(const NormedConvProblem &,
+                               const NormedConvOperands &, PartialMoments,
+                               cudaStream_t);
 
 /// Solves any convolution, in no workspace and never in TF32. The bias and the
 /// residual count unless they are null.

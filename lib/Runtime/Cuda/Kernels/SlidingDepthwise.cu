@@ -128,7 +128,7 @@ private:
         sums[x][lane] += x < count ? float(residual[x * pitch + lane]) : 0;
       });
     }
-    withActivation<T>(g.activation, [&](auto activate) {
+    withActivation<T>(g.activator, [&](auto activate) {
       forEachElement(
           [&](int x, int lane) { sums[x][lane] = activate(sums[x][lane]); });
     });
