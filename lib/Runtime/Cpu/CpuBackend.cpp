@@ -31,14 +31,13 @@ private:
 /// The direct kernel, if any, for each convolution of one program.
 class ConvPlans {
 public:
-  const DirectConv *get(const ConvProblem &problem, int64_t workspaceBytes) {
+  const DirectConv *get(const ConvProblem &problem) {
     std::scoped_lock lock(mutex);
     // A kernel divides its work among the threads that it was made for.
     std::pair key(problem, getNumThreads());
     auto plan = plans.find(key);
     if (plan == plans.end())
-      plan =
-          plans.emplace(key, DirectConv::create(problem, workspaceBytes)).first;
+      plan = plans.emplace(key, DirectConv::create(problem)).first;
     return plan->second.get();
   }
 
@@ -120,12 +119,12 @@ public:
 
 private:
   void run(const ConvProblem &problem, const ConvOperands &operands,
-           Workspace workspace) {
+           Workspace) {
     if (problem.groups > 1 && problem.groups == problem.inChannels &&
         problem.groups == problem.outChannels)
       convDepthwise(problem, operands);
-    else if (const DirectConv *direct = plans.get(problem, workspace.bytes))
-      direct->run(operands, workspace);
+    else if (const DirectConv *direct = plans.get(problem))
+      direct->run(operands);
     else
       convByPatches(problem, operands);
   }

@@ -19,28 +19,42 @@ struct Term {
   const Real *values, *weights;
 };
 
-/// Sums the terms for Width channels at a time, in registers, from `done` on.
-/// It is inlined, so as to be compiled for each caller's vectors.
+/// Some pixels whose windows have the same terms, `step` values apart.
+template <typename Real>
+struct Run {
+  const Term<Real> *terms;
+  int64_t taps, pixels, channels, step;
+};
+
+/// Sums Width of a pixel's channels at a time, in registers, from `done` on. It
+/// is inlined, so as to be compiled for each caller's vectors.
 template <int Width, typename Real>
 [[gnu::always_inline]] static inline int64_t
-sumChannels(Real *sums, const Term<Real> *terms, int64_t taps, int64_t done,
-            int64_t count) {
-  for (; done + Width <= count; done += Width) {
+sumChannels(Real *sums, const Run<Real> &run, int64_t pixel, int64_t done) {
+  for (; done + Width <= run.channels; done += Width) {
     Real block[Width] = {};
-    for (int64_t tap = 0; tap < taps; ++tap)
+    for (const Term<Real> *term = run.terms; term < run.terms + run.taps;
+         ++term)
       for (int i = 0; i < Width; ++i)
-        block[i] += terms[tap].values[done + i] * terms[tap].weights[done + i];
-    __builtin_memcpy(sums + done, block, sizeof block);
+        block[i] +=
+            term->values[pixel * run.step + done + i] * term->weights[done + i];
+    __builtin_memcpy(sums + pixel * run.channels + done, block, sizeof block);
   }
   return done;
 }
 
 AUTOCHUNK_VECTORIZED
-static void sumFloats(float *sums, const Term<float> *terms, int64_t taps,
-                      int64_t count) {
-  int64_t done = sumChannels<32>(sums, terms, taps, 0, count);
-  sumChannels<1>(sums, terms, taps,
-                 sumChannels<8>(sums, terms, taps, done, count), count);
+static void sumRun(float *sums, const Run<float> &run) {
+  for (int64_t pixel = 0; pixel < run.pixels; ++pixel) {
+    int64_t done = sumChannels<64>(sums, run, pixel, 0);
+    done = sumChannels<32>(sums, run, pixel, done);
+    sumChannels<1>(sums, run, pixel, sumChannels<8>(sums, run, pixel, done));
+  }
+}
+
+static void sumRun(double *sums, const Run<double> &run) {
+  for (int64_t pixel = 0; pixel < run.pixels; ++pixel)
+    sumChannels<1>(sums, run, pixel, 0);
 }
 
 template <typename Real>
@@ -48,6 +62,7 @@ static void convolveTile(const ConvProblem &problem,
                          const ConvOperands &operands,
                          const std::vector<Window::Point> &taps, Range pixels,
                          Range channels) {
+  constexpr int64_t kLongestRun = 16;
   const FloatPointer input{problem.type, operands.input};
   const FloatPointer filter{problem.type, operands.filter};
   const int64_t count = channels.size, stride = problem.filterStrides[0];
@@ -59,30 +74,34 @@ static void convolveTile(const ConvProblem &problem,
             count, stride);
 
   const Epilogue epilogue(problem, operands);
-  Real *sums = getTile<Real>(TileSlot::Result, count);
+  const bool widens = problem.type != kTypeOf<Real>;
+  Real *sums = getTile<Real>(TileSlot::Result, kLongestRun * count);
   Real *widened = getTile<Real>(TileSlot::Lhs, std::ssize(taps) * count);
   std::vector<Term<Real>> terms;
-  Window window(problem, pixels.begin);
-  for (int64_t pixel = pixels.begin; pixel < pixels.end(); ++pixel) {
+  for (int64_t pixel = pixels.begin; pixel < pixels.end();) {
+    Window window(problem, pixel);
     terms.clear();
     for (int64_t i = 0; i < std::ssize(taps); ++i) {
       int64_t source = window.getSource(taps[i]);
       if (source < 0)
         continue;
       FloatPointer values = input + (source * problem.groups + channels.begin);
-      if (problem.type != kTypeOf<Real>) {
+      if (widens) {
         loadRow(widened + i * count, values, count);
         values.address = widened + i * count;
       }
       terms.push_back(
           {static_cast<const Real *>(values.address), weights + i * count});
     }
-    if constexpr (std::is_same_v<Real, float>)
-      sumFloats(sums, terms.data(), std::ssize(terms), count);
-    else
-      sumChannels<1>(sums, terms.data(), std::ssize(terms), 0, count);
-    epilogue.apply(Block<Real>{sums, count, pixel, channels.begin, 1, count});
-    window.advance();
+    Run<Real> run{terms.data(), std::ssize(terms),
+                  widens ? 1
+                         : std::min({window.countAlike(), kLongestRun,
+                                     pixels.end() - pixel}),
+                  count, problem.strides[problem.rank - 1] * problem.groups};
+    sumRun(sums, run);
+    epilogue.apply(
+        Block<Real>{sums, count, pixel, channels.begin, run.pixels, count});
+    pixel += run.pixels;
   }
 }
 

@@ -1,7 +1,7 @@
 //===- DirectConv.cpp - Convolutions by oneDNN's direct kernels -----------===//
 //
-// The workspace holds the filter, rearranged on each call so that no second
-// copy of a weight outlives it, and then oneDNN's scratchpad.
+// They want the filter in a blocked layout of their own. It is rearranged on
+// each call, into one of the thread's tiles, with oneDNN's scratchpad after it.
 //
 //===----------------------------------------------------------------------===//
 
@@ -96,12 +96,17 @@ public:
         getEngine(), givenFilter, getEngine(), descriptor.weights_desc()));
   }
 
+  static int64_t getScratchBytes(const ConvDescriptor &descriptor) {
+    return getScratchpadOffset(descriptor) +
+           static_cast<int64_t>(descriptor.scratchpad_desc().get_size());
+  }
+
   static int64_t getScratchpadOffset(const ConvDescriptor &descriptor) {
     auto bytes = static_cast<int64_t>(descriptor.weights_desc().get_size());
     return ceilDiv(bytes, 64) * 64;
   }
 
-  void run(const ConvOperands &operands, Workspace workspace) const override {
+  void run(const ConvOperands &operands) const override {
     constexpr int64_t kGrain = 1 << 14;
     auto *output = static_cast<float *>(operands.output);
     const auto *residual = static_cast<const float *>(operands.residual);
@@ -112,7 +117,7 @@ public:
         std::copy(residual + begin, residual + end, output + begin);
       });
 
-    convolve(operands, workspace);
+    convolve(operands);
 
     // oneDNN's own activations would turn a NaN into zero.
     if (!problem.getActivator())
@@ -125,16 +130,21 @@ public:
   }
 
 private:
-  void convolve(const ConvOperands &operands, Workspace workspace) const {
+  void convolve(const ConvOperands &operands) const {
+    constexpr size_t kAlignment = 64;
+    size_t bytes = getScratchBytes(descriptor), room = bytes + kAlignment;
+    void *scratch = getTile<float>(
+        TileSlot::Rhs, static_cast<int64_t>(room / sizeof(float) + 1));
+    std::align(kAlignment, bytes, scratch, room);
     auto wrap = [](const Descriptor &layout, const void *data) {
       return dnnl::memory(layout, getEngine(), const_cast<void *>(data));
     };
     dnnl::stream stream(getEngine());
     dnnl::memory given = wrap(givenFilter, operands.filter);
-    dnnl::memory filter = wrap(descriptor.weights_desc(), workspace.data);
+    dnnl::memory filter = wrap(descriptor.weights_desc(), scratch);
     rearrange.execute(stream, given, filter);
-    std::byte *scratchpad = static_cast<std::byte *>(workspace.data) +
-                            getScratchpadOffset(descriptor);
+    std::byte *scratchpad =
+        static_cast<std::byte *>(scratch) + getScratchpadOffset(descriptor);
     conv.execute(stream,
                  {{DNNL_ARG_SRC, wrap(descriptor.src_desc(), operands.input)},
                   {DNNL_ARG_WEIGHTS, filter},
@@ -165,9 +175,17 @@ static bool isOrdinary(const ConvProblem &problem) {
   return true;
 }
 
-std::unique_ptr<DirectConv> DirectConv::create(const ConvProblem &problem,
-                                               int64_t workspaceBytes) {
-  if (problem.type != DType::F32 || workspaceBytes == 0 ||
+/// Products of gathered patches do as well where they are wide and deep.
+static bool isWorthRearranging(const ConvProblem &problem) {
+  constexpr int64_t kManyChannels = 128, kLeastPixels = 512;
+  int64_t least =
+      std::min(problem.inChannels, problem.outChannels) / problem.groups;
+  return countOutputPixels(problem) >= kLeastPixels && least <= kManyChannels;
+}
+
+std::unique_ptr<DirectConv> DirectConv::create(const ConvProblem &problem) {
+  constexpr int64_t kMostScratchBytes = 1 << 20;
+  if (problem.type != DType::F32 || !isWorthRearranging(problem) ||
       !isOrdinary(problem) || problem.pitches)
     return nullptr;
   try {
@@ -176,11 +194,8 @@ std::unique_ptr<DirectConv> DirectConv::create(const ConvProblem &problem,
     // Kernels compute some offsets in 32 bits.
     bool isSafe = std::max(descriptor.src_desc().get_size(),
                            descriptor.dst_desc().get_size()) <= INT32_MAX;
-    auto scratchpadBytes =
-        static_cast<int64_t>(descriptor.scratchpad_desc().get_size());
     if (name.starts_with("ref") || !isSafe ||
-        Kernel::getScratchpadOffset(descriptor) + scratchpadBytes >
-            workspaceBytes)
+        Kernel::getScratchBytes(descriptor) > kMostScratchBytes)
       return nullptr;
     return std::make_unique<Kernel>(problem, descriptor);
   } catch (const dnnl::error &error) {

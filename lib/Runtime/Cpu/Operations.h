@@ -17,11 +17,10 @@ namespace autochunk::rt::cpu {
 /// A convolution by one of oneDNN's direct kernels. Threads may share one.
 class DirectConv {
 public:
-  /// Null if no fast kernel solves `problem` within `workspaceBytes`.
-  static std::unique_ptr<DirectConv> create(const ConvProblem &problem,
-                                            int64_t workspaceBytes);
+  /// Null if no fast kernel solves `problem`.
+  static std::unique_ptr<DirectConv> create(const ConvProblem &problem);
   virtual ~DirectConv() = default;
-  virtual void run(const ConvOperands &operands, Workspace workspace) const = 0;
+  virtual void run(const ConvOperands &operands) const = 0;
 };
 
 /// Any convolution, as products of the filter with gathered patches.

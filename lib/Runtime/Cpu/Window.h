@@ -44,6 +44,17 @@ public:
     return source;
   }
 
+  /// How many pixels from this one on have the same taps in the padding: all of
+  /// the row that has none there, or else just this.
+  int64_t countAlike() const {
+    int dim = problem->rank - 1;
+    int64_t first = pixel[dim] * problem->strides[dim] - problem->padLow[dim],
+            room = problem->input[dim] - first - problem->getReach(dim);
+    return first < 0 || room < 0 ? 1
+                                 : std::min(room / problem->strides[dim] + 1,
+                                            problem->output[dim] - pixel[dim]);
+  }
+
   /// Moves to the next output pixel.
   void advance() {
     for (int dim = problem->rank - 1; dim >= 0; --dim) {

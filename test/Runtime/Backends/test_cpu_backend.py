@@ -8,6 +8,8 @@ import torch
 from harness import FLOATS, assert_matches, attention, conv, f32, matmul, only_on
 
 pytestmark = only_on("cpu")
+#: With this many pixels, oneDNN's direct kernels take a convolution.
+DIRECT = 512
 
 
 def random_conv(rng):
@@ -22,13 +24,18 @@ def random_conv(rng):
         max(1, span - sum(pad)) + rng.choice([0, 2, rng.randrange([300, 20, 6][rank - 1])])
         for span, pad in zip(spans, pads, strict=True)
     ]
+    stride = rng.choice([1, 1, 2, 3])
+    pixels = math.prod(
+        (size + sum(pad) - span) // stride + 1
+        for size, pad, span in zip(sizes, pads, spans, strict=True)
+    )
     orders = [None, [0, rank + 1, *range(1, rank + 1)], rng.sample(range(rank + 2), rank + 2)]
     return conv(
         rng.choice([f32, f32, *FLOATS]),
-        (rng.choice([2, 5]), *sizes, depth * groups),
+        (rng.choice([2, 5, DIRECT // max(pixels, 8) + 1]), *sizes, depth * groups),
         channels * groups,
         window,
-        stride=rng.choice([1, 1, 2, 3]),
+        stride=stride,
         dilation=dilation,
         pads=pads,
         groups=groups,
@@ -42,16 +49,22 @@ def random_conv(rng):
 def test_random_convs(seed):
     rng = random.Random(seed)
     for _ in range(40):
-        # Room for the filter lets oneDNN's direct kernels in.
-        assert_matches(random_conv(rng).grant(rng.choice([0, 1 << 20])))
+        assert_matches(random_conv(rng))
 
 
 @pytest.mark.parametrize("groups", [1, 17])
 def test_window_mostly_in_the_padding(groups):
     call = conv(
-        f32, (1, 2, 13, 17), 17, (1, 5), stride=3, dilation=3, pads=[(0, 0), (3, 8)], groups=groups
+        f32,
+        (1, 3 * DIRECT, 13, 17),
+        17,
+        (1, 5),
+        stride=3,
+        dilation=3,
+        pads=[(0, 0), (3, 8)],
+        groups=groups,
     )
-    assert_matches(call.grant(1 << 20))
+    assert_matches(call)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -59,16 +72,15 @@ def test_channels_first_filter_deeper_than_a_tile(dtype):
     assert_matches(conv(dtype, (1, 17, 19, 131), 9, 3, filter_order=[0, 3, 1, 2]))
 
 
-@pytest.mark.parametrize("grant", [0, 1 << 20])
-def test_relu_keeps_nan(grant):
-    call = conv(f32, (1, 9, 9, 16), 16, 3, activation="relu").grant(grant)
+@pytest.mark.parametrize("rows", [9, DIRECT])
+def test_relu_keeps_nan(rows):
+    call = conv(f32, (1, rows, 9, 16), 16, 3, activation="relu")
     call.inputs[0][0, 5, 5, 3] = math.nan
     assert_matches(call)
 
 
 def test_filter_is_read_on_every_call():
-    call = conv(f32, (1, 64, 64, 16), 16, 3)
-    assert call.header.workspaceBytes > 0
+    call = conv(f32, (1, DIRECT, 8, 16), 16, 3)
     call.run()
     call.inputs[1].neg_()
     assert_matches(call)

@@ -101,37 +101,6 @@ constexpr Arithmetic getArithmetic(const FilterGradientProblem &p) {
   return getArithmetic(p.conv);
 }
 
-namespace cpu {
-
-/// oneDNN's direct kernels beat products of gathered patches where channels are
-/// few, but want the filter in a blocked layout of their own. Room for that is
-/// granted if it is small beside the activations.
-constexpr int64_t workspaceBytes(const ConvProblem &problem) {
-  constexpr int64_t kManyChannels = 64, kActivationsPerGrant = 8;
-  const int64_t in = problem.inChannels / problem.groups;
-  const int64_t out = problem.outChannels / problem.groups;
-  if (problem.type != DType::F32 || (in == 1 && out == 1) ||
-      (in >= kManyChannels && out >= kManyChannels))
-    return 0;
-
-  auto padded = [](int64_t channels) { return (channels + 15) / 16 * 16; };
-  int64_t filter = problem.groups * padded(in) * padded(out);
-  int64_t inputs = problem.batch * problem.inChannels;
-  int64_t outputs = problem.batch * problem.outChannels;
-  for (int dim = 0; dim < problem.rank; ++dim) {
-    filter *= problem.window[dim];
-    inputs *= problem.input[dim];
-    outputs *= problem.output[dim];
-  }
-  // oneDNN may also pad the bias, and aligns its own scratch memory.
-  int64_t elements = filter + padded(problem.outChannels) + 256;
-  return elements * kActivationsPerGrant <= inputs + outputs
-             ? elements * byteWidth(DType::F32)
-             : 0;
-}
-
-} // namespace cpu
-
 namespace cuda {
 
 /// The bytes of a convolution's input and output.
@@ -183,8 +152,7 @@ constexpr int64_t workspaceBytes(const FilterGradientProblem &p) {
 } // namespace cuda
 
 constexpr int64_t workspaceBytes(const ConvProblem &p, Device device) {
-  return device == Device::Cuda ? cuda::workspaceBytes(p)
-                                : cpu::workspaceBytes(p);
+  return device == Device::Cuda ? cuda::workspaceBytes(p) : 0;
 }
 
 constexpr int64_t workspaceBytes(const FilterGradientProblem &p,
