@@ -7,7 +7,7 @@ pytest.register_assert_rewrite("harness")
 from harness import assert_matches  # noqa: E402
 
 
-@pytest.fixture(autouse=True, params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(autouse=True, params=["cpu", "cuda"])
 def device(request, tmp_path, monkeypatch):
     """Runs each test on each backend, with seeded operands and an empty cache."""
     torch.manual_seed(0)

@@ -46,8 +46,7 @@ TF32_TOLERANCE = 1e-3
 
 
 def only_on(device):
-    marks = [pytest.mark.gpu] if device == "cuda" else []
-    return pytest.mark.parametrize("device", [pytest.param(device, marks=marks)], indirect=True)
+    return pytest.mark.parametrize("device", [device], indirect=True)
 
 
 def each(cases):
@@ -119,7 +118,9 @@ FilterGradient = struct(6, (Conv, "conv"), (i32, "outputType"), (flag, "hasAccum
 FilterGradient.allowTF32 = property(lambda self: self.conv.allowTF32)
 AttentionGradient = struct(10, (Attention, "attention"))
 GatedMatmul = struct(11, (Matmul, "product"), (i32, "type"), (i64, "repeats"))
-NormedConv = struct(12, (Conv, "conv"), (i32, "prologue"), (flag, "isPerImage hasMoments hasAccumulator"))
+NormedConv = struct(
+    12, (Conv, "conv"), (i32, "prologue"), (flag, "isPerImage hasMoments hasAccumulator")
+)
 AttentionGradient.allowTF32 = NormedConv.allowTF32 = False
 GatedMatmul.allowTF32 = property(lambda self: self.product.allowTF32)
 Header = struct(None, (i32, "problemKind"), (ctypes.c_void_p, "problem"), (i64, "workspaceBytes"))
@@ -269,14 +270,16 @@ def conv(dtype, shape, channels, window, *, stride=1, dilation=1, pads=None, gro
     if gaps:
         x, output = spread(x, gaps[0]), spread(output, gaps[2])
         added = {None: None, "in place": output}.get(residual, spread(output, gaps[1]))
-        problem.pitches = tuple(t.stride(-2) for t in (x, output if added is None else added, output))
+        problem.pitches = tuple(
+            t.stride(-2) for t in (x, output if added is None else added, output)
+        )
         problem.pitchesIsSet = True
     return Call(problem, [x, weight, bias, added], output, reference)
 
 
 def spread(images, gap):
     """A copy with `gap` channels of NaN after each pixel."""
-    return functional.pad(images, (0, gap), value=math.nan)[..., :-gap or None]
+    return functional.pad(images, (0, gap), value=math.nan)[..., : -gap or None]
 
 
 class NormedCall(Call):
