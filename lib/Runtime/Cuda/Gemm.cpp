@@ -222,19 +222,22 @@ bool canFuseActivation(const Gemm &g, const MatmulOperands &o) {
   return !g.activator || (g.activator.kind == Activation::Relu && o.bias);
 }
 
-/// Leaves the bias and the activation to a kernel of ours.
+/// Leaves the activation to a kernel of ours, or if there is none the bias. The
+/// library adds what it can, before the sums are rounded.
 void multiplyThenFinish(Solver &solver, const Gemm &g, const MatmulOperands &o,
                         Workspace workspace) {
   Gemm plain = g;
   plain.activator = {};
-  gemm(solver, plain, {o.lhs, o.rhs, nullptr, o.residual, o.output}, workspace);
+  const void *early = g.activator ? o.bias : nullptr;
+  gemm(solver, plain, {o.lhs, o.rhs, early, o.residual, o.output}, workspace);
 
   int64_t pitch = g.output.pitch;
   int64_t together = g.output.batchStride == g.m * pitch ? g.batch : 1;
   for (int64_t i = 0; i < g.batch; i += together) {
     void *output = advance(o.output, i * g.output.batchStride, g.outputType);
     check(launchEpilogue({g.outputType, together * g.m, g.n, pitch, pitch,
-                          g.activator, output, o.bias, nullptr, output},
+                          g.activator, output, early ? nullptr : o.bias,
+                          nullptr, output},
                          solver.getStream()),
           "finish a product");
   }

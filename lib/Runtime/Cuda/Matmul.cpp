@@ -73,12 +73,13 @@ void multiplyInStages(Solver &solver, const Gemm &g, const MatmulOperands &o,
       // The last few columns make a tile of their own.
       tile.n -= tile.n > 8 ? tile.n % 8 : 0;
       MatmulOperands part = step(g, step(g, o, getRows(g), top), across, left);
-      gemm(solver, tile, {part.lhs, part.rhs, nullptr, nullptr, staging},
+      gemm(solver, tile,
+           {part.lhs, part.rhs, advance(o.bias, left, g.outputType), nullptr,
+            staging},
            {workspace.data, kBookkeepingBytes});
       check(launchEpilogue({g.outputType, tile.m, tile.n, columns,
                             g.output.pitch, g.activator, staging,
-                            advance(o.bias, left, g.outputType), part.residual,
-                            part.output},
+                            /*bias=*/nullptr, part.residual, part.output},
                            solver.getStream()),
             "finish a product");
     }
@@ -241,15 +242,15 @@ void run(Solver &solver, const GatedMatmulProblem &problem,
   auto unfused = [problem, &solver](const GatedMatmulOperands &o,
                                     Workspace room) {
     MatmulProblem p = problem.product;
-    p.hasBias = p.hasResidual = false;
+    p.hasResidual = false;
     p.activation = Activation::None;
     run(solver, p, o.getUngated(), room);
-    check(
-        launchEpilogue({p.outputType, product(p.batch, p.batchRank) * p.m, p.n,
-                        p.n, p.n, problem.product.getActivator(), o.output,
-                        o.bias, o.residual, o.output, o.gate, problem.gate},
-                       solver.getStream()),
-        "finish a product");
+    check(launchEpilogue(
+              {p.outputType, product(p.batch, p.batchRank) * p.m, p.n, p.n, p.n,
+               problem.product.getActivator(), o.output,
+               /*bias=*/nullptr, o.residual, o.output, o.gate, problem.gate},
+              solver.getStream()),
+          "finish a product");
   };
   GatedMatmulOperands present = operands;
   present.bias = problem.product.hasBias ? operands.bias : nullptr;
