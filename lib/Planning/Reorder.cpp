@@ -124,6 +124,10 @@ Dataflow Mover::run() {
     if (bytes * kSummaryShare > largest && bytes >= getBytesFreed(id, needed))
       move(id, needed - 1);
   }
+
+  for (NodeId id = first; id < dataflow.size(); ++id)
+    if (dataflow[id]->runsInReader && readers[id].size() == 1)
+      move(id, positions[readers[id].front()] - 1);
   return dataflow.reordered(order);
 }
 

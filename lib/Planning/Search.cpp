@@ -79,12 +79,15 @@ Search::Variant::Variant(Dataflow steps, Cache &cache)
 }
 
 /// Of the cuts around a run of tiny steps, one is as good as another. Before a
-/// tensor leaves for the host, none is as good as that after.
+/// tensor leaves for the host, none is as good as that after. None parts a
+/// norm's statistics from their reader.
 std::vector<NodeId> Search::Variant::findCuts() const {
   constexpr int64_t kTinyShare = 256;
   NodeId first = dataflow.getFirstStep(), turn = dataflow.getTurn();
   std::vector<NodeId> cuts = {first};
   for (NodeId id = first; id < dataflow.size(); ++id) {
+    if (dataflow[id]->runsInReader && lastUses[id] == id + 1 && id + 1 != turn)
+      continue;
     int64_t touched = dataflow[id]->getBytes() + dataflow.getUploadBytes(id);
     for (NodeId operand : dataflow[id].operands)
       touched += dataflow[operand].getCountedBytes();

@@ -160,6 +160,22 @@ def test_fused_result(name, limit, device, tmp_path):
         assert re.search(pattern, source.read_text(), re.DOTALL)
 
 
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])
+def test_norms_in_loops_are_one_kernel(norm, device, tmp_path):
+    def block():
+        layers = nn.Sequential(norm(64), nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 64))
+        return Function(lambda m, x: x + m.layers(x), layers=layers)
+
+    model = nn.Sequential(block(), block()).to(device)
+    x = torch.randn(4, 1500, 64, device=device)
+    fast = autochunk.compile(model, (x,), max_memory="50%")
+    torch.testing.assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
+    fast.save(tmp_path / "model")
+    (source,) = (tmp_path / "model").rglob("program.c*")
+    assert fast.report.regions
+    assert re.findall(r"\b(?:Map|Reduce)Rows<", source.read_text()) == ["MapRows<"]
+
+
 @pytest.mark.parametrize(
     "function",
     [

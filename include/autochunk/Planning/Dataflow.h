@@ -51,6 +51,9 @@ struct Producer {
   bool isGradient = false;
   /// Whether it can write its result into a slice that is not contiguous.
   bool writesStrided = false;
+  /// Whether it is the statistics of rows, which its one reader can find in
+  /// passing if the two run in one loop.
+  bool runsInReader = false;
   /// Whether the tensor lies on the host, and if so whether in the host's
   /// arena.
   bool isOnHost = false, isSpill = false;

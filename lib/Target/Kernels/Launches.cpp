@@ -10,6 +10,7 @@
 #include "Geometry.h"
 #include "Rows.h"
 #include "autochunk/Analysis/CostModel.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 #include <numeric>
 
@@ -123,8 +124,12 @@ void KernelScheduler::addMap() {
 
 /// Whether the one kernel that reads this reduction will do it too.
 bool KernelScheduler::leaveToReader() {
+  // In a loop, it reads a slice with only the statistics that it needs.
+  Operation *read = kernel;
+  if (read->hasOneUse() && isa<tensor::ExtractSliceOp>(*read->user_begin()))
+    read = *read->user_begin();
   auto reader =
-      kernel->hasOneUse() ? dyn_cast<KernelOp>(*kernel->user_begin()) : nullptr;
+      read->hasOneUse() ? dyn_cast<KernelOp>(*read->user_begin()) : nullptr;
   if (!reader || reader.getReduction() ||
       reader->getBlock() != kernel->getBlock() ||
       state.rowLaunches.contains(reader) || kernel.getAccumulator() ||

@@ -76,7 +76,7 @@ std::optional<KernelLaunch> autochunk::mapRows(KernelTile &map,
   body.intercept =
       [&](size_t input,
           const Position &at) -> std::optional<KernelBody::Expression> {
-    if (map.kernel.getInputs()[input] != reduction.kernel)
+    if (getWhole(map.kernel.getInputs()[input]) != reduction.kernel)
       return std::nullopt;
     reads.push_back(at);
     bool stacks = at.size() > reduction.getKept().size();

@@ -23,8 +23,8 @@ Value Program::getStored(Value use) {
 static bool isAlike(const Producer &a, const Producer &b) {
   auto traits = [](const Producer &p) {
     return std::tie(p.kind, p.partialWidth, p.isConstant, p.isGradient,
-                    p.isOnHost, p.writesStrided, p.rule, p.operands,
-                    p.wholeCost);
+                    p.isOnHost, p.writesStrided, p.runsInReader, p.rule,
+                    p.operands, p.wholeCost);
   };
   return traits(a) == traits(b);
 }
@@ -94,6 +94,25 @@ static double getRowWaste(ArrayRef<int64_t> shape, ArrayRef<Interval> loops) {
          static_cast<double>(row);
 }
 
+/// Whether `step` finds the statistics of many rows, for one kernel that reads
+/// those rows too.
+static bool runsInReader(Operation *step) {
+  constexpr int64_t kManyRows = 1024;
+  auto kernel = dyn_cast<KernelOp>(step);
+  ReduceOp reduce = kernel ? kernel.getReduction() : nullptr;
+  if (!reduce || !kernel->hasOneUse() ||
+      !llvm::equal(reduce.getDims(),
+                   ArrayRef<int64_t>({rankOf(reduce.getInput()) - 1})))
+    return false;
+  Value rows = reduce.getInput();
+  auto reader = dyn_cast<KernelOp>(*kernel->user_begin());
+  return reader && !reader.getReduction() && sizeOf(reader) == sizeOf(rows) &&
+         sizeOf(rows) >= kManyRows * shapeOf(rows).back() &&
+         llvm::all_of(kernel.getInputs(), [&](Value input) {
+           return llvm::is_contained(reader.getInputs(), input);
+         });
+}
+
 void Program::addStep(StepOpInterface step) {
   Producer producer;
   producer.rule = getRule(step);
@@ -116,6 +135,7 @@ void Program::addStep(StepOpInterface step) {
   }
   producer.writesStrided = step.writesStrides(
       Layout::packed(getLooseShape(step->getResult(0))).strides);
+  producer.runsInReader = runsInReader(step);
   CostModel model(step, target);
   producer.wholeCost = model.getCost();
   for (auto [number, operand] : llvm::enumerate(operands))
