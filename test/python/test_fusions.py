@@ -40,6 +40,12 @@ def windows(self, x):
     return ((q * 0.2) @ k.mT).softmax(-1) @ v
 
 
+def cosine(self, x):
+    q, k, v = self.qkv(x).unflatten(-1, (3, 8, -1)).permute(2, 0, 3, 1, 4)
+    scores = f.normalize(q, dim=-1) @ f.normalize(k, dim=-1).mT
+    return (self.temperature.exp() * scores + x[0, :, :64]).softmax(-1) @ v
+
+
 def spelled(function):
     return nn.Sequential(linear(), Function(function))
 
@@ -138,6 +144,16 @@ CASES = {
         [(8, 8, 128, 128)],
         r"\.prologue = Activation::Relu",
     ),
+    "cosine attention": (
+        Function(cosine, qkv=linear(outputs=3 * WIDTH), temperature=nn.Parameter(torch.rand(8, 1, 1) + 1.5)),
+        [(5, 64, WIDTH)],
+        "AttentionProblem",
+    ),
+    "odd channels": (
+        nn.Sequential(nn.Conv2d(20, 36, 3, 1, 1), nn.ReLU(), nn.Conv2d(36, 3, 3)),
+        [(2, 20, 90, 90)],
+        "ConvProblem",
+    ),
     "patches": (nn.Conv2d(3, 64, 4, 4), [(2, 3, 96, 128)], r"\.inChannels = 48"),
     "stem with steps of 1": (nn.Conv2d(3, 32, 3, 1, 1), [(2, 3, 65, 75)], "ConvProblem"),
     "stem": (nn.Conv2d(3, 64, 7, 2, 3), [(2, 3, 65, 75)], "ConvProblem"),
@@ -158,6 +174,14 @@ def test_fused_result(name, limit, device, tmp_path):
         fast.save(tmp_path / "model")
         (source,) = (tmp_path / "model").rglob("program.c*")
         assert re.search(pattern, source.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("shape", [(), (3, 1, 1), (2, 1, 9, 1), (9,)], ids=str)
+@pytest.mark.parametrize("scale", [lambda s, t: t * s, torch.div, lambda s, t: t / s.exp()])
+def test_scores_scaled_by_a_tensor(scale, shape, device):
+    model = Function(lambda q, k, t: (scale(q @ k.mT, t) * 0.5 + k[0, 0, :, 0]).softmax(-1) @ k)
+    inputs = [torch.randn(x, device=device).double() for x in [(1, 1, 9, 4), (2, 3, 9, 4), shape]]
+    torch.testing.assert_close(autochunk.compile(model, inputs)(*inputs), model(*inputs))
 
 
 @pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])

@@ -53,10 +53,19 @@ struct Scores {
   MatmulOp product;
   double scale = 1;
   SmallVector<Bias> biases = {};
+  /// What scales the product by a tensor that is the same for all keys, as in
+  /// cosine attention. It scales the queries instead.
+  MapOp temperature = {};
 
   static std::optional<Scores> match(Value value, Scores outer, int depth = 0);
 };
 } // namespace
+
+static bool isTemperature(Value factor, Value scores) {
+  return scores.getDefiningOp<MatmulOp>() &&
+         elementOf(factor) == elementOf(scores) && !getUniformValue(factor) &&
+         (rankOf(factor) == 0 || shapeOf(factor).back() == 1);
+}
 
 std::optional<Scores> Scores::match(Value value, Scores outer, int depth) {
   constexpr int kMaxDepth = 8;
@@ -92,6 +101,10 @@ std::optional<Scores> Scores::match(Value value, Scores outer, int depth) {
              outer.biases.empty())
       inner.biases.push_back(
           {other, outer.scale, shapeOf(value), map.getOperand(0), side == 1});
+    else if ((function == Function::Mul ||
+              (function == Function::Div && side == 0)) &&
+             isTemperature(other, operands[side]))
+      inner.temperature = map;
     else
       continue;
     if (shapeOf(operands[side]) != shapeOf(value))
@@ -204,7 +217,12 @@ static Value recogniseAttention(MatmulOp op, GraphBuilder &b) {
     llvm::copy(groups, shape.begin());
     return b.transpose(b.broadcast(grouped, shape), order);
   };
-  Value query = operand(scores->product.getLhs(), batch, {0, 2, 1, 3});
+  Value query = scores->product.getLhs();
+  if (MapOp map = scores->temperature)
+    query =
+        b.map(map.getFunction(),
+              {query, map.getOperand(map.getOperand(0) == scores->product)});
+  query = operand(query, batch, {0, 2, 1, 3});
   Value key = operand(scores->product.getRhs(), batch, {0, 3, 1, 2});
   Value value = operand(op.getRhs(), shapeOf(op).drop_back(2), {0, 2, 1, 3});
 
