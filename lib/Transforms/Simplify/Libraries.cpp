@@ -2,6 +2,7 @@
 
 #include "Rewrites.h"
 
+#include "autochunk/Analysis/Target.h"
 #include "autochunk/Runtime/Library/Matmul.h"
 
 using namespace mlir;
@@ -66,11 +67,41 @@ static Value absorbZeroPadding(ConvOp op, GraphBuilder &b) {
   return cloneConv(op, pad.getInput(), low, high, b);
 }
 
-static Value padChannels(Value input, GraphBuilder &b) {
+/// Pads `dim`, by default the last, to whole vectors.
+static Value padChannels(Value input, GraphBuilder &b, int64_t dim = -1) {
   Shape none(rankOf(input), 0), after = none;
-  after.back() = llvm::mod(-shapeOf(input).back(),
-                           kVectorBytes / byteWidth(elementOf(input)));
+  dim = llvm::mod(dim, rankOf(input));
+  after[dim] = llvm::mod(-shapeOf(input)[dim],
+                         kVectorBytes / byteWidth(elementOf(input)));
   return b.pad(input, none, after);
+}
+
+/// Many channels that are no whole vectors, such as 180, keep a convolution off
+/// the fast kernels. With a window, that costs far more than padded copies do.
+static Value alignManyChannels(ConvOp op, GraphBuilder &b) {
+  constexpr int64_t kManyChannels = 16, kLeastSize = 1 << 18;
+  auto isOdd = [](Value images) {
+    int64_t channels = shapeOf(images).back();
+    return channels > kManyChannels && sizeOf(images) >= kLeastSize &&
+           channels * byteWidth(elementOf(images)) % kVectorBytes != 0;
+  };
+  Value input = op.getInput(), filter = op.getFilter();
+  int64_t channels = shapeOf(op).back();
+  Target target = Target::of(op->getParentOfType<ModuleOp>());
+  if (!(isOdd(input) || isOdd(op)) || !target.isCuda() ||
+      !(isHalf(elementOf(op)) || (elementOf(op).isF32() && target.convTF32)) ||
+      op->getNumOperands() != 2 || op.getActivation() != Activation::None ||
+      op.getGroups() != 1 || sizeOf(filter) == channels * shapeOf(input).back())
+    return {};
+  if (isOdd(input)) {
+    input = padChannels(input, b);
+    filter = padChannels(filter, b);
+  }
+  if (isOdd(op))
+    filter = padChannels(filter, b, 0);
+  return b.narrow(b.conv(input, filter, op.getStrides(), op.getDilations(),
+                         op.getLow(), op.getHigh()),
+                  rankOf(op) - 1, 0, channels);
 }
 
 /// Whether a convolution's input is small beside its output, as an image is,
@@ -340,6 +371,10 @@ void autochunk::addLibraryRewrites(RewritePatternSet &patterns) {
   addRewrite(patterns, lowerConvTranspose);
   addRewrite(patterns, multiplyAndReduce);
   addRewrite(patterns, flattenBatch);
+}
+
+void autochunk::addChannelRewrites(RewritePatternSet &patterns) {
+  addRewrite(patterns, alignManyChannels);
 }
 
 void autochunk::addUpsamplingRewrites(RewritePatternSet &patterns) {

@@ -32,6 +32,8 @@ void addPatchRewrites(mlir::RewritePatternSet &patterns);
 void addProjectionRewrites(mlir::RewritePatternSet &patterns);
 /// Convolves before upsampling, in place of after.
 void addUpsamplingRewrites(mlir::RewritePatternSet &patterns);
+/// Pads the many channels of a convolution that has no epilogue yet.
+void addChannelRewrites(mlir::RewritePatternSet &patterns);
 /// Pads the few channels of a convolution's input for tensor cores.
 void addAlignmentRewrites(mlir::RewritePatternSet &patterns);
 /// Splits norms and softmax into statistics and their application.

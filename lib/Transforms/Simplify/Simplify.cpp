@@ -84,7 +84,7 @@ struct Simplify : autochunk::impl::SimplifyPassBase<Simplify> {
     if (Target::of(getOperation()).isCuda() && !keepWeightLayout)
       reorderFilters(*body);
     sinkTransposes(*body);
-    rewrite(*body, addLibraryRewrites);
+    rewrite(*body, {addLibraryRewrites, addChannelRewrites});
     rewrite(*body, addEpilogueRewrites);
     rewrite(*body,
             {addProjectionRewrites, addUpsamplingRewrites, addLibraryRewrites});
