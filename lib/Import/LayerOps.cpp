@@ -465,7 +465,7 @@ Tensors dynamicQuantizeLinear(Node &node) {
   Shape axes = range(0, x.rank());
   Tensor low = min(x.reduce(Reducer::Min, axes).reshape({}), 0);
   Tensor high = max(x.reduce(Reducer::Max, axes).reshape({}), 0);
-  Tensor scale = select(equal(high, low), 1, high - low) / 255;
+  Tensor scale = select(equal(high, low), 1, (high - low) / 255);
   Tensor zeroPoint = quantize(-low / scale, node.graph().scalar(DType::U8, 0));
   return {quantize(x / scale, zeroPoint), scale, zeroPoint};
 }

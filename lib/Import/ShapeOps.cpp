@@ -186,17 +186,26 @@ Tensor pad(Node &node) {
   StringRef mode =
       node.getChoice("mode", {"constant", "reflect", "edge", "wrap"});
   value = value ? value.reshape({}) : x.scalar(node.getFloat("value", 0));
-  for (auto [axis, low, high] :
+  for (auto [axis, before, after] :
        zip(axes, pads, Ints(pads).drop_front(axes.size()))) {
-    int64_t size = x.dim(axis);
     if (mode == "constant") {
-      x = x.pad(axis, low, high, value);
-    } else if (mode == "edge") {
+      x = x.pad(axis, before, after, value);
+      continue;
+    }
+    // What is cropped is gone before the rest is repeated.
+    int64_t low = std::max<int64_t>(before, 0),
+            high = std::max<int64_t>(after, 0);
+    int64_t size = addSizes({x.dim(axis), before - low, after - high});
+    require(size > 0 || (size == 0 && std::max(low, high) == 0),
+            "the pads {0} leave nothing to repeat", describe(pads));
+    x = x.slice(axis, low - before, size);
+    if (std::max(low, high) == 0)
+      continue;
+    if (mode == "edge") {
       x = x.pad(PadMode::Replicate, axis, low, high, Tensor());
     } else if (mode == "reflect" && std::max(low, high) < size) {
       x = x.pad(PadMode::Reflect, axis, low, high, Tensor());
-    } else if (mode == "wrap" && std::min(low, high) >= 0 &&
-               std::max(low, high) <= size) {
+    } else if (mode == "wrap" && std::max(low, high) <= size) {
       x = concatenate(
           {x.slice(axis, size - low, low), x, x.slice(axis, 0, high)}, axis);
     } else {

@@ -73,6 +73,9 @@ def movement():
     x = "float[3, 4, 5] x"
     for mode in ("constant", "edge", "reflect", "wrap"):
         yield x, ints("p", 0, 2, 1, 1, 0, 3) + f'y = Pad<mode="{mode}">(x, p)'
+        yield "float[2, 6] x", ints("p", 0, -2, 0, 3) + f'y = Pad<mode="{mode}">(x, p)'
+        yield "float[2, 6] x", ints("p", 0, 2, -1, -3) + f'y = Pad<mode="{mode}">(x, p)'
+    yield "float[5] x", "zero = Sub(x, x)\ny, y2, y3 = DynamicQuantizeLinear(zero)"
     yield x, ints("p", 0, -1, 2, 1, 2, -3) + "y = Pad(x, p)"
     yield (
         x,
