@@ -41,7 +41,7 @@ Expression KernelBody::compute(Value value, const Position &position) {
     entry = known.emplace(key, computed).first;
   }
   if (isInLane && entry->second.isVector)
-    return {entry->second.text + ".lanes[lane]"};
+    return {"laneOf(" + entry->second.text + ", lane)"};
   return entry->second;
 }
 

@@ -59,6 +59,10 @@ public:
 
     if (macros.find(" __x86_64__ ") != std::string::npos)
       libraries.insert(libraries.begin(), "-lmvec");
+    // Else g++ copies a vector in halves, and stalls on reading it whole.
+    if (macros.find(" __AVX__ ") != std::string::npos &&
+        macros.find(" __clang__ ") == std::string::npos)
+      command.insert(command.end(), {"-mmove-max=256", "-mstore-max=256"});
     for (const std::string &word : command)
       identity += word + '\n';
     identity += macros;

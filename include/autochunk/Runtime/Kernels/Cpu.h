@@ -91,6 +91,13 @@ AC_INLINE void writePacket(void *address, const Packet &packet) {
 
 namespace autochunk::kernels {
 
+/// g++ vectorises no array of bool, and is best with masks as wide as floats.
+template <>
+struct Lane<bool> {
+  using Type = int32_t;
+  using Stored = uint8_t;
+};
+
 /// A task is one vector.
 template <typename Body>
 struct Map {
@@ -102,24 +109,53 @@ struct Map {
 
 constexpr int64_t kLongestRun = 128;
 
-/// Reduces a short run of vectors, lane by lane.
-template <bool AlongRows, typename Reducer, typename Body>
+/// Each of these reduces a short run of vectors, lane by lane. They keep every
+/// part of the states in a vector of its own, and so in a register.
+template <bool AlongRows, typename T, typename Function, typename Body>
 AC_INLINE void reduceRun(const Body &body, int64_t output, int64_t begin,
-                         int64_t end, Reducer *__restrict states) {
+                         int64_t end, Fold<T, Function> *__restrict states) {
+  Vec<T, Body::kLanes> all = body(output, begin);
+  for (int64_t step = begin + 1; step < end; ++step)
+    all = Lanewise<Function>::call(all, body(output, step));
+  AC_FOR_LANES(lane, Body::kLanes) states[lane] = {laneOf(all, lane)};
+}
+
+template <bool AlongRows, typename T, bool IsMax, typename Body>
+AC_INLINE void reduceRun(const Body &body, int64_t output, int64_t begin,
+                         int64_t end, Position<T, IsMax> *__restrict states) {
   constexpr int N = Body::kLanes;
-  for (int64_t step = begin; step < end; ++step) {
-    auto value = body(output, step);
-    int64_t position = AlongRows ? step * N : step;
-    if (step == begin) {
-      AC_FOR_LANES(lane, N)
-      states[lane] =
-          Reducer::start(laneOf(value, lane), position + AlongRows * lane);
-    } else {
-      AC_FOR_LANES(lane, N)
-      states[lane].add(laneOf(value, lane), position + AlongRows * lane);
+  Vec<T, N> best = body(output, begin);
+  Vec<int32_t, N> steps = 0;
+  for (int32_t step = 1; step < end - begin; ++step) {
+    auto value = body(output, begin + step);
+    AC_FOR_LANES(lane, N) {
+      T x = laneOf(value, lane), y = laneOf(best, lane);
+      bool wins = !(IsMax ? x <= y : x >= y) & (y == y);
+      best.lanes[lane] = wins ? x : y;
+      steps.lanes[lane] = wins ? step : steps.lanes[lane];
     }
   }
-  AC_FOR_LANES(lane, N) states[lane].close(end - begin);
+  for (int lane = 0; lane < N; ++lane) {
+    int64_t step = begin + steps.lanes[lane];
+    states[lane] = {laneOf(best, lane), AlongRows ? step * N + lane : step};
+  }
+}
+
+template <bool AlongRows, typename T, typename Body>
+AC_INLINE void reduceRun(const Body &body, int64_t output, int64_t begin,
+                         int64_t end, Moments<T> *__restrict states) {
+  using Lanes = Vec<T, Body::kLanes>;
+  Lanes first = body(output, begin), sums = op::sub(first, first),
+        squares = sums;
+  for (int64_t step = begin + 1; step < end; ++step) {
+    Lanes distance = op::sub(body(output, step), first);
+    sums = op::add(sums, distance);
+    squares = op::add(squares, op::mul(distance, distance));
+  }
+  AC_FOR_LANES(lane, Body::kLanes) {
+    states[lane] = {first.lanes[lane], sums.lanes[lane], squares.lanes[lane]};
+    states[lane].close(end - begin);
+  }
 }
 
 /// With the maxima found first, no exponential waits for another, and they fill
@@ -128,25 +164,22 @@ template <bool AlongRows, typename T, typename Body>
 AC_INLINE void reduceRun(const Body &body, int64_t output, int64_t begin,
                          int64_t end, ExpSum<T> *__restrict states) {
   constexpr int N = Body::kLanes;
-  const int steps = static_cast<int>(end - begin);
-  T terms[kLongestRun * N], maxima[N], sums[N] = {};
-  AC_FOR_LANES(lane, N) maxima[lane] = -T(kInfinity);
-  for (int step = 0; step < steps; ++step) {
+  const int64_t steps = end - begin;
+  T terms[kLongestRun * N];
+  Vec<T, N> maxima = -T(kInfinity), sums = T(0);
+  for (int64_t step = 0; step < steps; ++step) {
     auto value = body(output, begin + step);
-    AC_FOR_LANES(lane, N) {
-      T x = terms[step * N + lane] = laneOf(value, lane);
-      maxima[lane] = x > maxima[lane] ? x : maxima[lane];
-    }
+    store<N>(terms + step * N, value);
+    maxima = op::select(op::gt(value, maxima), value, maxima);
   }
-  for (int step = 0; step < steps; ++step)
-    AC_FOR_LANES(lane, N) {
-      T &x = terms[step * N + lane];
-      x = x == maxima[lane] ? 0 : x - maxima[lane];
-    }
+  for (T *at = terms; at < terms + steps * N; at += N) {
+    Vec<T, N> x = load<N>(at);
+    store<N>(at, op::select(op::eq(x, maxima), T(0), op::sub(x, maxima)));
+  }
   AC_FOR_LANES(term, steps * N) terms[term] = libm::exp(terms[term]);
-  for (int step = 0; step < steps; ++step)
-    AC_FOR_LANES(lane, N) sums[lane] += terms[step * N + lane];
-  AC_FOR_LANES(lane, N) states[lane] = {maxima[lane], sums[lane]};
+  for (T *at = terms; at < terms + steps * N; at += N)
+    sums = op::add(sums, load<N>(at));
+  AC_FOR_LANES(lane, N) states[lane] = {maxima.lanes[lane], sums.lanes[lane]};
 }
 
 /// Reduces vectors from `begin` to `end`, lane by lane. Halving the range keeps

@@ -46,9 +46,16 @@ struct Divisor {
   }
 };
 
+/// How a vector holds each element, and how it is copied from and to memory.
+template <typename T>
+struct Lane {
+  using Type = T;
+  using Stored = T;
+};
+
 template <typename T, int N>
 struct Vec {
-  T lanes[N];
+  typename Lane<T>::Type lanes[N];
 
   Vec() = default;
   AC_INLINE Vec(T value) { AC_FOR_LANES(lane, N) lanes[lane] = value; }
@@ -101,7 +108,7 @@ AC_INLINE T widen(T value) {
 
 template <typename T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Packet {
-  T elements[N];
+  typename Lane<T>::Stored elements[N];
 };
 
 template <typename T>
