@@ -111,12 +111,17 @@ static void selectFirst(const ArgsortProblem &problem, int64_t count,
     std::span heap(room.data(), count);
     std::iota(heap.begin(), heap.end(), 0);
     std::ranges::make_heap(heap, precedes);
-    for (int64_t position = count; position < length; ++position)
-      if (beats(position, heap.front())) {
-        std::ranges::pop_heap(heap, precedes);
-        heap.back() = position;
-        std::ranges::push_heap(heap, precedes);
-      }
+    auto worst = widen(line[heap.front() * inner]);
+    for (int64_t position = count; position < length; ++position) {
+      auto value = widen(line[position * inner]);
+      if ((problem.descending ? value <= worst : value >= worst) ||
+          !beats(position, heap.front()))
+        continue;
+      std::ranges::pop_heap(heap, precedes);
+      heap.back() = position;
+      std::ranges::push_heap(heap, precedes);
+      worst = widen(line[heap.front() * inner]);
+    }
     std::ranges::sort_heap(heap, precedes);
     for (int64_t rank = 0; rank < count; ++rank)
       output[(o * count + rank) * inner + i] = heap[rank];

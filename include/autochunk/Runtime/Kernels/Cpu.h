@@ -95,8 +95,29 @@ namespace autochunk::kernels {
 template <>
 struct Lane<bool> {
   using Type = int32_t;
-  using Stored = uint8_t;
 };
+
+/// Converts N lanes by way of 16 bits. In one step g++ would do each alone.
+template <int N, typename To, typename From>
+AC_INLINE void convertLanes(To *to, const From *from) {
+  using Source [[gnu::vector_size(N * sizeof(From))]] = From;
+  using Middle [[gnu::vector_size(N * sizeof(int16_t))]] = int16_t;
+  using Target [[gnu::vector_size(N * sizeof(To))]] = To;
+  Middle middle = __builtin_convertvector(readPacket<Source>(from), Middle);
+  writePacket(to, __builtin_convertvector(middle, Target));
+}
+
+template <int N>
+AC_INLINE Vec<bool, N> load(const bool *address) {
+  Vec<bool, N> mask;
+  convertLanes<N>(mask.lanes, reinterpret_cast<const uint8_t *>(address));
+  return mask;
+}
+
+template <int N>
+AC_INLINE void store(bool *address, const Vec<bool, N> &mask) {
+  convertLanes<N>(reinterpret_cast<uint8_t *>(address), mask.lanes);
+}
 
 /// A task is one vector.
 template <typename Body>
@@ -182,21 +203,33 @@ AC_INLINE void reduceRun(const Body &body, int64_t output, int64_t begin,
   AC_FOR_LANES(lane, N) states[lane] = {maxima.lanes[lane], sums.lanes[lane]};
 }
 
-/// Reduces vectors from `begin` to `end`, lane by lane. Halving the range keeps
-/// the rounding error from growing with its length.
 template <typename Reducer, bool AlongRows, typename Body>
-void reduceRange(const Body &body, int64_t output, int64_t begin, int64_t end,
-                 Reducer *__restrict states) {
-  constexpr int N = Body::kLanes;
-  if (end - begin > kLongestRun) {
-    Reducer rest[N];
-    int64_t middle = begin + (end - begin) / 2;
-    reduceRange<Reducer, AlongRows>(body, output, begin, middle, states);
-    reduceRange<Reducer, AlongRows>(body, output, middle, end, rest);
-    AC_FOR_LANES(lane, N) states[lane].merge(rest[lane]);
-    return;
+void reduceHalves(const Body &, int64_t, int64_t, int64_t, Reducer *);
+
+/// Reduces vectors from `begin` to `end`, lane by lane.
+template <typename Reducer, bool AlongRows, typename Body>
+AC_INLINE void reduceRange(const Body &body, int64_t output, int64_t begin,
+                           int64_t end, Reducer *states) {
+  if (end - begin > kLongestRun)
+    reduceHalves<Reducer, AlongRows>(body, output, begin, end, states);
+  else
+    reduceRun<AlongRows>(body, output, begin, end, states);
+}
+
+/// Halving keeps the rounding error from growing with the length.
+template <typename Reducer, bool AlongRows, typename Body>
+void reduceHalves(const Body &body, int64_t output, int64_t begin, int64_t end,
+                  Reducer *states) {
+  Reducer halves[2][Body::kLanes];
+  int64_t bounds[] = {begin, begin + (end - begin) / 2, end};
+#pragma GCC unroll 1
+  for (int half = 0; half < 2; ++half)
+    reduceRange<Reducer, AlongRows>(body, output, bounds[half],
+                                    bounds[half + 1], halves[half]);
+  AC_FOR_LANES(lane, Body::kLanes) {
+    states[lane] = halves[0][lane];
+    states[lane].merge(halves[1][lane]);
   }
-  reduceRun<AlongRows>(body, output, begin, end, states);
 }
 
 /// A task is one split of one group of outputs. With `AlongRows` the body's
@@ -210,10 +243,14 @@ struct Reduce {
     constexpr int N = Body::kLanes;
     int64_t groups = AlongRows ? job.outputs : job.outputs / N;
     int64_t steps = AlongRows ? job.length / N : job.length;
-    int64_t group = task % groups, split = task / groups;
+    int64_t group = task, split = 0, begin = 0, end = steps;
+    if (job.splits > 1) {
+      group = task % groups, split = task / groups;
+      begin = steps * split / job.splits,
+      end = steps * (split + 1) / job.splits;
+    }
     Reducer states[N];
-    reduceRange<Reducer, AlongRows>(body, group, steps * split / job.splits,
-                                    steps * (split + 1) / job.splits, states);
+    reduceRange<Reducer, AlongRows>(body, group, begin, end, states);
     for (int lane = 1; AlongRows && lane < N; ++lane)
       states[0].merge(states[lane]);
     for (int lane = 0; lane < (AlongRows ? 1 : N); ++lane)

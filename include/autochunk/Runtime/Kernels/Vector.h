@@ -46,11 +46,10 @@ struct Divisor {
   }
 };
 
-/// How a vector holds each element, and how it is copied from and to memory.
+/// How a vector holds each element.
 template <typename T>
 struct Lane {
   using Type = T;
-  using Stored = T;
 };
 
 template <typename T, int N>
@@ -108,7 +107,7 @@ AC_INLINE T widen(T value) {
 
 template <typename T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Packet {
-  typename Lane<T>::Stored elements[N];
+  T elements[N];
 };
 
 template <typename T>
