@@ -307,6 +307,7 @@ void Fuser::storeFor(OpOperand &use) {
 }
 
 Expression Fuser::getExpression(Value value) {
+  constexpr int64_t kPerPower = 5;
   if (!isInlined(value)) {
     Expression leaf;
     leaf.leaves.insert(value);
@@ -319,6 +320,8 @@ Expression Fuser::getExpression(Value value) {
   expression.size = 1;
   expression.arithmetic = !onlyMoves(op) && !isa<CastOp, IotaOp>(op);
   expression.scatters = isa<BroadcastOp, TransposeOp>(op);
+  if (auto map = dyn_cast<MapOp>(op); map && map.getFunction() == Function::Pow)
+    expression.arithmetic = kPerPower;
   if (isa<PoolOp>(op))
     expression.arithmetic = expression.size = countTaps(op);
   for (Value operand :
