@@ -74,6 +74,7 @@ def least_ms(pair: Pair, repeats: int) -> list[float]:
     clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
 
     def seconds(call: Callable[[], object]) -> float:
+        time.sleep(0.3)  # The other's threads spin for a while after its call.
         start = clock()
         call()
         return clock() - start

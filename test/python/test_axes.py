@@ -262,3 +262,17 @@ def test_runs_keep_the_order_of_ties_and_of_nan(dtype, device):
         x[0, 9000::4000], x[1], x[2], x[3] = math.nan, math.nan, -math.inf, math.inf
     fast = compile_tightly(Function(forward), (x,))
     torch.testing.assert_close(fast(x), forward(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bool], ids=str)
+def test_masks_and_reductions_in_whole_vectors(dtype, device):
+    def forward(x, mask):
+        masked = torch.where(mask & (x != x[0]), x, x.flip(1))
+        return (x > x[1]) ^ mask, masked.max(0), masked.min(1), (mask | (x > 0)).all(1)
+
+    x = torch.randint(40, (24, 2312), device=device).to(dtype)
+    if dtype.is_floating_point:
+        x[2::7, 900::400], x[3] = math.nan, -math.inf
+    args = x, torch.rand(x.shape, device=device) < 0.5
+    fast = autochunk.compile(Function(forward), args)
+    torch.testing.assert_close(fast(*args), forward(*args), equal_nan=True)
