@@ -28,6 +28,7 @@ import autochunk
 
 torch.backends.cudnn.allow_tf32 = False
 from torch.testing._internal.common_methods_invocations import op_db  # noqa: E402
+from torch.testing._internal.common_utils import set_default_dtype  # noqa: E402
 from torch.testing._internal.opinfo import core  # noqa: E402
 
 OPS = {op.full_name: op for op in op_db}
@@ -158,7 +159,8 @@ def find_difference(sample, results):
 
     @functools.cache
     def exact():
-        return sample([widened(x) for x in sample.inputs()])
+        with set_default_dtype(torch.float64):  # To which integers are promoted.
+            return sample([widened(x) for x in sample.inputs()])
 
     if len(results) != len(sample.expected):
         return f"{len(results)} results for {len(sample.expected)}"
