@@ -145,7 +145,11 @@ CASES = {
         r"\.prologue = Activation::Relu",
     ),
     "cosine attention": (
-        Function(cosine, qkv=linear(outputs=3 * WIDTH), temperature=nn.Parameter(torch.rand(8, 1, 1) + 1.5)),
+        Function(
+            cosine,
+            qkv=linear(outputs=3 * WIDTH),
+            temperature=nn.Parameter(torch.rand(8, 1, 1) + 1.5),
+        ),
         [(5, 64, WIDTH)],
         "AttentionProblem",
     ),

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from random import Random
 
 import pytest

@@ -245,8 +245,9 @@ struct Reduce {
     int64_t steps = AlongRows ? job.length / N : job.length;
     int64_t group = task, split = 0, begin = 0, end = steps;
     if (job.splits > 1) {
-      group = task % groups, split = task / groups;
-      begin = steps * split / job.splits,
+      group = task % groups;
+      split = task / groups;
+      begin = steps * split / job.splits;
       end = steps * (split + 1) / job.splits;
     }
     Reducer states[N];
