@@ -114,7 +114,7 @@ def _nvrtc() -> str:
     folders = _native.tool_environment()["LD_LIBRARY_PATH"].split(os.pathsep)
     path = next((x for folder in folders if (x := Path(folder, name)).exists()), name)
     try:
-        ctypes.CDLL(path).nvrtcVersion(byref(major := c_int()), byref(minor := c_int()))
+        ctypes.CDLL(str(path)).nvrtcVersion(byref(major := c_int()), byref(minor := c_int()))
     except OSError as error:
         raise AutoChunkError(f"{error}. {_versions.INSTALL_PYTORCH} installs it") from error
     return f"{major.value}.{minor.value}"

@@ -162,9 +162,12 @@ bool Formula::equals(rt::Activator activator) const {
            tolerance * (std::abs(wanted) + std::min(std::abs(x), 1.0));
   };
   auto agreesAround = [&](double x) { return agreesAt(x) && agreesAt(-x); };
-  for (double x = 0x1p-24; x < 0x1p127; x *= x < 0x1p16 ? kRatio : 16)
-    if (!agreesAround(x))
+  double sample = 0x1p-24;
+  while (sample < 0x1p127) {
+    if (!agreesAround(sample))
       return false;
+    sample *= sample < 0x1p16 ? kRatio : 16;
+  }
   return agreesAt(0) && std::isnan((*this)(NAN)) &&
          llvm::all_of(terms, [&](const Term &term) {
            return !term.constant || agreesAround(*term.constant);
