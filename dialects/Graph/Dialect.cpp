@@ -148,6 +148,11 @@ Shape graph::getReducedShape(Reducer reducer, ArrayRef<int64_t> shape,
   return reduced;
 }
 
+bool ConvOp::isProduct() {
+  return getGroups() == 1 &&
+         llvm::product_of(shapeOf(getFilter()).drop_front().drop_back()) == 1;
+}
+
 int64_t ConvOp::getGroups() {
   return shapeOf(getInput()).back() / shapeOf(getFilter()).back();
 }

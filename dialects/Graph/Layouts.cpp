@@ -139,11 +139,9 @@ static bool isResidual(OpT op, unsigned operand) {
 /// are. cuDNN is not, and our own kernels match it only where channels are few.
 static bool takesPitches(ConvOp op) {
   constexpr int64_t kMostChannels = 128;
-  bool isProduct = sizeOf(op.getFilter()) ==
-                   shapeOf(op).back() * shapeOf(op.getInput()).back();
   return op.getGroups() == 1 && llvm::product_of(op.getStrides()) == 1 &&
-         (isProduct || (isHalf(elementOf(op)) && rankOf(op) <= 4 &&
-                        shapeOf(op).back() <= kMostChannels));
+         (op.isProduct() || (isHalf(elementOf(op)) && rankOf(op) <= 4 &&
+                             shapeOf(op).back() <= kMostChannels));
 }
 
 /// Tensor cores need each pixel to start on a vector.

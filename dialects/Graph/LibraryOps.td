@@ -40,7 +40,11 @@ def Graph_ConvOp : Graph_LibraryOp<"conv", [
   let assemblyFormat = "$input `,` $filter (`affine` $affine^)? "
       "(`first` $prologue^)?" # Epilogue # "`strides` $strides "
       "`dilations` $dilations `low` $low `high` $high" # Types;
-  let extraClassDeclaration = "int64_t getGroups();";
+  let extraClassDeclaration = [{
+    int64_t getGroups();
+    /// Whether it has one group and a window of 1, and so is a matrix product.
+    bool isProduct();
+  }];
 }
 
 def Graph_ConvTransposeOp : Graph_Op<"conv_transpose", [

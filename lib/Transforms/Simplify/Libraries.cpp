@@ -67,6 +67,11 @@ static Value absorbZeroPadding(ConvOp op, GraphBuilder &b) {
   return cloneConv(op, pad.getInput(), low, high, b);
 }
 
+static bool hasWholeVectors(Value images) {
+  return shapeOf(images).back() * byteWidth(elementOf(images)) % kVectorBytes ==
+         0;
+}
+
 /// Pads `dim`, by default the last, to whole vectors.
 static Value padChannels(Value input, GraphBuilder &b, int64_t dim = -1) {
   Shape none(rankOf(input), 0), after = none;
@@ -81,17 +86,15 @@ static Value padChannels(Value input, GraphBuilder &b, int64_t dim = -1) {
 static Value alignManyChannels(ConvOp op, GraphBuilder &b) {
   constexpr int64_t kManyChannels = 16, kLeastSize = 1 << 18;
   auto isOdd = [](Value images) {
-    int64_t channels = shapeOf(images).back();
-    return channels > kManyChannels && sizeOf(images) >= kLeastSize &&
-           channels * byteWidth(elementOf(images)) % kVectorBytes != 0;
+    return shapeOf(images).back() > kManyChannels &&
+           sizeOf(images) >= kLeastSize && !hasWholeVectors(images);
   };
   Value input = op.getInput(), filter = op.getFilter();
-  int64_t channels = shapeOf(op).back();
   Target target = Target::of(op->getParentOfType<ModuleOp>());
   if (!(isOdd(input) || isOdd(op)) || !target.isCuda() ||
       !(isHalf(elementOf(op)) || (elementOf(op).isF32() && target.convTF32)) ||
       op->getNumOperands() != 2 || op.getActivation() != Activation::None ||
-      op.getGroups() != 1 || sizeOf(filter) == channels * shapeOf(input).back())
+      op.getGroups() != 1 || op.isProduct())
     return {};
   if (isOdd(input)) {
     input = padChannels(input, b);
@@ -101,16 +104,14 @@ static Value alignManyChannels(ConvOp op, GraphBuilder &b) {
     filter = padChannels(filter, b, 0);
   return b.narrow(b.conv(input, filter, op.getStrides(), op.getDilations(),
                          op.getLow(), op.getHigh()),
-                  rankOf(op) - 1, 0, channels);
+                  rankOf(op) - 1, 0, shapeOf(op).back());
 }
 
 /// Whether a convolution's input is small beside its output, as an image is,
 /// and has channels that keep it off tensor cores.
 static bool isWorthPadding(Value input, Value output) {
   constexpr int64_t kLeastGrowth = 4;
-  return shapeOf(input).back() * byteWidth(elementOf(input)) % kVectorBytes !=
-             0 &&
-         !elementOf(input).isF64() &&
+  return !hasWholeVectors(input) && !elementOf(input).isF64() &&
          sizeOf(input) * kLeastGrowth <= sizeOf(output);
 }
 

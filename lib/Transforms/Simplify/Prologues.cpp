@@ -64,7 +64,7 @@ static bool takesPrologue(ConvOp op) {
       sizeOf(op.getInput()) < kLeastInputs ||
       std::min(in, out) < kLeastChannels || (in | out) % kVector != 0)
     return false;
-  if (sizeOf(op.getFilter()) == in * out)
+  if (op.isProduct())
     return out <= 2 * kColumns;
   for (auto [dim, dilation] : llvm::enumerate(op.getDilations()))
     if ((shapeOf(op.getFilter())[dim + 1] - 1) * dilation >= kWidestReach)

@@ -27,7 +27,6 @@ struct Moments {
   }
 
   __device__ void merge(Moments other) {
-
     float total = count + other.count, distance = other.mean - mean,
           share = __fdividef(other.count, fmaxf(total, 1));
     squares += other.squares + distance * count * share * distance;
