@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -128,6 +130,20 @@ def test_threads_and_streams(compiled_mlp, device):
     with ThreadPoolExecutor(4) as pool:
         for shift, results in enumerate(pool.map(work, range(4))):
             assert_matches(results, [model(x + shift).cpu()] * 10)
+
+
+def test_threads_compile_and_end():
+    """In a new process, as what the first trace leaves behind is at stake."""
+    script = """
+import threading, torch, autochunk
+for width in range(4, 8):
+    example = torch.nn.Linear(width, width), (torch.randn(2, width),)
+    thread = threading.Thread(target=autochunk.compile, args=example)
+    thread.start()
+    thread.join()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False)
 
 
 def test_backward_fails_and_is_not_skipped(compiled_mlp):

@@ -50,8 +50,14 @@ class Role(NamedTuple):
     key: Any
 
 
+class _Mode(FakeTensorMode):
+    # Without a GPU, PyTorch would give the whole process a mock of one that lives only as long as
+    # the tracing thread. The next trace would then crash.
+    avoid_device_init = False
+
+
 def new_mode() -> FakeTensorMode:
-    mode = FakeTensorMode(allow_fallback_kernels=False, shape_env=ShapeEnv(), static_shapes=True)
+    mode = _Mode(allow_fallback_kernels=False, shape_env=ShapeEnv(), static_shapes=True)
     mode.cache_enabled = False  # It is slower than that of `Inference`, and never forgets a size.
     return mode
 
