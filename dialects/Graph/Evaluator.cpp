@@ -213,8 +213,10 @@ static Result compute(GatherOp op, Operands in) {
   return numbers;
 }
 
-/// The running totals of `numbers`, by the reducer or combiner named `keyword`.
-static Result accumulate(StringRef keyword, Numbers numbers, Type element) {
+/// The running totals of `numbers`, by the reducer or combiner named `keyword`,
+/// along lines of `length` elements that are `stride` apart.
+static Result accumulate(StringRef keyword, Numbers numbers, Type element,
+                         int64_t length, int64_t stride) {
   auto function = llvm::StringSwitch<std::optional<Function>>(keyword)
                       .Case("sum", Function::Add)
                       .Case("product", Function::Mul)
@@ -223,25 +225,24 @@ static Result accumulate(StringRef keyword, Numbers numbers, Type element) {
                       .Default(std::nullopt);
   if (!function || numbers.empty())
     return std::nullopt;
-  std::partial_sum(
-      numbers.begin(), numbers.end(), numbers.begin(),
-      [&](Number total, Number next) {
-        return applyFunction(*function, {total, next}, element).value_or(NAN);
-      });
+  for (int64_t i = 0; i < std::ssize(numbers); ++i)
+    if (i / stride % length != 0)
+      numbers[i] =
+          applyFunction(*function, {numbers[i - stride], numbers[i]}, element)
+              .value_or(NAN);
   return numbers;
 }
 
-/// Only of a vector.
 static Result compute(ScanOp op, Operands in) {
-  if (shapeOf(op)[op.getDim()] != sizeOf(op))
-    return std::nullopt;
-  return accumulate(stringifyCombiner(op.getCombiner()), *in[0], elementOf(op));
+  return accumulate(stringifyCombiner(op.getCombiner()), *in[0], elementOf(op),
+                    shapeOf(op)[op.getDim()],
+                    Layout::packed(shapeOf(op)).strides[op.getDim()]);
 }
 
 /// Only of a whole tensor, such as the product of a shape.
 static Result compute(ReduceOp op, Operands in) {
-  Result totals =
-      accumulate(stringifyReducer(op.getReducer()), *in[0], elementOf(op));
+  Result totals = accumulate(stringifyReducer(op.getReducer()), *in[0],
+                             elementOf(op), std::ssize(*in[0]), 1);
   return totals && sizeOf(op) == 1 ? Numbers{totals->back()} : Result();
 }
 

@@ -42,6 +42,29 @@ func.func @main(%x: !tokens) -> !tokens {
 
 // -----
 
+!tokens = tensor<2x16x3x8xf32>
+!column = tensor<2x1x16x1xi64>
+
+// Running totals along the rows show that each holds one document.
+// CHECK-LABEL: @main
+// CHECK-NOT: biases
+func.func @main(%x: !tokens) -> !tokens {
+  %zero = graph.constant dense<0.0> : tensor<f32>
+  %never = graph.constant dense<0xFF800000> : tensor<f32>
+  %origin = graph.constant dense<0> : tensor<i64>
+  %position = graph.iota dim 2 : !column
+  %begins = graph.map eq %position, %origin : (!column, tensor<i64>) -> tensor<2x1x16x1xi1>
+  %steps = graph.cast %begins : (tensor<2x1x16x1xi1>) -> !column
+  %query = graph.scan sum %steps dim 2 : !column
+  %key = graph.reshape %query : (!column) -> tensor<2x1x1x16xi64>
+  %0 = graph.map eq %query, %key : (!column, tensor<2x1x1x16xi64>) -> tensor<2x1x16x16xi1>
+  %1 = graph.map select %0, %zero, %never : (tensor<2x1x16x16xi1>, tensor<f32>, tensor<f32>) -> tensor<2x1x16x16xf32>
+  %2 = graph.attention %x, %x, %x biases %1 scale 1.0 : (!tokens, !tokens, !tokens, tensor<2x1x16x16xf32>) -> !tokens
+  return %2 : !tokens
+}
+
+// -----
+
 // Weights that are returned must exist, so their softmax stays.
 // CHECK-LABEL: @main
 // CHECK-NOT: graph.attention
