@@ -177,14 +177,14 @@ static bool isOrdinary(const ConvProblem &problem) {
 
 /// Products of gathered patches do as well where they are wide and deep.
 static bool isWorthRearranging(const ConvProblem &problem) {
-  constexpr int64_t kManyChannels = 128, kLeastPixels = 512;
+  constexpr int64_t kManyChannels = 256, kLeastPixels = 512;
   int64_t least =
       std::min(problem.inChannels, problem.outChannels) / problem.groups;
   return countOutputPixels(problem) >= kLeastPixels && least <= kManyChannels;
 }
 
 std::unique_ptr<DirectConv> DirectConv::create(const ConvProblem &problem) {
-  constexpr int64_t kMostScratchBytes = 1 << 20;
+  constexpr int64_t kMostScratchBytes = 3 << 20;
   if (problem.type != DType::F32 || !isWorthRearranging(problem) ||
       !isOrdinary(problem) || problem.pitches)
     return nullptr;
