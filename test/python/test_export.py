@@ -100,6 +100,11 @@ def test_lists_every_unsupported_op_with_its_place(tmp_path):
     assert str(pickle.loads(pickle.dumps(error))) == str(error)
 
 
+def test_names_a_padding_that_wraps_what_it_crops(tmp_path):
+    model = Function(lambda x: nn.functional.pad(x, (3, -4), mode="circular"))
+    assert "wraps more" in str(unsupported_ops(model, torch.ones(1, 1, 6), tmp_path))
+
+
 def test_names_control_flow_on_values(tmp_path):
     model = nn.Sequential(Function(lambda x: x if x.sum() > 0 else -x))
     (op,) = unsupported_ops(model, torch.ones(3), tmp_path).ops

@@ -203,5 +203,7 @@ def pad(
     for dim, low, high in zip(reversed(range(x.rank)), amounts[::2], amounts[1::2], strict=False):
         x = g.narrow(x, dim, max(-low, 0), x.shape[dim] + min(low, 0) + min(high, 0))
         low, high = max(low, 0), max(high, 0)
+        if max(low, high) > x.shape[dim]:
+            raise UnsupportedError("it wraps more elements than its cropping leaves")
         x = cat(out, [g.narrow(x, dim, x.shape[dim] - low, low), x, g.narrow(x, dim, 0, high)], dim)
     return x
