@@ -43,22 +43,22 @@ static MatmulOp findProduct(Value value, Type element) {
 static Value asScale(Value factor, ArrayRef<int64_t> shape, MatmulOp product,
                      GraphBuilder &b) {
   constexpr int64_t kLeastRepeats = 16;
-  if (rankOf(factor) == 0 || shapeOf(factor).back() != shape.back() ||
-      sizeOf(factor) * kLeastRepeats > sizeOf(product))
-    return {};
-  int64_t rows = sizeOf(factor) / shape.back();
+  bool isNumber = sizeOf(factor) == 1;
+  int64_t size = isNumber ? shape.back() : sizeOf(factor);
   auto takeLeading = [&](ArrayRef<int64_t> whole) {
     Shape part(whole);
     for (int64_t dim = std::ssize(whole) - 2;
-         dim >= 0 && llvm::product_of(part) > sizeOf(factor); --dim)
+         dim >= 0 && llvm::product_of(part) > size; --dim)
       part[dim] = 1;
     return part;
   };
-  Shape gate = takeLeading(shapeOf(product));
-  if (ArrayRef<int64_t>(takeLeading(shape)) != shapeOf(factor) ||
-      llvm::product_of(gate) != rows * shape.back())
+  Shape seen = takeLeading(shape), gate = takeLeading(shapeOf(product));
+  if (size * kLeastRepeats > sizeOf(product) ||
+      llvm::product_of(gate) != size ||
+      (!isNumber && ArrayRef<int64_t>(seen) != shapeOf(factor)))
     return {};
-  return b.reshape(b.cast(factor, computeType(elementOf(product))), gate);
+  Value wide = b.cast(factor, computeType(elementOf(product)));
+  return b.reshape(b.broadcast(wide, seen), gate);
 }
 
 /// A gate that is as large as the product pays if it is stored anyway, and the
@@ -71,7 +71,8 @@ static bool isWholeGate(Value factor, MapOp op, MatmulOp product) {
                       llvm::IsaPred<LibraryOpInterface, ReshapeOp>);
 }
 
-static MatmulOp gateProduct(MapOp op, Type element, bool mayBeWhole,
+/// Before a residual, a gate may be one number. Without, it may be whole.
+static MatmulOp gateProduct(MapOp op, Type element, bool hasResidual,
                             GraphBuilder &b) {
   if (op.getFunction() != Function::Mul)
     return {};
@@ -83,7 +84,9 @@ static MatmulOp gateProduct(MapOp op, Type element, bool mayBeWhole,
     if (!product || product.getGate() || sizeOf(product) != sizeOf(op))
       continue;
     Value factor = op.getOperand(1 - side);
-    Value gate = mayBeWhole && isWholeGate(factor, op, product)
+    if (!hasResidual && sizeOf(factor) == 1)
+      continue;
+    Value gate = !hasResidual && isWholeGate(factor, op, product)
                      ? b.reshape(factor, shapeOf(product))
                      : asScale(factor, shapeOf(op), product, b);
     if (!gate)
@@ -106,7 +109,7 @@ static MatmulOp addResidual(MapOp op, Type element, GraphBuilder &b) {
       continue;
     MatmulOp gated = findProduct(term, element);
     if (auto scaled = term.getDefiningOp<MapOp>())
-      gated = gateProduct(scaled, element, /*mayBeWhole=*/false, b);
+      gated = gateProduct(scaled, element, /*hasResidual=*/true, b);
     else if (gated && gated.getGate() && elementOf(gated.getGate()).isF32())
       gated = cast<MatmulOp>(b.builder.clone(*gated));
     else
@@ -125,7 +128,7 @@ static MatmulOp addResidual(MapOp op, Type element, GraphBuilder &b) {
 static Value fuseGate(MapOp op, Type element, GraphBuilder &b) {
   if (!isHalf(element))
     return {};
-  MatmulOp fused = gateProduct(op, element, /*mayBeWhole=*/true, b);
+  MatmulOp fused = gateProduct(op, element, /*hasResidual=*/false, b);
   if (!fused)
     fused = addResidual(op, element, b);
   return fused ? b.reshape(fused, shapeOf(op)) : Value();
