@@ -75,7 +75,6 @@ ROWS = {
         {"switch": 1},
         ["torch.compile"],
     ),
-    # Nothing was tuned on these.
     **{
         name: Row(Workload(name, size, "bf16"), _QUARTER, {"fastest": 1})
         for name, size in {
@@ -84,6 +83,12 @@ ROWS = {
             "deberta": 64,
             "whisper": 32,
             "deeplab": 32,
+            # Nothing was tuned on these.
+            "ltx": 161,
+            "esm2": 32,
+            "phi3": 4,
+            "videomae": 32,
+            "efficientnet_v2_s": 256,
         }.items()
     },
 }

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -163,10 +164,13 @@ def _llama(layers: int) -> Any:
     return LlamaForCausalLM(config)
 
 
+def _get_last_logits(model: nn.Module, ids: Tensor) -> Any:
+    return model(ids, use_cache=False, logits_to_keep=1).logits
+
+
 def llama(size: int) -> Example:
     """Llama 1B with 8 of its 16 layers, giving the last logits of `size` tokens."""
-    model = Adapter(_llama(8), lambda m, ids: m(ids, use_cache=False, logits_to_keep=1).logits)
-    return model, (torch.randint(128256, (1, size)),)
+    return Adapter(_llama(8), _get_last_logits), (torch.randint(128256, (1, size)),)
 
 
 def llama_loss(size: int, switch: bool = False) -> Example:
@@ -260,6 +264,43 @@ def deeplab(size: int) -> Example:
     return model, (torch.randn(size, 3, 520, 520),)
 
 
+def ltx(size: int) -> Example:
+    """LTX-Video's transformer with 6 of its 28 blocks, on 2 x `size` frames of 512 x 768."""
+    from diffusers import LTXVideoTransformer3DModel
+
+    grid = (size + 7) // 8, 16, 24
+    model = Adapter(LTXVideoTransformer3DModel(num_layers=6), lambda m, *x: m(*x, *grid).sample)
+    latent, text = torch.randn(2, math.prod(grid), 128), torch.randn(2, 128, 4096)
+    return model, (latent, text, torch.tensor([500, 500]), torch.ones(2, 128))
+
+
+def esm2(size: int) -> Example:
+    """ESM-2 650M with 8 of its 33 layers, on `size` proteins of 1,024 residues."""
+    from transformers import EsmConfig, EsmModel
+
+    widths = {"hidden_size": 1280, "intermediate_size": 5120, "num_attention_heads": 20}
+    tokens = {"vocab_size": 33, "pad_token_id": 1, "position_embedding_type": "rotary"}
+    config = EsmConfig(num_hidden_layers=8, **tokens, **widths)
+    model = Adapter(EsmModel(config), lambda m, ids: m(ids).last_hidden_state)
+    return model, (torch.randint(4, 24, (size, 1024)),)
+
+
+def phi3(size: int) -> Example:
+    """Phi-3-mini with 4 of its 32 layers, giving the last logits of `size` x 4,096 tokens."""
+    from transformers import Phi3Config, Phi3ForCausalLM
+
+    model = Adapter(Phi3ForCausalLM(Phi3Config(num_hidden_layers=4)), _get_last_logits)
+    return model, (torch.randint(32000, (size, 4096)),)
+
+
+def videomae(size: int) -> Example:
+    """VideoMAE-B with 6 of its 12 layers, classifying `size` clips of 16 frames."""
+    from transformers import VideoMAEConfig, VideoMAEForVideoClassification
+
+    model = VideoMAEForVideoClassification(VideoMAEConfig(num_hidden_layers=6, num_labels=400))
+    return Adapter(model, lambda m, x: m(x).logits), (torch.randn(size, 16, 3, 224, 224),)
+
+
 def vit(size: int) -> Example:
     """timm's ViT-B/16 on a size x size image."""
     import timm
@@ -302,7 +343,7 @@ def classifier(name: str, size: int, switch: bool = False) -> Example:
     for key, weight in model.named_parameters():
         if key.endswith("bn3.weight"):  # At 1, fifty untrained blocks overflow f16.
             nn.init.constant_(weight, 0.2)
-    if name.startswith(("mnasnet", "mobilenet")):
+    if name.startswith(("mnasnet", "mobilenet", "efficientnet")):
         _calibrate(model)
     return Adapter(model, _checkpointed) if switch else model, (torch.randn(size, 3, 224, 224),)
 
@@ -323,12 +364,13 @@ BUILDERS: dict[str, Callable[..., Example]] = {
     **{f.__name__: f for f in (flux, wan, wan14b, wan_vae, volume)},
     **{f.__name__: f for f in (llama, llama_loss, t5, swin, convnext)},
     **{f.__name__: f for f in (clip, dit, deberta, whisper, deeplab)},
-    **{name: functools.partial(classifier, name) for name in ZOO},
+    **{f.__name__: f for f in (ltx, esm2, phi3, videomae)},
+    **{name: functools.partial(classifier, name) for name in (*ZOO, "efficientnet_v2_s")},
 }
 #: The models whose library has a memory switch of its own.
 SWITCHED = ("vae", "esmfold", "llama_loss")
 #: The models that PyTorch runs fastest in the channels-last layout.
-CONVOLUTIONAL = ("unet", "unet_plain", "vae", "convnext", "deeplab", *ZOO)
+CONVOLUTIONAL = ("unet", "unet_plain", "vae", "convnext", "deeplab", "efficientnet_v2_s", *ZOO)
 
 
 #: The models whose size is not their batch.
@@ -341,6 +383,7 @@ USUAL_SIZES = {
     "flux": 4096,
     "wan": 81,
     "wan14b": 81,
+    "ltx": 161,
     "wan_vae": 81,
     "volume": 512,
     "vit": 2048,

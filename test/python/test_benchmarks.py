@@ -86,7 +86,7 @@ def read_table(path):
 
 
 def test_a_model_is_found_by_a_part_of_its_name():
-    assert [find_model(text) for text in ("vgg11", "ESM", "v3_sm")] == [
+    assert [find_model(text) for text in ("vgg11", "ESMF", "v3_sm")] == [
         "vgg11",
         "esmfold",
         "mobilenet_v3_small",
