@@ -71,7 +71,7 @@ static Value embedPatches(ConvOp op, GraphBuilder &b) {
                          std::ssize(window), b);
 }
 
-/// Windows that overlap are gathered along a row, if that is no larger than the
+/// Windows that overlap are gathered along a row, if that is at most twice the
 /// result.
 static Value gatherRows(ConvOp op, GraphBuilder &b) {
   int64_t dim = rankOf(op) - 2, window = shapeOf(op.getFilter())[dim];
@@ -80,7 +80,7 @@ static Value gatherRows(ConvOp op, GraphBuilder &b) {
   shape.insert(shape.end() - 1, window);
   if (!isOfImage(op) || !isHalf(elementOf(op)) ||
       window <= op.getStrides().back() ||
-      llvm::product_of(shape) > sizeOf(op) ||
+      llvm::product_of(shape) > 2 * sizeOf(op) ||
       !Target::of(op->getParentOfType<ModuleOp>()).isCuda())
     return {};
   Shape low(rankOf(op), 0), high = low;

@@ -61,15 +61,16 @@ static bool takesPrologue(ConvOp op) {
   int64_t in = shapeOf(op.getInput()).back(), out = shapeOf(op).back();
   if (op.getAffine() || !isHalf(elementOf(op)) || op.getGroups() != 1 ||
       rankOf(op) > 4 || llvm::product_of(op.getStrides()) != 1 ||
-      sizeOf(op.getInput()) < kLeastInputs ||
-      std::min(in, out) < kLeastChannels || (in | out) % kVector != 0)
+      sizeOf(op.getInput()) < kLeastInputs || in < kLeastChannels ||
+      (in | out) % kVector != 0)
     return false;
+  // Memory bounds its time, and not the columns that it wastes.
   if (op.isProduct())
-    return out <= 2 * kColumns;
+    return out >= kLeastChannels / 2 && out <= 2 * kColumns;
   for (auto [dim, dilation] : llvm::enumerate(op.getDilations()))
     if ((shapeOf(op.getFilter())[dim + 1] - 1) * dilation >= kWidestReach)
       return false;
-  return sizeOf(op) >= kLeastPixels * out &&
+  return out >= kLeastChannels && sizeOf(op) >= kLeastPixels * out &&
          (out <= kColumns || out % kColumns == 0);
 }
 
