@@ -35,7 +35,7 @@ def gate_halves(self, x):
 
 
 def windows(self, x):
-    x = f.layer_norm(x, (WIDTH,)).view(2, 3, 8, 3, 8, WIDTH).transpose(2, 3).reshape(-1, 64, WIDTH)
+    x = f.layer_norm(x, (WIDTH,)).view(-1, 3, 8, 3, 8, WIDTH).transpose(2, 3).reshape(-1, 64, WIDTH)
     q, k, v = self.qkv(x).view(-1, 64, 3, 8, 32).permute(2, 0, 3, 1, 4)
     return ((q * 0.2) @ k.mT).softmax(-1) @ v
 
@@ -94,6 +94,11 @@ CASES = {
         [TOKENS, ROW],
         "GatedMatmulProblem",
     ),
+    "residual scaled by a number": (
+        Function(lambda m, x: x + 0.3 * m.a(x), a=linear()),
+        [TOKENS],
+        "GatedMatmulProblem",
+    ),
     "scaled residual in f32": (
         Function(lambda m, x, s: (x.float() + m.a(x) * s.float()).type_as(x), a=linear()),
         [TOKENS, (WIDTH,)],
@@ -115,6 +120,11 @@ CASES = {
         Function(rotate_pairs),
         [TOKENS, (576, 1, 32), (576, 1, 32)],
         "MapRows<Sum",
+    ),
+    "many windows": (
+        Function(windows, qkv=linear(WIDTH, 3 * WIDTH)),
+        [(8, *TOKENS[1:])],
+        r"\.n = 768",
     ),
     "windows": (Function(windows, qkv=linear(WIDTH, 3 * WIDTH)), [TOKENS], r"\.scale = 0\.2"),
     "convolutions": (

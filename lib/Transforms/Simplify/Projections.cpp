@@ -5,6 +5,8 @@
 //
 // Large products lose nothing by this, and each part can then be stored,
 // chunked and freed by itself: the keys whole, say, and the queries in chunks.
+// Attention in many samples or windows is chunked by those, and keeps its one
+// product, which reads `x` once.
 //
 //===----------------------------------------------------------------------===//
 
@@ -56,12 +58,22 @@ static bool findParts(Value value, MatmulOp product, SmallVector<Part> &parts) {
   });
 }
 
+static bool feedsManySamples(Operation *op) {
+  constexpr int64_t kManySamples = 64;
+  if (auto attention = dyn_cast<AttentionOp>(op))
+    return llvm::product_of(shapeOf(attention).drop_back(3)) >= kManySamples;
+  return isa<ViewOpInterface>(op) &&
+         llvm::all_of(op->getUsers(), feedsManySamples);
+}
+
 static LogicalResult splitProjection(MatmulOp product,
                                      PatternRewriter &rewriter) {
   constexpr int64_t kLeastSize = 1 << 20, kLeastColumns = 64;
   SmallVector<Part> parts;
   if (sizeOf(product) < kLeastSize || product.getResidual() ||
-      product.getGate() || !findParts(product, product, parts))
+      product.getGate() ||
+      llvm::all_of(product->getUsers(), feedsManySamples) ||
+      !findParts(product, product, parts))
     return failure();
   int64_t columns = 0;
   for (const Part &part : parts) {
@@ -95,6 +107,23 @@ static LogicalResult splitProjection(MatmulOp product,
   return success();
 }
 
+/// Products are joined before their columns are split into heads, so that they
+/// can write straight to their places.
+static Value joinBeforeReshaping(ConcatOp op, GraphBuilder &b) {
+  size_t kept = op.getDim() + 1;
+  SmallVector<Value> products;
+  for (Value input : op.getInputs()) {
+    auto reshape = input.getDefiningOp<ReshapeOp>();
+    Value product = reshape ? reshape.getInput() : Value();
+    if (!product || !product.getDefiningOp<MatmulOp>() ||
+        shapeOf(product).drop_back() != shapeOf(input).take_front(kept))
+      return {};
+    products.push_back(product);
+  }
+  return b.reshape(b.concat(products, op.getDim()), shapeOf(op));
+}
+
 void autochunk::addProjectionRewrites(RewritePatternSet &patterns) {
   patterns.add(splitProjection);
+  addRewrite(patterns, joinBeforeReshaping);
 }

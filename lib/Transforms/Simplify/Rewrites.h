@@ -28,7 +28,8 @@ void addGateRewrites(mlir::RewritePatternSet &patterns);
 void addPrologueRewrites(mlir::RewritePatternSet &patterns);
 /// Moves the taps of a convolution into its few channels.
 void addPatchRewrites(mlir::RewritePatternSet &patterns);
-/// Splits a product whose result is only ever sliced into columns.
+/// Splits a product whose result is only ever sliced into columns, and joins
+/// those that are concatenated.
 void addProjectionRewrites(mlir::RewritePatternSet &patterns);
 /// Convolves before upsampling, in place of after.
 void addUpsamplingRewrites(mlir::RewritePatternSet &patterns);
