@@ -131,11 +131,8 @@ public:
 
 private:
   void convolve(const ConvOperands &operands) const {
-    constexpr size_t kAlignment = 64;
-    size_t bytes = getScratchBytes(descriptor), room = bytes + kAlignment;
     void *scratch = getTile<float>(
-        TileSlot::Rhs, static_cast<int64_t>(room / sizeof(float) + 1));
-    std::align(kAlignment, bytes, scratch, room);
+        TileSlot::Rhs, ceilDiv(getScratchBytes(descriptor), sizeof(float)));
     auto wrap = [](const Descriptor &layout, const void *data) {
       return dnnl::memory(layout, getEngine(), const_cast<void *>(data));
     };

@@ -72,11 +72,16 @@ void storeRow(DType, void *to, int64_t offset, const double *from,
 template <typename Real>
 Real *getTile(TileSlot slot, int64_t elements) {
   constexpr size_t kSlots = static_cast<size_t>(TileSlot::Row) + 1;
-  static thread_local std::array<std::vector<Real>, kSlots> tiles;
-  std::vector<Real> &tile = tiles[static_cast<size_t>(slot)];
-  if (std::ssize(tile) < elements)
-    tile = std::vector<Real>(elements);
-  return tile.data();
+  // A vector that straddles two cache lines takes twice as long.
+  struct alignas(64) Line {
+    Real values[64 / sizeof(Real)];
+  };
+  static thread_local std::array<std::vector<Line>, kSlots> tiles;
+  std::vector<Line> &tile = tiles[static_cast<size_t>(slot)];
+  if (int64_t lines = ceilDiv(elements * sizeof(Real), sizeof(Line));
+      std::ssize(tile) < lines)
+    tile = std::vector<Line>(lines);
+  return reinterpret_cast<Real *>(tile.data());
 }
 
 template <typename Real>

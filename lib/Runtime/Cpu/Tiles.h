@@ -58,7 +58,8 @@ struct Matrix {
 /// The buffers that each thread keeps, a few hundred KiB each.
 enum class TileSlot : uint8_t { Lhs, Rhs, Result, Scores, Row };
 
-/// This thread's buffer for `slot`, valid until it is next asked for.
+/// This thread's buffer for `slot`, valid until it is next asked for. It begins
+/// on a cache line.
 template <typename Real>
 Real *getTile(TileSlot slot, int64_t elements);
 
