@@ -69,8 +69,11 @@ ROWS: dict[str, Callable[[], Pair]] = {
 }
 
 
-def least_ms(pair: Pair, repeats: int) -> list[float]:
-    """On one thread this is the process's time, which other processes disturb less."""
+def median_ms_and_ratio(pair: Pair, repeats: int) -> list[float]:
+    """The calls take turns, so each ratio is of two that met the same load on the machine.
+
+    On one thread a time is the process's, which other processes disturb less.
+    """
     clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
 
     def seconds(call: Callable[[], object]) -> float:
@@ -79,7 +82,8 @@ def least_ms(pair: Pair, repeats: int) -> list[float]:
         call()
         return clock() - start
 
-    return [float(x) for x in np.min([[*map(seconds, pair)] for _ in range(repeats)], 0) * 1e3]
+    ours, theirs = np.array([[*map(seconds, pair)] for _ in range(repeats)]).T * 1e3
+    return [float(np.median(x)) for x in (ours, theirs, ours / theirs)]
 
 
 def main() -> None:
@@ -92,8 +96,8 @@ def main() -> None:
     table = []
     for name in options.rows or ROWS:
         torch.manual_seed(0)
-        ours, theirs = least_ms(ROWS[name](), options.repeats)
-        cells = name, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"
+        ours, theirs, ratio = median_ms_and_ratio(ROWS[name](), options.repeats)
+        cells = name, f"{ours:.1f}", f"{theirs:.1f}", f"{ratio:.2f}"
         table.append(dict(zip(("row", "ms", "peer ms", "x peer"), cells, strict=True)))
     print(markdown(table))
 
