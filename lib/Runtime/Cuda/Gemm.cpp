@@ -246,11 +246,9 @@ void multiplyThenFinish(Solver &solver, const Gemm &g, const MatmulOperands &o,
 /// Whether our kernels apply, and have enough tiles to compete.
 bool suitsHopperKernels(const Gemm &g, Alignments aligned) {
   constexpr int64_t kLeastOutputs = 1 << 18, kLongestSide = 1 << 30;
-  bool sharesRhs =
-      g.batch == 1 || (g.rhs.batchStride == 0 && g.lhs.batchStride > 0);
-  return byteWidth(g.outputType) == 2 && sharesRhs && !g.listedAlignment &&
-         !g.lhs.columnMajor && g.batch * g.m * g.n >= kLeastOutputs &&
-         g.n % 8 == 0 && std::max({g.batch * g.m, g.n, g.k}) <= kLongestSide &&
+  return byteWidth(g.outputType) == 2 && g.batch == 1 && !g.listedAlignment &&
+         !g.lhs.columnMajor && g.m * g.n >= kLeastOutputs && g.n % 8 == 0 &&
+         std::max({g.m, g.n, g.k}) <= kLongestSide &&
          std::min({aligned.lhs, aligned.rhs, aligned.output}) == kVectorBytes &&
          getComputeCapability() == 90;
 }
@@ -269,8 +267,7 @@ void enterHopperKernels(Contest<Operands> &contest, Solver &solver,
                       {g.outputType, g.m, g.n, /*inputPitch=*/0, g.output.pitch,
                        g.activator,
                        /*input=*/nullptr, o.bias, o.residual, o.output,
-                       /*gate=*/nullptr, gate, g.getResidual().pitch},
-                      {g.batch, g.lhs.batchStride, g.output.batchStride}};
+                       /*gate=*/nullptr, gate, g.getResidual().pitch}};
       if constexpr (requires { o.gate; })
         call.epilogue.gate = o.gate;
       check(launch(call, solver.getStream()), "multiply matrices");
