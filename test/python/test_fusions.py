@@ -46,6 +46,12 @@ def cosine(self, x):
     return (self.temperature.exp() * scores + x[0, :, :64]).softmax(-1) @ v
 
 
+def join_heads(self, x):
+    parts = self.a(x[:, :77]), self.b(x[:, 77:])
+    heads = torch.cat([y.unflatten(-1, (4, -1)).transpose(1, 2) for y in parts], 2)
+    return f.scaled_dot_product_attention(heads, heads, heads)
+
+
 def spelled(function):
     return nn.Sequential(linear(), Function(function))
 
@@ -154,6 +160,18 @@ CASES = {
         [(8, 8, 128, 128)],
         r"\.prologue = Activation::Relu",
     ),
+    "batch norm before a narrow convolution": (
+        nn.Sequential(
+            *(nn.Conv2d(8, 64, 1), nn.Tanh(), nn.BatchNorm2d(64), nn.ReLU(), nn.Conv2d(64, 16, 1))
+        ).eval(),
+        [(8, 8, 128, 128)],
+        r"\.prologue = Activation::Relu",
+    ),
+    "joined heads": (
+        Function(join_heads, a=linear(), b=linear()),
+        [TOKENS],
+        "AttentionProblem",
+    ),
     "cosine attention": (
         Function(
             cosine,
@@ -170,6 +188,7 @@ CASES = {
     ),
     "patches": (nn.Conv2d(3, 64, 4, 4), [(2, 3, 96, 128)], r"\.inChannels = 48"),
     "stem with steps of 1": (nn.Conv2d(3, 32, 3, 1, 1), [(2, 3, 65, 75)], "ConvProblem"),
+    "narrow stem": (nn.Conv2d(3, 16, 3, 2, 1), [(4, 3, 65, 75)], "ConvProblem"),
     "stem": (nn.Conv2d(3, 64, 7, 2, 3), [(2, 3, 65, 75)], "ConvProblem"),
 }
 

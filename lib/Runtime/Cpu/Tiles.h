@@ -55,7 +55,7 @@ struct Matrix {
   int64_t rowStride, columnStride;
 };
 
-/// The buffers that each thread keeps, a few hundred KiB each.
+/// The buffers that each thread keeps, up to a few MiB each.
 enum class TileSlot : uint8_t { Lhs, Rhs, Result, Scores, Row };
 
 /// This thread's buffer for `slot`, valid until it is next asked for. It begins

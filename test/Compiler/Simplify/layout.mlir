@@ -57,3 +57,18 @@ func.func @main(%x: tensor<8192x16xf32>, %w: tensor<16x256xf32>) -> tensor<8192x
   %4 = graph.map mul %2, %3 : (tensor<8192x1x128xf32>, tensor<8192x1x128xf32>) -> tensor<8192x1x128xf32>
   return %4 : tensor<8192x1x128xf32>
 }
+
+// -----
+
+// Products are joined before their columns are split into heads.
+// CHECK-LABEL: @main
+// CHECK:      graph.concat {{.*}} -> tensor<8x32xf32>
+// CHECK-NEXT: graph.reshape {{.*}} -> tensor<8x4x8xf32>
+func.func @main(%x: tensor<3x16xf32>, %y: tensor<5x16xf32>, %w: tensor<16x32xf32>) -> tensor<8x4x8xf32> {
+  %0 = graph.matmul %x, %w : (tensor<3x16xf32>, tensor<16x32xf32>) -> tensor<3x32xf32>
+  %1 = graph.matmul %y, %w : (tensor<5x16xf32>, tensor<16x32xf32>) -> tensor<5x32xf32>
+  %2 = graph.reshape %0 : (tensor<3x32xf32>) -> tensor<3x4x8xf32>
+  %3 = graph.reshape %1 : (tensor<5x32xf32>) -> tensor<5x4x8xf32>
+  %4 = graph.concat dim 0 %2, %3 : (tensor<3x4x8xf32>, tensor<5x4x8xf32>) -> tensor<8x4x8xf32>
+  return %4 : tensor<8x4x8xf32>
+}
