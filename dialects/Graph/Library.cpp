@@ -161,6 +161,28 @@ void FilterGradientOp::describe(const CallSite &site, LibraryCall &call) {
 // Products
 //===----------------------------------------------------------------------===//
 
+/// Of a batch of matrices, whose rows are whole vectors.
+static std::optional<rt::Spacing> findSpacing(Value matrices,
+                                              ArrayRef<int64_t> strides) {
+  ArrayRef<int64_t> shape = shapeOf(matrices), batch = shape.drop_back(2);
+  int64_t rows = shape[batch.size()], pitch = strides[batch.size()];
+  std::optional<int64_t> stride =
+      llvm::product_of(batch) == 1
+          ? rows * pitch
+          : getMergedStride(batch, strides.drop_back(2));
+  int64_t bytes = (pitch | shape.back()) * byteWidth(elementOf(matrices));
+  if (strides.back() != 1 || pitch < shape.back() ||
+      bytes % rt::cuda::kVectorBytes != 0 || !stride ||
+      *stride < rows * pitch || *stride % pitch != 0)
+    return std::nullopt;
+  return rt::Spacing{pitch, *stride / pitch - rows};
+}
+
+bool MatmulOp::writesStrides(ArrayRef<int64_t> strides) {
+  return isPacked(shapeOf(*this), strides) ||
+         (!getResidual() && !getGate() && findSpacing(*this, strides));
+}
+
 static void setMatmulStrides(rt::MatmulProblem &problem, MatmulOp op,
                              ArrayRef<Shape> strides) {
   auto settle = [&](unsigned operand) {
@@ -172,9 +194,11 @@ static void setMatmulStrides(rt::MatmulProblem &problem, MatmulOp op,
     return result;
   };
   Shape lhs = settle(0), rhs = settle(1);
+  if (!isPacked(shapeOf(op), strides.back()))
+    problem.spacing = findSpacing(op, strides.back());
 
   // A batch of products with one right-hand matrix is one taller product.
-  while (problem.batchRank > 0) {
+  while (problem.batchRank > 0 && problem.getSpacing().gap == 0) {
     int dim = problem.batchRank - 1;
     int64_t size = problem.batch[dim], &rowStride = lhs[dim + 1];
     if (size != 1) {
@@ -209,7 +233,8 @@ void MatmulOp::describe(const CallSite &site, LibraryCall &call) {
                             .activation =
                                 static_cast<rt::Activation>(getActivation()),
                             .allowTF32 = site.matmulTF32,
-                            .slope = getSlopeOf(*this)};
+                            .slope = getSlopeOf(*this),
+                            .spacing = {}};
   llvm::copy(sizesOf(batch), problem.batch);
   if (!site.strides.empty())
     setMatmulStrides(problem, *this, site.strides);
@@ -237,7 +262,8 @@ void ContractOp::describe(const CallSite &site, LibraryCall &call) {
                             .hasResidual = static_cast<bool>(getAccumulator()),
                             .activation = rt::Activation::None,
                             .allowTF32 = site.matmulTF32,
-                            .slope = {}},
+                            .slope = {},
+                            .spacing = {}},
           {getLhs(), getRhs(), Value(), getAccumulator()}};
 }
 

@@ -81,7 +81,7 @@ def Graph_FilterGradientOp : Graph_LibraryOp<"filter_gradient", [
 
 def Graph_MatmulOp : Graph_LibraryOp<"matmul", [
     AttrSizedOperandSegments, Ruled<["adaptToTile"]>,
-    Step<["acceptsStrides", "canOverwrite"]>]> {
+    Step<["acceptsStrides", "canOverwrite", "writesStrides"]>]> {
   let summary = "`[batch..., m, k]` times `[batch..., k, n]`";
   let description = [{
     Operands have one rank, and batch dimensions of size 1 broadcast. The result

@@ -94,6 +94,35 @@ def test_parts_are_written_in_place(name, limit, device, tmp_path):
         assert count_writers(fast, tmp_path / "model") > 0
 
 
+def joint_attention(self, x):
+    def join(first, second):
+        parts = first(x[:, :77]), second(x[:, 77:])
+        return torch.cat([y.unflatten(-1, (2, -1)).transpose(1, 2) for y in parts], 2)
+
+    keys = join(self.a, self.b)
+    return f.scaled_dot_product_attention(join(self.c, self.d), keys, keys)
+
+
+PRODUCTS = {
+    "tokens": joint_attention,
+    "features": lambda m, x: torch.cat([m.a(x).relu(), m.b(x)], -1) @ m.c.weight.repeat(2, 1),
+}
+
+
+@pytest.mark.parametrize("limit", [None, "70%"])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products_are_written_in_place(name, limit, device, tmp_path):
+    layers = {key: nn.Linear(64, 64) for key in "abcd"}
+    model = Function(PRODUCTS[name], **layers).to(device, torch.bfloat16)
+    x = torch.randn(64, 300, 64).to(device, torch.bfloat16)
+    fast = autochunk.compile(model, (x,), max_memory=limit)
+    check(fast, model, x)
+    if limit is None:
+        fast.save(tmp_path / "model")
+        (source,) = (tmp_path / "model").rglob("program.c*")
+        assert ".spacing" in source.read_text()
+
+
 class Tangle(nn.Module):
     """Concatenations that share, repeat and reorder their parts."""
 

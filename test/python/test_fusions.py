@@ -141,6 +141,11 @@ CASES = {
         [(2, 32, 48, 48)],
         "Activation::Silu.*Activation::Gelu",
     ),
+    "sound": (
+        nn.Sequential(nn.Conv1d(64, 128, 3, 2), nn.GELU()),
+        [(2, 64, 4001)],
+        "Activation::Gelu",
+    ),
     "upsampling": (
         nn.Sequential(
             nn.Conv2d(32, 32, 1), nn.Upsample(scale_factor=2), nn.Conv2d(32, 64, 3, 1, 1), nn.SiLU()

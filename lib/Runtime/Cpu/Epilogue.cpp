@@ -17,7 +17,8 @@ Epilogue::Epilogue(const ConvProblem &p, const ConvOperands &o)
 Epilogue::Epilogue(const MatmulProblem &p, const MatmulOperands &o)
     : type(p.outputType), bias(p.hasBias ? o.bias : nullptr),
       residual(p.hasResidual ? o.residual : nullptr), output(o.output),
-      residualPitch(p.n), outputPitch(p.n), activator(p.getActivator()) {}
+      residualPitch(p.n), outputPitch(p.getSpacing().pitch),
+      activator(p.getActivator()) {}
 
 Epilogue::Epilogue(const FilterGradientProblem &p,
                    const FilterGradientOperands &o)

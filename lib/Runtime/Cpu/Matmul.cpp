@@ -45,7 +45,7 @@ private:
   }
 
   void finish(int64_t index, Block<Real> block) const override {
-    block.top += index * problem.m;
+    block.top += index * (problem.m + problem.getSpacing().gap);
     epilogue.apply(block);
   }
 

@@ -54,7 +54,7 @@ bool suitsCudnn(const AttentionProblem &p, int64_t minScores = 1 << 26) {
 /// The copy engine reads all that this kernel does, and needs rows to start on
 /// vectors. With few queries, most of a block's warps would idle.
 bool suitsHopperKernel(const AttentionProblem &p, const AttentionOperands &o) {
-  constexpr int64_t kLeastQueries = 65;
+  constexpr int64_t kLeastQueries = 65, kMaxTokens = 1 << 30;
   const int64_t *bias = p.biasStrides[0];
   bool isBiasFit =
       p.numBiases == 0 ||
@@ -64,7 +64,9 @@ bool suitsHopperKernel(const AttentionProblem &p, const AttentionOperands &o) {
   auto isBroadcast = [](const int64_t *strides) {
     return std::count(strides, strides + 3, 0) > 0;
   };
-  return byteWidth(p.type) == 2 && canStream(p) && p.scale > 0 && isBiasFit &&
+  return byteWidth(p.type) == 2 &&
+         std::max(p.headSize, p.valueSize) <= kMaxHopperHead &&
+         std::max(p.queries, p.keys) < kMaxTokens && p.scale > 0 && isBiasFit &&
          p.queries >= kLeastQueries && getAlignment(p, o) == kVectorBytes &&
          std::ranges::none_of(
              std::array{p.queryStrides, p.keyStrides, p.valueStrides},
@@ -312,8 +314,8 @@ void run(Solver &solver, const AttentionProblem &p, const AttentionOperands &o,
     bool isHopper = suitsHopperKernel(p, o);
     // Where lengths vary, each is met too seldom to repay a compilation so
     // soon.
-    if (contest.isBorrowing() && contest.wants("cudnn") && canStream(p) &&
-        !suitsCudnn(p, /*minScores=*/1 << 29))
+    if (contest.isBorrowing() && contest.wants("cudnn") &&
+        (isHopper || canStream(p)) && !suitsCudnn(p, /*minScores=*/1 << 29))
       contest.want(isHopper ? "hopper" : "streaming");
     if (isHopper)
       contest.enter("hopper", [p, &solver](const TileOperands &o,

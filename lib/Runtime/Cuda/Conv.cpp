@@ -151,7 +151,8 @@ void enterHopperKernels(Contest<ConvOperands> &contest, Solver &solver,
     contest.enter(name, [=, &solver](const ConvOperands &o, Workspace) {
       check(launch({o.input, o.filter, p.inChannels, /*lhsPitch=*/0,
                     p.inChannels * product(p.window, p.rank),
-                    /*isRhsColumnMajor=*/true, getEpilogue(p, o), &p},
+                    /*isRhsColumnMajor=*/true, getEpilogue(p, o), /*batch=*/{},
+                    &p},
                    solver.getStream()),
             "convolve");
     });

@@ -246,9 +246,11 @@ void multiplyThenFinish(Solver &solver, const Gemm &g, const MatmulOperands &o,
 /// Whether our kernels apply, and have enough tiles to compete.
 bool suitsHopperKernels(const Gemm &g, Alignments aligned) {
   constexpr int64_t kLeastOutputs = 1 << 18, kLongestSide = 1 << 30;
-  return byteWidth(g.outputType) == 2 && g.batch == 1 && !g.listedAlignment &&
-         !g.lhs.columnMajor && g.m * g.n >= kLeastOutputs && g.n % 8 == 0 &&
-         std::max({g.m, g.n, g.k}) <= kLongestSide &&
+  bool sharesRhs =
+      g.batch == 1 || (g.rhs.batchStride == 0 && g.lhs.batchStride > 0);
+  return byteWidth(g.outputType) == 2 && sharesRhs && !g.listedAlignment &&
+         !g.lhs.columnMajor && g.batch * g.m * g.n >= kLeastOutputs &&
+         g.n % 8 == 0 && std::max({g.batch * g.m, g.n, g.k}) <= kLongestSide &&
          std::min({aligned.lhs, aligned.rhs, aligned.output}) == kVectorBytes &&
          getComputeCapability() == 90;
 }
@@ -267,7 +269,8 @@ void enterHopperKernels(Contest<Operands> &contest, Solver &solver,
                       {g.outputType, g.m, g.n, /*inputPitch=*/0, g.output.pitch,
                        g.activator,
                        /*input=*/nullptr, o.bias, o.residual, o.output,
-                       /*gate=*/nullptr, gate, g.getResidual().pitch}};
+                       /*gate=*/nullptr, gate, g.getResidual().pitch},
+                      {g.batch, g.lhs.batchStride, g.output.batchStride}};
       if constexpr (requires { o.gate; })
         call.epilogue.gate = o.gate;
       check(launch(call, solver.getStream()), "multiply matrices");

@@ -43,7 +43,7 @@ struct Gemm {
 /// The bias and the residual count unless they are null.
 void gemm(Solver &, const Gemm &, const MatmulOperands &, Workspace);
 
-/// For a batch of one with a packed output. `unfused` is a plan that always
+/// For a packed output. `unfused` is a plan that always
 /// works.
 void gatedGemm(Solver &, const Gemm &, Gate, const GatedMatmulOperands &,
                Workspace, const Plan<GatedMatmulOperands> &unfused);

@@ -24,7 +24,7 @@ Gemm::Layout getLayout(const int64_t *strides, int64_t rows, int64_t columns) {
 /// where all strides allow.
 std::vector<Axis> getAxes(const MatmulProblem &p) {
   std::vector<Axis> axes;
-  int64_t output = p.m * p.n;
+  int64_t output = (p.m + p.getSpacing().gap) * p.getSpacing().pitch;
   for (int i = p.batchRank - 1; i >= 0; output *= p.batch[i--]) {
     Axis axis{p.batch[i], p.lhsStrides[i], p.rhsStrides[i], output};
     if (axis.size == 1)
@@ -114,7 +114,7 @@ Gemm describeOne(const MatmulProblem &p) {
           p.k,
           getLayout(p.lhsStrides + p.batchRank, p.m, p.k),
           getLayout(p.rhsStrides + p.batchRank, p.k, p.n),
-          {p.n},
+          {p.getSpacing().pitch},
           p.getActivator(),
           p.allowTF32};
 }
@@ -125,11 +125,19 @@ std::pair<Gemm, std::vector<Axis>> describe(const MatmulProblem &p) {
   // A batch that shares its right operand may just be more rows.
   std::vector<Axis> axes = getAxes(p);
   if (!axes.empty() && axes[0].rhs == 0 && !g.lhs.columnMajor &&
-      axes[0].lhs == g.m * g.lhs.pitch) {
+      axes[0].lhs == g.m * g.lhs.pitch && p.getSpacing().gap == 0) {
     g.m *= axes[0].size;
     axes.erase(axes.begin());
   }
   return {g, axes};
+}
+
+Gemm repeat(Gemm g, Axis batch) {
+  g.batch = batch.size;
+  g.lhs.batchStride = batch.lhs;
+  g.rhs.batchStride = batch.rhs;
+  g.output.batchStride = batch.output;
+  return g;
 }
 
 /// The library takes the longest axis, and we loop over the others.
@@ -144,9 +152,7 @@ void multiplyInLoops(Solver &solver, const MatmulProblem &p,
     batch = *longest;
     axes.erase(longest);
   }
-  g.lhs.batchStride = batch.lhs;
-  g.rhs.batchStride = batch.rhs;
-  g.output.batchStride = batch.output;
+  g = repeat(g, batch);
 
   forEachElement(g, operands, axes, [&](const MatmulOperands &element) {
     for (int64_t first = 0; first < batch.size; first += kMaxBatch) {
@@ -214,7 +220,7 @@ void run(Solver &solver, const MatmulProblem &p, const MatmulOperands &operands,
   o.bias = p.hasBias ? o.bias : nullptr;
   o.residual = p.hasResidual ? o.residual : nullptr;
   auto [g, axes] = describe(p);
-  if (axes.size() < 2 || workspace.bytes < kBookkeepingBytes)
+  if (axes.size() < 2 || p.spacing || workspace.bytes < kBookkeepingBytes)
     return multiplyInLoops(solver, p, o, workspace);
 
   Key key(
@@ -255,10 +261,11 @@ void run(Solver &solver, const GatedMatmulProblem &problem,
   GatedMatmulOperands present = operands;
   present.bias = problem.product.hasBias ? operands.bias : nullptr;
   present.residual = problem.product.hasResidual ? operands.residual : nullptr;
-  if (auto [g, axes] = describe(problem.product); axes.empty())
-    gatedGemm(solver, g, problem.gate, present, workspace, unfused);
-  else
-    unfused(present, workspace);
+  auto [g, axes] = describe(problem.product);
+  if (axes.size() > 1)
+    return unfused(present, workspace);
+  gatedGemm(solver, axes.empty() ? g : repeat(g, axes[0]), problem.gate,
+            present, workspace, unfused);
 }
 
 } // namespace autochunk::rt::cuda

@@ -26,6 +26,14 @@ static ConvProblem simplify(ConvProblem p) {
     p.window[last] = p.strides[last] = 1;
     p.padHigh[last] = 0;
   }
+  // A line is an image of one row.
+  if (p.rank == 1) {
+    p.rank = 2;
+    for (int64_t *sizes : {p.input, p.output, p.window, p.strides, p.dilations})
+      sizes[1] = std::exchange(sizes[0], 1);
+    for (int64_t *padding : {p.padLow, p.padHigh})
+      padding[1] = std::exchange(padding[0], 0);
+  }
   return p;
 }
 
@@ -113,24 +121,18 @@ bool suitsPatchKernel(const ConvProblem &p, const ConvOperands &o) {
          getComputeCapability() == 90 && HopperPatches{{p}, {}}.fits();
 }
 
-/// cuDNN wants two dimensions at least; `filler` describes an added one.
-static Sizes spatial(const ConvProblem &p, const int64_t *values,
-                     int64_t filler) {
-  Sizes sizes(values, values + p.rank);
-  if (p.rank == 1)
-    sizes.insert(sizes.begin(), filler);
-  return sizes;
-}
-
 CudnnGraph::Window getWindow(const ConvProblem &p) {
-  return {spatial(p, p.strides, 1), spatial(p, p.dilations, 1),
-          spatial(p, p.padLow, 0), spatial(p, p.padHigh, 0)};
+  auto spatial = [&](const int64_t *sizes) {
+    return Sizes(sizes, sizes + p.rank);
+  };
+  return {spatial(p.strides), spatial(p.dilations), spatial(p.padLow),
+          spatial(p.padHigh)};
 }
 
 CudnnGraph::Tensor declareImages(CudnnGraph &graph, const ConvProblem &p,
                                  const void *address, int64_t count,
                                  int64_t channels, const int64_t *extents) {
-  Sizes sizes = spatial(p, extents, 1);
+  Sizes sizes(extents, extents + p.rank);
   sizes.insert(sizes.begin(), {count, channels});
   Sizes strides(sizes.size(), 1);
   strides[0] = channels;

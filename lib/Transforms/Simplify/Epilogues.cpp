@@ -45,13 +45,11 @@ static bool hasOwnKernel(ConvOp op) {
   constexpr int64_t kLeastChannels = 64, kLeastInSteps = 16, kMostOfImage = 4;
   int64_t channels = shapeOf(op).back();
   // An image's steps along a row will become channels.
-  bool takesSteps =
-      rankOf(op) <= 4 && (llvm::product_of(op.getStrides()) == 1 ||
-                          shapeOf(op.getInput()).back() <= kMostOfImage);
+  bool takesSteps = llvm::product_of(op.getStrides()) == 1 ||
+                    shapeOf(op.getInput()).back() <= kMostOfImage;
   return op.getGroups() == channels || op.isProduct() ||
-         (op.getGroups() == 1 &&
-          (takesSteps ? channels >= kLeastInSteps
-                      : rankOf(op) == 4 && channels >= kLeastChannels));
+         (op.getGroups() == 1 && rankOf(op) <= 4 &&
+          channels >= (takesSteps ? kLeastInSteps : kLeastChannels));
 }
 
 static bool hasOwnKernel(MatmulOp) { return true; }

@@ -90,6 +90,7 @@ Matmul = struct(
     (i32, "activation"),
     (flag, "allowTF32"),
     *optional(ctypes.c_double, "slope"),
+    *optional(i64 * 2, "spacing"),
 )
 Attention = struct(
     2,
@@ -194,8 +195,8 @@ class Call:
         self.run()
         assert (self.workspace[-GUARD_BYTES:] == 255).all(), "the workspace was overrun"
         if not self.output.is_contiguous():
-            gaps = self.output._base[..., self.output.shape[-1] :]
-            assert gaps.isnan().all(), "the channels between the pixels were written"
+            own, whole = ((~x.isnan()).sum() for x in (self.output, self.output._base))
+            assert own == whole, "the gaps in the output were written"
         return self.output, expected
 
 
@@ -353,8 +354,12 @@ def filter_gradient(dtype, *args, output_type=None, accumulator=None, **options)
 
 
 def matmul(dtype, lhs, rhs, *, transposed="", output_type=None, bias=False, residual=None,
-           activation=None, tf32=False, offset=0):  # fmt: skip
-    """`lhs` and `rhs` are shapes; those named in `transposed` are stored column-major."""
+           activation=None, tf32=False, offset=0, skipped=0, gaps=None):  # fmt: skip
+    """`lhs` and `rhs` are shapes; those named in `transposed` are stored column-major.
+
+    Some rows of each left matrix are `skipped`. `gaps` are the rows and columns that lie unused
+    after each matrix of the output.
+    """
     batch = torch.broadcast_shapes(lhs[:-2], rhs[:-2])
     (m, k), n = lhs[-2:], rhs[-1]
 
@@ -365,7 +370,8 @@ def matmul(dtype, lhs, rhs, *, transposed="", output_type=None, bias=False, resi
             matrix = random(shape, dtype, offset, scale)
         return matrix.expand(*batch, -1, -1)
 
-    a, b = operand("lhs", lhs, 1), operand("rhs", rhs, k**-0.5)
+    a, b = operand("lhs", lhs, 1)[..., skipped:, :], operand("rhs", rhs, k**-0.5)
+    m -= skipped
     output_type = output_type or dtype
     terms, output, flags, finish = make_epilogue(
         (*batch, m, n), output_type, bias, residual, activation, offset
@@ -374,6 +380,9 @@ def matmul(dtype, lhs, rhs, *, transposed="", output_type=None, bias=False, resi
         DTYPES.index(dtype), DTYPES.index(output_type), len(batch), tuple(batch),
         m, n, k, a.stride(), b.stride(), *flags, tf32, SLOPE, True,
     )  # fmt: skip
+    if gaps:
+        output = output.new_full((*batch, m + gaps[0], n + gaps[1]), math.nan)[..., :m, :n]
+        problem.spacing, problem.spacingIsSet = (n + gaps[1], gaps[0]), True
     return Call(problem, [a, b, *terms], output, lambda a, b, *terms: finish(a @ b, *terms))
 
 

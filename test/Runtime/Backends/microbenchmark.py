@@ -31,6 +31,7 @@ CASES = {
     "attention flux": partial(attention, bf16, 1, 24, 4608, 128),
     "attention heads of 32": partial(attention, bf16, 8, 8, 4096, 32),
     "attention heads of 72": partial(attention, bf16, 4, 16, 4096, 72),
+    "attention gemma": partial(attention, bf16, 2, 8, 8192, 256, causal=True),
     "attention bert": partial(attention, bf16, 64, 12, 512, 64),
     "attention t5": partial(attention, bf16, 4, 12, 4096, 64, biases=[(1, 12, 4096, 4096)]),
     "attention swin": partial(attention, bf16, 8192, 4, 49, 32, biases=[(1, 4, 49, 49)]),
@@ -67,6 +68,8 @@ CASES = {
     "conv depthwise 3": partial(conv, f16, (128, 56, 56, 144), 144, 3, groups=144),
     "conv depthwise 5": partial(conv, f16, (256, 28, 28, 240), 240, 5, groups=240),
     "conv depthwise 7": partial(conv, f16, (256, 56, 56, 96), 96, 7, groups=96),
+    "conv depthwise 3 by 2": partial(conv, f16, (128, 112, 112, 96), 96, 3, groups=96, stride=2),
+    "conv depthwise 5 by 2": partial(conv, f16, (256, 56, 56, 144), 144, 5, groups=144, stride=2),
     "conv vit patches": partial(
         conv, bf16, (1, 2048, 2048, 3), 768, 16, stride=16, pads=[(0, 0), (0, 0)]
     ),

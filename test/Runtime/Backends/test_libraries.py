@@ -161,6 +161,11 @@ MATMULS = {
     "silu": case((3, 70, 96), (3, 96, 40), residual="apart", activation="silu"),
     "many tiles": case((1301, 72), (72, 328), bias=True, residual="in place", activation="relu"),
     "many deep tiles": case((700, 456), (456, 392), transposed="rhs", activation="erf gelu"),
+    "tiles abreast": case((1301, 72), (72, 2904), bias=True, activation="relu"),
+    "tiles of a batch": case((3, 441, 72), (72, 328), skipped=4, residual="in place"),
+    "some columns": case((3, 437, 72), (72, 328), bias=True, activation="silu", gaps=(0, 40)),
+    "some rows": case((3, 437, 72), (72, 328), bias=True, activation="silu", gaps=(77, 0)),
+    "corners": case((3, 1, 9, 16), (1, 4, 16, 8), bias=True, gaps=(2, 8)),
     "staged": case((2100, 128), (128, 5027), transposed="rhs", bias=True, residual="in place"),
 }
 
@@ -177,6 +182,13 @@ GATES = {
     "batched": case((3, 9, 16), (3, 16, 8), gate=(3, 1, 8), bias=True, residual="apart"),
     "many tiles": case(
         (1301, 72), (72, 328), transposed="rhs", gate=(1301, 328), activation="silu"
+    ),
+    "tiles abreast": case(
+        (1301, 72), (72, 2904), transposed="rhs", gate=(1, 2904), gate_type=f32, residual="apart"
+    ),
+    "tiles of a batch": case((3, 441, 72), (72, 328), skipped=4, gate=(3, 437, 328)),
+    "rows of a batch": case(
+        (3, 441, 72), (72, 328), skipped=4, gate=(3, 1, 328), gate_type=f32, residual="apart"
     ),
     "a row for each of the batch": case(
         (3, 437, 200), (200, 328), gate=(3, 1, 328), gate_type=f32, bias=True, residual="apart"
@@ -251,7 +263,7 @@ def make_mask(kind, dtype, batch, tokens):
 
 @only_on("cuda")
 @pytest.mark.parametrize("kind", ["window", "padding", "left padding", "stripes"])
-@pytest.mark.parametrize(("dtype", "size"), [(f16, 64), (bf16, 128)], ids=str)
+@pytest.mark.parametrize(("dtype", "size"), [(f16, 64), (bf16, 128), (bf16, 256)], ids=str)
 @pytest.mark.parametrize("is_finite", [False, True])
 def test_attention_skips_what_a_mask_hides(kind, dtype, size, is_finite, check_every_plan):
     mask = make_mask(kind, dtype, 3, 1400)
@@ -367,12 +379,19 @@ CONTESTS = {
     "many strided windows": lambda: conv(
         bf16, (5, 50, 64, 32), 264, (3, 2), stride=2, pads=[(0, 1), (1, 0)], activation="erf gelu"
     ),
+    "many windows on a line": lambda: conv(
+        bf16, (3, 4001, 64), 72, 10, stride=5, pads=[(2, 3)], activation="erf gelu"
+    ),
     "many dilated windows": lambda: conv(f16, (1, 70, 67, 128), 64, 3, dilation=2, bias=False),
     "many groups": lambda: conv(bf16, (4, 28, 28, 216), 216, 3, groups=9, activation="relu"),
     "many strided groups": lambda: conv(f16, (9, 56, 55, 64), 64, 3, groups=8, stride=2),
     "long window of groups": lambda: conv(f16, (4, 499, 192), 192, 128, groups=4),
     "depthwise silu": lambda: conv(f16, (3, 17, 19, 40), 40, 3, groups=40, activation="silu"),
     "depthwise pairs": lambda: conv(bf16, (2, 17, 19, 58), 58, 5, groups=58, stride=2),
+    "depthwise in steps": lambda: conv(f16, (3, 40, 31, 24), 24, 3, groups=24, stride=2),
+    "depthwise in uneven steps": lambda: conv(
+        f16, (1, 38, 30, 8), 8, 5, groups=8, stride=2, pads=[(1, 4), (3, 2)], residual="apart"
+    ),
     "depthwise 3-D": lambda: conv(f64, (2, 5, 7, 9, 37), 37, 3, groups=37, dilation=2),
     "depthwise 1-D": lambda: conv(f32, (2, 101, 8), 8, 4, groups=8, pads=[(3, 0)], offset=1),
     "depthwise multiplier": lambda: conv(f32, (2, 9, 11, 24), 96, 2, groups=24, activation="relu"),

@@ -13,6 +13,14 @@ struct MatmulOperands {
   static constexpr size_t kResults = 1;
 };
 
+/// How the matrices of a batch lie in a larger tensor.
+struct Spacing {
+  /// The elements from one row to the next, and the rows between two matrices.
+  int64_t pitch, gap;
+
+  AUTOCHUNK_FIELDS(pitch, gap)
+};
+
 /// output = activation(lhs * rhs + bias + residual), on floats, for each index
 /// of up to four batch dimensions.
 ///
@@ -33,14 +41,19 @@ struct MatmulProblem {
   Activation activation;
   bool allowTF32;
   std::optional<double> slope;
+  /// Of an output that is not packed. Then there is no residual, and no gate.
+  std::optional<Spacing> spacing;
 
   constexpr Activator getActivator() const {
     return {activation, slope.value_or(0)};
   }
+  constexpr Spacing getSpacing() const {
+    return spacing.value_or(Spacing{n, 0});
+  }
 
   AUTOCHUNK_FIELDS(type, outputType, batchRank, batch, m, n, k, lhsStrides,
                    rhsStrides, hasBias, hasResidual, activation, allowTF32,
-                   slope)
+                   slope, spacing)
   static constexpr std::string_view kName = "matmul";
   using Operands = MatmulOperands;
 };

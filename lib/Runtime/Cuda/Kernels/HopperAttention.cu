@@ -1,4 +1,4 @@
-//===- HopperAttention.cu - Heads of up to 128, on sm_90a -----------------===//
+//===- HopperAttention.cu - Heads of up to 256, on sm_90a -----------------===//
 //
 // The method is that of Shah et al.'s FlashAttention-3. Each warpgroup owns 64
 // queries, and one thread feeds them all tiles of keys and values. They take
@@ -23,8 +23,11 @@ template <typename T, int Features, bool Biased>
 struct Tiling : Roles<Features <= 96 ? 3 : 2> {
   using Element = T;
   static constexpr int kFeatures = Features, kGroups = Tiling::kWarps / 4;
-  static constexpr int kQueries = 64 * kGroups,
-                       kKeys = Features == 96 ? 96 : 128;
+  static constexpr int kQueries = 64 * kGroups;
+  /// As many as the registers hold, beside the sums.
+  static constexpr int kKeys = Features > 128                  ? 64
+                               : kGroups == 3 && Features > 64 ? 96
+                                                               : 128;
   static constexpr bool kBiased = Biased;
 };
 
@@ -394,12 +397,15 @@ template <typename T>
 auto chooseLaunch(const AttentionProblem &p) {
   int64_t features = std::max(p.headSize, p.valueSize);
   if (p.numBiases)
-    return features <= 64 ? launch<Tiling<T, 64, true>>
-                          : launch<Tiling<T, 128, true>>;
-  return features <= 32   ? launch<Tiling<T, 32, false>>
-         : features <= 64 ? launch<Tiling<T, 64, false>>
-         : features <= 96 ? launch<Tiling<T, 96, false>>
-                          : launch<Tiling<T, 128, false>>;
+    return features <= 64    ? launch<Tiling<T, 64, true>>
+           : features <= 128 ? launch<Tiling<T, 128, true>>
+                             : launch<Tiling<T, 256, true>>;
+  return features <= 32    ? launch<Tiling<T, 32, false>>
+         : features <= 64  ? launch<Tiling<T, 64, false>>
+         : features <= 80  ? launch<Tiling<T, 80, false>>
+         : features <= 96  ? launch<Tiling<T, 96, false>>
+         : features <= 128 ? launch<Tiling<T, 128, false>>
+                           : launch<Tiling<T, 256, false>>;
 }
 
 } // namespace

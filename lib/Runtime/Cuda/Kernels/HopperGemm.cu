@@ -1,9 +1,9 @@
 //===- HopperGemm.cu - Products with any epilogue, on sm_90a --------------===//
 //
-// Blocks stay resident, in clusters of two whose tiles lie one above the other.
-// Each fetches half of the right operand for both. A block's two warpgroups
-// either share a tile, or take turns: one finishes its tile while the other
-// multiplies the next, which hides the epilogue of a shallow product.
+// Blocks stay resident, in clusters of two with neighbouring tiles. Each
+// fetches half of the operand that they share. A block's two warpgroups either
+// share a tile, or take turns: one finishes its tile while the other multiplies
+// the next, which hides the epilogue of a shallow product.
 //
 // A warp finishes its rows in shared memory of its own. The copy engine brings
 // a residual or a gate there during the product, and takes the result away. It
@@ -60,21 +60,30 @@ struct Product {
   Staged staged;
   /// The terms of one tap.
   int depth;
-  /// How many tiles of terms there are, and of the result for a cluster.
-  unsigned steps, down, across;
+  /// Whether a cluster's tiles lie side by side, or one above the other.
+  bool isAbreast;
+  /// How many tiles of terms there are, and of one result for a cluster.
+  unsigned steps, down, across, batch;
 
-  __host__ __device__ unsigned countTiles() const { return down * across; }
+  __host__ __device__ unsigned countTiles() const {
+    return batch * down * across;
+  }
 
-  /// The row and column at which this block's part of a tile begins. Tiles that
-  /// run together lie in a few rows and columns, and so share their operands.
+  /// The column, row and matrix at which this block's part of a tile begins.
+  /// Tiles that run together lie in a few rows and columns, and so share their
+  /// operands.
   template <typename Tiles>
-  __device__ int2 locate(unsigned tile) const {
-    constexpr unsigned kStrip = 8;
-    unsigned first = tile / (kStrip * across) * kStrip;
-    unsigned height = min(kStrip, down - first);
+  __device__ int3 locate(unsigned tile) const {
+    unsigned strip = isAbreast ? 16 : 8;
+    unsigned first = tile / (strip * across) * strip;
+    unsigned height = min(strip, batch * down - first);
     tile -= first * across;
-    return {int((first + tile % height) * 2 + blockIdx.x % 2) * kRows,
-            int(tile / height) * Tiles::kColumns};
+    unsigned line = first + tile % height, x = tile / height, y = line % down;
+    if (isAbreast)
+      x = 2 * x + blockIdx.x % 2;
+    else
+      y = 2 * y + blockIdx.x % 2;
+    return {int(x) * Tiles::kColumns, int(y) * kRows, int(line / down)};
   }
 };
 
@@ -89,40 +98,52 @@ struct Shared {
   Barrier hasStaged[Block::kWarps];
 };
 
-/// Starts to fetch this block's half of the right operand, for one tap.
-template <typename Tiles>
+/// Starts to fetch the half of the right operand from `first` on, for one tap.
+template <typename Tiles, auto Copy>
 __device__ void fetchRhs(typename Tiles::Rhs &rhs, const CUtensorMap &tensor,
-                         int term, int left, int tap, Barrier &full) {
-  constexpr int kHalf = Tiles::kColumns / 2;
-  int mine = blockIdx.x % 2 * kHalf;
+                         int term, int left, int first, int tap,
+                         Barrier &full) {
   if constexpr (Tiles::kWay == RowIs::Column)
-    copyBoxToPair(rhs.boxes[0][mine], tensor, {term, left + mine, tap}, full);
+    Copy(rhs.boxes[0][first], tensor, {term, left + first, tap}, full);
   else
-    for (int column = mine; column < mine + kHalf; column += kBoxColumns)
-      copyBoxToPair(rhs.boxes[column / kBoxColumns], tensor,
-                    {left + column, term}, full);
+    for (int column = first; column < first + Tiles::kColumns / 2;
+         column += kBoxColumns)
+      Copy(rhs.boxes[column / kBoxColumns], tensor, {left + column, term},
+           full);
 }
 
 template <typename Tiles>
 __device__ void feedTiles(Shared<Tiles> &shared, const Tensors &tensors,
                           const Product &product) {
+  constexpr int kHalf = Tiles::kColumns / 2;
   const Windows &w = product.windows;
+  int side = blockIdx.x % 2;
   unsigned n = 0;
   for (unsigned tile = blockIdx.x / 2; tile < product.countTiles();
        tile += gridDim.x / 2) {
-    auto [top, left] = product.locate<Tiles>(tile);
+    auto [left, top, matrix] = product.locate<Tiles>(tile);
     int4 at = w.locate(top);
     for (int y = 0, tap = 0; y < w.size.y; ++y)
       for (int x = 0; x < w.size.x; ++x, ++tap)
         for (at.x = 0; at.x < product.depth; at.x += kTerms, ++n) {
           auto &stage = shared.stages[n % Tiles::kStages];
           Barrier &full = shared.ring.fill(n, sizeof(stage));
+          if (product.isAbreast) {
+            int row = side * kRows / 2;
+            copyBoxToPair(stage.lhs.boxes[0][row], tensors.lhs,
+                          {at.x, top + row, matrix}, full);
+            for (int first : {0, kHalf})
+              fetchRhs<Tiles, copyBox>(stage.rhs, tensors.rhs, at.x, left,
+                                       first, tap, full);
+            continue;
+          }
           if (w.count.x == 0)
-            copyBox(&stage.lhs, tensors.lhs, {at.x, top}, full);
+            copyBox(&stage.lhs, tensors.lhs, {at.x, top, matrix}, full);
           else
             copyWindows(&stage.lhs, tensors.lhs, at,
                         {x * w.dilation.x, y * w.dilation.y}, full);
-          fetchRhs<Tiles>(stage.rhs, tensors.rhs, at.x, left, tap, full);
+          fetchRhs<Tiles, copyBoxToPair>(stage.rhs, tensors.rhs, at.x, left,
+                                         side * kHalf, tap, full);
         }
   }
 }
@@ -145,8 +166,9 @@ public:
       unsigned tile = blockIdx.x / 2 + i * (gridDim.x / 2);
       if (tile >= product.countTiles())
         break;
-      int2 corner = product.locate<Tiles>(tile);
-      top = corner.x + getGroupTop() + warp % 4 * 16, left = corner.y;
+      int3 corner = product.locate<Tiles>(tile);
+      top = corner.y + getGroupTop() + warp % 4 * 16;
+      left = corner.x, matrix = corner.z;
       fetchRows();
       multiply(i * product.steps);
       finish(/*phase=*/i / kPeriod);
@@ -167,7 +189,7 @@ private:
 #pragma unroll
       for (int box = 0; box < kColumns / kBoxColumns; ++box)
         visit(shared.results[warp][band].boxes[box],
-              int4{left + box * kBoxColumns, top + 64 * band});
+              int4{left + box * kBoxColumns, top + 64 * band, matrix});
   }
 
   __device__ void multiply(unsigned first) {
@@ -220,9 +242,9 @@ private:
   /// The gate's row for that of the result.
   __device__ const float *getGateRow(int row) const {
     const Epilogue &e = product.epilogue;
+    row = matrix * int(e.rows) + min(row, int(e.rows) - 1);
     return static_cast<const float *>(e.gate) +
-           unsigned(min(row, int(e.rows) - 1)) / unsigned(e.gating.repeats) *
-               e.columns;
+           unsigned(row) / unsigned(e.gating.repeats) * e.columns;
   }
 
   /// Starts to load the bias and the gate's row, which `finish` would wait for.
@@ -287,7 +309,7 @@ private:
   int warp = getWarp(), lane = threadIdx.x % 32;
   Turns<2> turns;
   /// Where this warp's first band lies in the result.
-  int top, left;
+  int top, left, matrix;
   Row<T, kColumns> bias;
   Row<float, kColumns> gate;
   float sums[kBands][kColumns / 8][4] = {};
@@ -339,33 +361,48 @@ cudaError_t launch(const HopperGemm &g, cudaStream_t stream) {
   int taps = product.windows.size.x * product.windows.size.y;
   product.depth = g.depth;
   product.steps = taps * ceilDiv(g.depth, kTerms);
-  product.down = ceilDiv(e.rows, 2 * kRows);
-  product.across = ceilDiv(e.columns, Tiles::kColumns);
+  product.batch = g.batch.size;
+  // Tiles abreast read more, but an odd number of rows may save them a wave.
+  int64_t down = ceilDiv(e.rows, kRows),
+          across = ceilDiv(e.columns, Tiles::kColumns);
+  unsigned clusters = countMultiprocessors() / 2;
+  auto countWaves = [&](int64_t pairs) {
+    return ceilDiv(g.batch.size * pairs, clusters);
+  };
+  product.isAbreast =
+      !g.convolution && countWaves(down * ceilDiv(across, 2)) <
+                            countWaves(ceilDiv(down, 2) * across);
+  product.down = product.isAbreast ? down : ceilDiv(down, 2);
+  product.across = product.isAbreast ? ceilDiv(across, 2) : across;
 
   Tensors tensors;
-  auto matrix = [](CUtensorMap &map, const void *data, int64_t rows,
-                   int64_t columns, int64_t pitch, unsigned boxRows) {
-    return describe(map, data, {columns, rows, 1, 1}, {pitch}, boxRows);
+  auto describeBatch = [&](CUtensorMap &map, const void *data, int64_t columns,
+                           int64_t pitch, int64_t stride, int boxRows) {
+    return describe(map, data, {columns, e.rows, g.batch.size, 1},
+                    {pitch, stride}, boxRows);
   };
   bool isDescribed =
       (g.convolution
            ? describeWindows(tensors.lhs, g.lhs, *g.convolution, kRows)
-           : matrix(tensors.lhs, g.lhs, e.rows, g.depth, g.lhsPitch, kRows)) &&
+           : describeBatch(tensors.lhs, g.lhs, g.depth, g.lhsPitch,
+                           g.batch.lhsStride,
+                           product.isAbreast ? kRows / 2 : kRows)) &&
       (g.isRhsColumnMajor
            ? describe(tensors.rhs, g.rhs, {g.depth, e.columns, taps, 1},
                       {g.rhsPitch, g.depth}, Tiles::kColumns / 2)
-           : matrix(tensors.rhs, g.rhs, g.depth, e.columns, g.rhsPitch,
-                    kTerms)) &&
-      matrix(tensors.output, e.output, e.rows, e.columns, e.outputPitch, 16) &&
+           : describe(tensors.rhs, g.rhs, {e.columns, g.depth, 1, 1},
+                      {g.rhsPitch}, kTerms)) &&
+      describeBatch(tensors.output, e.output, e.columns, e.outputPitch,
+                    g.batch.outputStride, 16) &&
       (product.staged == Staged::Nothing ||
-       matrix(tensors.staged, e.residual ? e.residual : e.gate, e.rows,
-              e.columns, e.residual ? e.residualPitch : e.columns, 16));
+       describeBatch(tensors.staged, e.residual ? e.residual : e.gate,
+                     e.columns, e.residual ? e.residualPitch : e.columns,
+                     g.batch.outputStride, 16));
   if (!isDescribed)
     return cudaErrorNotSupported;
-  unsigned clusters =
-      std::min(product.countTiles(), countMultiprocessors() / 2);
-  return launchEarly<Shared<Tiles>>(hopperGemm<Tiles>, 2 * clusters,
-                                    Block::kThreads, stream, tensors, product);
+  return launchEarly<Shared<Tiles>>(
+      hopperGemm<Tiles>, 2 * std::min(product.countTiles(), clusters),
+      Block::kThreads, stream, tensors, product);
 }
 
 template <bool Alternates>

@@ -55,6 +55,11 @@ struct HopperGemm {
   /// It has no input. A gate is f32, unless it is as large as the output and
   /// there is no residual.
   Epilogue epilogue;
+  /// The products share their right operand. The residual has the output's
+  /// stride, and the gate runs on from one to the next.
+  struct Batch {
+    int64_t size = 1, lhsStride = 0, outputStride = 0;
+  } batch;
   /// If it is not null, the left operand is the input of this convolution in
   /// two dimensions, and `depth` counts its channels.
   const ConvProblem *convolution = nullptr;
@@ -108,7 +113,8 @@ constexpr int64_t kMaxDepthwiseTaps = 192;
 cudaError_t launchDepthwise(const ConvProblem &, const ConvOperands &,
                             cudaStream_t);
 
-/// Whether a depthwise problem has a square window of 3, 5 or 7, in steps of 1.
+/// Whether a depthwise problem has a square window of 3, 5 or 7, in steps of 1,
+/// or of 2 for the smaller two.
 bool canSlideDepthwise(const ConvProblem &, const ConvOperands &);
 cudaError_t launchSlidingDepthwise(const ConvProblem &, const ConvOperands &,
                                    cudaStream_t);
@@ -133,8 +139,10 @@ cudaError_t launchAddFilters(const FilterGradientProblem &,
 cudaError_t launchStreamingAttention(const AttentionProblem &,
                                      const AttentionOperands &, cudaStream_t);
 
-/// Likewise on sm_90 alone, in a half type, with aligned operands, a positive
-/// scale and one bias at most.
+constexpr int64_t kMaxHopperHead = 256;
+
+/// Solves a problem in a half type, with aligned operands, a positive scale and
+/// one bias at most, on sm_90 alone.
 cudaError_t launchHopperAttention(const AttentionProblem &,
                                   const AttentionOperands &, Workspace,
                                   cudaStream_t);

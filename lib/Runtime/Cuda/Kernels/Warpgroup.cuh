@@ -102,10 +102,8 @@ __device__ uint64_t locate(Tile<Rows, Columns> &tile, int top, int left) {
   AUTOCHUNK_SUMS_32                                                            \
   ",%16,%17,%18,%19,%20,%21,%22,%23"                                           \
   ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define AUTOCHUNK_SUMS_96                                                      \
-  AUTOCHUNK_SUMS_64                                                            \
-  ",%32,%33,%34,%35,%36,%37,%38,%39"                                           \
-  ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define AUTOCHUNK_SUMS_80 AUTOCHUNK_SUMS_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define AUTOCHUNK_SUMS_96 AUTOCHUNK_SUMS_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define AUTOCHUNK_SUMS_128                                                     \
   AUTOCHUNK_SUMS_96                                                            \
   ",%48,%49,%50,%51,%52,%53,%54,%55"                                           \
@@ -124,6 +122,8 @@ __device__ uint64_t locate(Tile<Rows, Columns> &tile, int top, int left) {
       AUTOCHUNK_GROUP(G + 3)
 #define AUTOCHUNK_GROUPS_32 AUTOCHUNK_FOUR(0)
 #define AUTOCHUNK_GROUPS_64 AUTOCHUNK_GROUPS_32, AUTOCHUNK_FOUR(4)
+#define AUTOCHUNK_GROUPS_80                                                    \
+  AUTOCHUNK_GROUPS_64, AUTOCHUNK_GROUP(8), AUTOCHUNK_GROUP(9)
 #define AUTOCHUNK_GROUPS_96 AUTOCHUNK_GROUPS_64, AUTOCHUNK_FOUR(8)
 #define AUTOCHUNK_GROUPS_128 AUTOCHUNK_GROUPS_96, AUTOCHUNK_FOUR(12)
 #define AUTOCHUNK_GROUPS_256                                                   \
@@ -159,6 +159,7 @@ __device__ uint64_t locate(Tile<Rows, Columns> &tile, int top, int left) {
   }
 AUTOCHUNK_STEPS(32, 16, 17, 18, 19, 20, 21, 22)
 AUTOCHUNK_STEPS(64, 32, 33, 34, 35, 36, 37, 38)
+AUTOCHUNK_STEPS(80, 40, 41, 42, 43, 44, 45, 46)
 AUTOCHUNK_STEPS(96, 48, 49, 50, 51, 52, 53, 54)
 AUTOCHUNK_STEPS(128, 64, 65, 66, 67, 68, 69, 70)
 AUTOCHUNK_STEPS(256, 128, 129, 130, 131, 132, 133, 134)
