@@ -51,27 +51,32 @@ bool suitsCudnn(const AttentionProblem &p, int64_t minScores = 1 << 26) {
              minScores;
 }
 
-/// The copy engine reads all that this kernel does, and needs rows to start on
-/// vectors. With few queries, most of a block's warps would idle.
+/// Whether the copy engine can read the tokens. Rows must start on vectors.
+bool suitsCopyEngine(const AttentionProblem &p, const AttentionOperands &o) {
+  constexpr int64_t kMaxTokens = 1 << 30;
+  auto isBroadcast = [](const int64_t *strides) {
+    return std::count(strides, strides + 3, 0) > 0;
+  };
+  return byteWidth(p.type) == 2 && std::max(p.queries, p.keys) < kMaxTokens &&
+         getAlignment(p, o) == kVectorBytes &&
+         std::ranges::none_of(
+             std::array{p.queryStrides, p.keyStrides, p.valueStrides},
+             isBroadcast) &&
+         getComputeCapability() == 90;
+}
+
+/// It reads the bias likewise. With few queries, most of its warps would idle.
 bool suitsHopperKernel(const AttentionProblem &p, const AttentionOperands &o) {
-  constexpr int64_t kLeastQueries = 65, kMaxTokens = 1 << 30;
+  constexpr int64_t kLeastQueries = 65;
   const int64_t *bias = p.biasStrides[0];
   bool isBiasFit =
       p.numBiases == 0 ||
       (p.numBiases == 1 && bias[3] == 1 &&
        commonAlignment(o.biases[0], 2 * (bias[0] | bias[1] | bias[2])) ==
            kVectorBytes);
-  auto isBroadcast = [](const int64_t *strides) {
-    return std::count(strides, strides + 3, 0) > 0;
-  };
-  return byteWidth(p.type) == 2 &&
+  return suitsCopyEngine(p, o) && isBiasFit && p.scale > 0 &&
          std::max(p.headSize, p.valueSize) <= kMaxHopperHead &&
-         std::max(p.queries, p.keys) < kMaxTokens && p.scale > 0 && isBiasFit &&
-         p.queries >= kLeastQueries && getAlignment(p, o) == kVectorBytes &&
-         std::ranges::none_of(
-             std::array{p.queryStrides, p.keyStrides, p.valueStrides},
-             isBroadcast) &&
-         getComputeCapability() == 90;
+         p.queries >= kLeastQueries;
 }
 
 bool suitsWideKernel(const AttentionProblem &p) {
@@ -279,19 +284,15 @@ void attendInBlocks(Solver &solver, const AttentionProblem &p,
   }
 }
 
-Key getKey(const AttentionProblem &p, const AttentionOperands &o) {
+Key getKey(const char *call, const AttentionProblem &p) {
   int64_t outputs = p.batch * p.heads * p.queries * p.valueSize;
-  Key key("attention", std::min(outputs, kOutputsOfManyWaves),
+  Key key(call, std::min(outputs, kOutputsOfManyWaves),
           /*reach=*/canStream(p) ? 16 : 2);
   key.add("type", p.type, p.allowTF32)
       .add("features", p.headSize, p.valueSize)
       .add("softmax", p.numBiases, p.causal, p.zeroMaskedRows)
-      .add("aligned", getAlignment(p, o))
-      .add("cudnn", isPlain(p, o) && suitsCudnn(p))
       .addSizes("size", p.batch, p.heads, p.keyHeads, p.queries, p.keys)
       .addSizes("scale", std::bit_cast<int64_t>(p.scale));
-  if (suitsHopperKernel(p, o))
-    key.add("hopper", true);
   if (p.seeing)
     key.add("tile", true);
   for (const int64_t *s : {p.queryStrides, p.keyStrides, p.valueStrides})
@@ -343,13 +344,33 @@ void run(Solver &solver, const AttentionProblem &p, const AttentionOperands &o,
                     attendInBlocks(solver, o.place(p), o, room);
                   });
   };
-  solver.solve(getKey(p, o), TileOperands{o, p.seeing}, workspace, propose);
+  Key key = getKey("attention", p);
+  key.add("aligned", getAlignment(p, o))
+      .add("cudnn", isPlain(p, o) && suitsCudnn(p))
+      .add("hopper", suitsHopperKernel(p, o));
+  solver.solve(key, TileOperands{o, p.seeing}, workspace, propose);
 }
 
-void run(Solver &solver, const AttentionGradientProblem &p,
+void run(Solver &solver, const AttentionGradientProblem &problem,
          const AttentionGradientOperands &o, Workspace workspace) {
-  check(launchAttentionGradient(p, o, workspace, solver.getStream()),
-        "compute attention's gradient");
+  const AttentionProblem &p = problem.attention;
+  bool isHopper = suitsCopyEngine(p, {o.query, o.key, o.value}) &&
+                  commonAlignment(o.gradient) == kVectorBytes;
+  Key key = getKey("attention gradient", p);
+  key.add("hopper", isHopper);
+  auto propose = [&](Contest<AttentionGradientOperands> &contest) {
+    auto enter = [&](const char *name, auto launch) {
+      contest.enter(name, [=, &solver](const AttentionGradientOperands &o,
+                                       Workspace room) {
+        check(launch(problem, o, room, solver.getStream()),
+              "compute attention's gradient");
+      });
+    };
+    if (isHopper)
+      enter("hopper", launchHopperAttentionGradient);
+    enter("streaming", launchAttentionGradient);
+  };
+  solver.solve(key, o, workspace, propose);
 }
 
 } // namespace autochunk::rt::cuda

@@ -80,7 +80,8 @@ target_compile_options(
 
 # The instructions of sm_90a exist on no other GPU, earlier or later.
 add_library(AutoChunkHopperKernels OBJECT
-  Kernels/AttentionGradient.cu Kernels/HopperAttention.cu Kernels/HopperGemm.cu
+  Kernels/AttentionGradient.cu Kernels/HopperAttention.cu
+  Kernels/HopperAttentionGradient.cu Kernels/HopperGemm.cu
   Kernels/HopperPatches.cu Kernels/HopperRouted.cu Kernels/WideAttention.cu)
 target_include_directories(AutoChunkHopperKernels
                            PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/lib)

@@ -286,15 +286,18 @@ def test_attention_skips_what_a_mask_hides(kind, dtype, size, is_finite, check_e
         "causal with more keys": case(1, 2, 70, 96, keys=300, causal=True),
         "bias": case(2, 3, 131, 32, biases=[(1, 3, 131, 131)]),
         "misaligned": case(1, 2, 70, 32, offset=1),
+        "many tiles": case(1, 4, 700, 64, key_heads=1, causal=True),
+        "many wide tiles": case(1, 2, 400, 128, keys=333),
     }
 )
-def test_attention_gradient(dtype, args, options):
-    assert_matches(attention_gradient(dtype, *args, **options))
+def test_attention_gradient(dtype, args, options, check_every_plan):
+    check_every_plan(lambda: attention_gradient(dtype, *args, **options))
 
 
 @pytest.mark.parametrize("kind", ["padding", "left padding"])
-def test_attention_gradient_of_masked_rows(kind):
-    assert_matches(attention_gradient(bf16, 3, 2, 150, 32, biases=[make_mask(kind, bf16, 3, 150)]))
+def test_attention_gradient_of_masked_rows(kind, check_every_plan):
+    mask = make_mask(kind, bf16, 3, 150)
+    check_every_plan(lambda: attention_gradient(bf16, 3, 2, 150, 32, biases=[mask]))
 
 
 @only_on("cuda")

@@ -267,6 +267,23 @@ __device__ inline void copyBox(void *to, const CUtensorMap &tensor, int4 at,
                : "memory");
 }
 
+/// Likewise for all the boxes of a tile.
+template <int Rows, int Columns>
+__device__ void copyTile(Tile<Rows, Columns> &to, const CUtensorMap &tensor,
+                         int4 at, Barrier &barrier) {
+  for (int box = 0; box < to.kBoxes; ++box, at.x += kBoxColumns)
+    copyBox(to.boxes[box], tensor, at, barrier);
+}
+
+/// Likewise for a run of whole vectors.
+__device__ inline void copyBytes(void *to, const void *from, int bytes,
+                                 Barrier &barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::"
+               "bytes [%0], [%1], %2, [%3];" ::"r"(sharedAddress(to)),
+               "l"(from), "r"(bytes), "r"(barrier.address())
+               : "memory");
+}
+
 /// Likewise from a tensor of [channel, group, x, y, image].
 __device__ inline void copyPixels(void *to, const CUtensorMap &tensor,
                                   int2 channel, int3 at, Barrier &barrier) {

@@ -169,19 +169,12 @@ private:
     job.end = max(__reduce_max_sync(~0u, end), job.first + 1);
   }
 
-  template <typename To>
-  __device__ static void fetch(To &to, const CUtensorMap &tensor, int4 at,
-                               Barrier &full) {
-    for (int box = 0; box < To::kBoxes; ++box, at.x += kBoxColumns)
-      copyBox(to.boxes[box], tensor, at, full);
-  }
-
   __device__ void feed(const Job &job) {
     int keyHead =
         unsigned(job.head) / (unsigned(p.heads) / unsigned(p.keyHeads));
     auto refill = [&](auto *stages, Ring<2> &ring, unsigned n,
                       const CUtensorMap &tensor, int4 at) {
-      fetch(stages[n % 2], tensor, at, ring.fill(n, sizeof(*stages)));
+      copyTile(stages[n % 2], tensor, at, ring.fill(n, sizeof(*stages)));
     };
     auto fetchKeys = [&](int tile, unsigned n) {
       refill(shared.keys, shared.keyRing, n, tensors.key,
@@ -195,8 +188,8 @@ private:
     fetchKeys(job.first, tiles);
     Barrier &hasQueries = shared.queryRing.fill(done++, sizeof(shared.queries),
                                                 [&] { shared.job = job; });
-    fetch(shared.queries, tensors.query, {0, job.top, job.head, job.batch},
-          hasQueries);
+    copyTile(shared.queries, tensors.query, {0, job.top, job.head, job.batch},
+             hasQueries);
     for (int tile = job.first; tile < job.end; ++tile, ++tiles) {
       if (tile + 1 < job.end)
         fetchKeys(tile + 1, tiles + 1);

@@ -151,6 +151,11 @@ cudaError_t launchAttentionGradient(const AttentionGradientProblem &,
                                     const AttentionGradientOperands &,
                                     Workspace, cudaStream_t);
 
+/// Gives the same bits, for aligned operands on sm_90 alone.
+cudaError_t launchHopperAttentionGradient(const AttentionGradientProblem &,
+                                          const AttentionGradientOperands &,
+                                          Workspace, cudaStream_t);
+
 constexpr int64_t kMaxWideHead = 512;
 
 /// Solves a problem in a half type, with aligned operands, a positive scale and
