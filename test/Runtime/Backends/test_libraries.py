@@ -247,6 +247,19 @@ def test_attention(dtype, tf32, args, options, check_every_plan):
     check_every_plan(make)
 
 
+@only_on("cuda")
+@pytest.mark.parametrize("dtype", [f16, bf16], ids=str)
+@each(
+    {
+        "under one wave": case(1, 3, 300, 64, keys=9000),
+        "just over one": case(1, 35, 500, 128, keys=2100),
+        "just over two": case(2, 45, 401, 72, keys=2600, key_heads=5),
+    }
+)
+def test_attention_shares_its_last_wave(dtype, args, options, check_every_plan):
+    check_every_plan(lambda: attention(dtype, *args, **options))
+
+
 def make_mask(kind, dtype, batch, tokens):
     """Each hides some tiles whole, leaves others clear, and masks some row entirely."""
     position = torch.arange(tokens)

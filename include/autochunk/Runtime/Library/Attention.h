@@ -105,8 +105,17 @@ constexpr int64_t surveyBytes(const AttentionProblem &p) {
   return p.numBiases == 1 ? std::max(roundUp(tiles, 256), kKiB) : kKiB;
 }
 
+/// Whether blocks may share the keys of some queries, to even out their work.
+constexpr bool canShareKeys(const AttentionProblem &p) {
+  return byteWidth(p.type) == 2 && p.numBiases == 0 && !p.causal &&
+         p.keys >= 2048 && p.keys < (1 << 24);
+}
+
 constexpr int64_t workspaceBytes(const AttentionProblem &p) {
-  return (canStream(p) ? surveyBytes(p) : AttentionBlock(p).end) +
+  // Two floats for each query of each block that shares.
+  constexpr int64_t kSharingBytes = 200 * kKiB;
+  int64_t streaming = canShareKeys(p) ? kSharingBytes : surveyBytes(p);
+  return (canStream(p) ? streaming : AttentionBlock(p).end) +
          2 * lengthsBytes(p);
 }
 

@@ -60,6 +60,11 @@ public:
 
   __device__ void release(int) {}
 
+  struct {
+    __device__ void await() {}
+    __device__ void pass() {}
+  } turns;
+
 private:
   /// Starts to copy a side's tokens, with zeros past the edges.
   template <int Rows>

@@ -16,6 +16,8 @@
 //   await(n)         the n-th stage of its route, once that has come
 //   lookAhead(n)     a call for the time in which that stage's products run
 //   release(n)       and one for when this warp has read it
+//   turns            at the tensor cores: a warpgroup has one from the end of a
+//                    softmax until it has started the next scores
 //
 //===----------------------------------------------------------------------===//
 
@@ -134,6 +136,7 @@ __device__ void startBoth(Matrix &scores, Matrix &slopes, Feed &feed,
   int top = getWarp() / 4 * 64;
   startScores<T>(scores, feed.getOwned()[0], top, streamed[0]);
   startScores<T>(slopes, feed.getOwned()[1], top, streamed[1]);
+  feed.turns.pass();
   feed.lookAhead(tile);
 }
 
@@ -197,6 +200,7 @@ struct QueryPass {
     float sums[1][Features / 8][4] = {}, scale = p.scale;
     // A row of dS sums to zero, but for the rounding of O. That corrects D.
     float excess[1][1][4] = {};
+    feed.turns.await();
     for (int tile = 0, left = 0; tile < route.tiles; ++tile, left += kKeys) {
       auto &streamed = feed.await(tile).tiles;
       startBoth<T>(scores, slopes, feed, streamed, tile);
@@ -229,10 +233,12 @@ struct QueryPass {
       }
       Weights<T, kKeys> weights;
       weights.pack(scores);
+      feed.turns.await();
       weights.startAdding(sums, streamed[0]);
       awaitProducts<0>(sums);
       feed.release(tile);
     }
+    feed.turns.pass();
 
     float factors[2];
 #pragma unroll
@@ -304,6 +310,7 @@ struct KeyPass {
     float ofKeys[1][Features / 8][4] = {}, ofValues[1][Features / 8][4] = {};
     float scale = p.scale, factor = a.o.bias ? kLog2E : scale * kLog2E;
     Stop next = route.first;
+    feed.turns.await();
     for (int tile = 0; tile < route.tiles; ++tile) {
       auto &stage = feed.await(tile);
       auto &streamed = stage.tiles;
@@ -350,12 +357,14 @@ struct KeyPass {
       Weights<T, kQueries> weights, gradients;
       weights.pack(scores);
       gradients.pack(slopes);
+      feed.turns.await();
       weights.startAdding(ofValues, streamed[1]);
       gradients.startAdding(ofKeys, streamed[0]);
       awaitProducts<0>(ofValues);
       awaitProducts<0>(ofKeys);
       feed.release(tile);
     }
+    feed.turns.pass();
 
     int64_t row = sharing * p.queries + warpTop;
     store<T>(a, ofKeys, batch, keyHead, row, keys - warpTop,

@@ -12,6 +12,7 @@
 
 #include "HeadOrder.cuh"
 #include "Hopper.cuh"
+#include "KeyShares.cuh"
 #include "WarpSoftmax.cuh"
 
 namespace autochunk::rt::cuda {
@@ -41,6 +42,9 @@ enum Finding : uint8_t { kVisible = 1, kNonZero = 2 };
 /// A job is some queries of one head.
 struct Jobs {
   HeadOrder order;
+  KeyShares shares;
+  /// For each block and query, if jobs are shared.
+  Slot *slots;
   /// Whether neighbouring jobs differ in the batch, and so share a bias.
   bool isBatchInner;
   int diagonal;
@@ -119,8 +123,11 @@ public:
       : shared(shared), p(p), tensors(tensors), jobs(jobs) {}
 
   __device__ void run() {
-    for (unsigned i = blockIdx.x; i < jobs.order.size(); i += gridDim.x) {
-      Job job = findJob(i);
+    for (unsigned n = 0; n < jobs.shares.countPieces(); ++n) {
+      KeyShares::Piece piece = jobs.shares.getPiece(n);
+      Job job = findJob(piece.job);
+      if (piece.end)
+        job.first = piece.first, job.end = piece.end;
       if (Tiles::kBiased && jobs.findings)
         readSurvey(job);
       if (threadIdx.x % 32 == 0)
@@ -218,8 +225,8 @@ public:
       : shared(shared), p(p), jobs(jobs), turns(warp / 4) {}
 
   __device__ void run(T *output) {
-    for (unsigned i = blockIdx.x, done = 0; i < jobs.order.size();
-         i += gridDim.x, ++done) {
+    for (unsigned done = 0, count = jobs.shares.countPieces(); done < count;
+         ++done) {
       shared.queryRing.await(done);
       job = shared.job;
       WarpSoftmax<1> softmax;
@@ -244,14 +251,35 @@ public:
       startSums(sums, tiles);
       finishSums(sums, tiles++);
 
-      int top = job.top + 16 * warp;
-      int64_t row = (job.batch * p.queries + top) * p.heads + job.head;
-      softmax.store(p, sums, output + row * p.valueSize, p.queries - top,
-                    p.valueSize);
+      finish(softmax, sums, output);
     }
   }
 
 private:
+  template <typename Sums>
+  __device__ void finish(WarpSoftmax<1> &softmax, Sums &sums, T *output) {
+    int top = job.top + 16 * warp, rows = p.queries - top;
+    output +=
+        ((job.batch * p.queries + top) * p.heads + job.head) * p.valueSize;
+    auto getSlot = [&](unsigned block, int row) -> Slot & {
+      return jobs.slots[block * Tiles::kQueries + 16 * warp + 8 * row +
+                        threadIdx.x % 32 / 4];
+    };
+    bool isShared = !Tiles::kBiased && jobs.slots;
+    if (isShared && job.first > 0) {
+      float2 earlier[] = {getSlot(blockIdx.x - 1, 0).receive(),
+                          getSlot(blockIdx.x - 1, 1).receive()};
+      softmax.merge(p, sums, earlier, output, rows, p.valueSize);
+    }
+    softmax.store(p, sums, output, rows, p.valueSize);
+    if (isShared && job.end < jobs.shares.length)
+#pragma unroll
+      for (int row = 0; row < 2; ++row)
+        getSlot(blockIdx.x, row)
+            .send({softmax.getMaximum(row), softmax.getTotal(row)},
+                  threadIdx.x % 4 == 0);
+  }
+
   __device__ void score() {
     shared.keyRing.await(tiles);
     startScores<T>(scores, shared.queries, warp / 4 * 64,
@@ -354,8 +382,10 @@ cudaError_t launch(const AttentionProblem &p, const AttentionOperands &o,
     return cudaErrorNotSupported;
   int64_t keyBytes =
       p.keyHeads * p.keys * (p.headSize + p.valueSize) * sizeof(T);
-  Jobs jobs{{p.batch * p.heads, ceilDiv(p.queries, Tiles::kQueries),
-             ceilDiv(keyBytes, p.heads)}};
+  HeadOrder order(p.batch * p.heads, ceilDiv(p.queries, Tiles::kQueries),
+                  ceilDiv(keyBytes, p.heads));
+  unsigned count = order.size(), resident = countMultiprocessors();
+  Jobs jobs{order, {count, std::min(count, resident)}};
   jobs.diagonal = std::min(p.getDiagonal(), p.keys);
 
   if constexpr (Tiles::kBiased) {
@@ -378,12 +408,17 @@ cudaError_t launch(const AttentionProblem &p, const AttentionOperands &o,
 
   // A block that stays fetches its next job during this one. But if long jobs
   // differ in length, the hardware spreads them better.
-  bool areUneven = (p.causal || jobs.findings) && p.keys > 8 * Tiles::kKeys;
-  unsigned count = jobs.order.size();
-  return launchEarly<Shared<Tiles>>(
-      hopperAttention<Tiles>,
-      areUneven ? count : std::min(count, countMultiprocessors()),
-      Tiles::kThreads, stream, p, tensors, jobs, static_cast<T *>(o.output));
+  if ((p.causal || jobs.findings) && p.keys > 8 * Tiles::kKeys)
+    jobs.shares = {count, count};
+  int64_t slotBytes = resident * Tiles::kQueries * sizeof(Slot);
+  if (canShareKeys(p) && slotBytes <= workspace.bytes &&
+      jobs.shares.share(ceilDiv(p.keys, Tiles::kKeys), resident)) {
+    jobs.slots = static_cast<Slot *>(workspace.data);
+    cudaMemsetAsync(jobs.slots, ~0, slotBytes, stream);
+  }
+  return launchEarly<Shared<Tiles>>(hopperAttention<Tiles>, jobs.shares.blocks,
+                                    Tiles::kThreads, stream, p, tensors, jobs,
+                                    static_cast<T *>(o.output));
 }
 
 template <typename T>

@@ -1,7 +1,8 @@
 //===- HopperAttentionGradient.cu - The backward pass on sm_90a -----------===//
 //
 // A warpgroup alone reads the streamed tiles faster than the cache gives them.
-// Here two share each, which one thread fetches through the copy engine.
+// Here two share each, which one thread fetches through the copy engine. They
+// take turns, so that one's softmax runs beside the other's products.
 //
 //===----------------------------------------------------------------------===//
 
@@ -21,17 +22,7 @@ struct Tensors {
 };
 
 template <int Features>
-struct Feed {
-  __device__ auto &getOwned() { return owned; }
-
-  __device__ Stage<Features> &await(unsigned tile) {
-    ring.await(tile);
-    return stages[tile % kStages];
-  }
-
-  __device__ void lookAhead(int) {}
-  __device__ void release(unsigned tile) { ring.release(tile); }
-
+struct Shared {
   /// The work of the one thread.
   template <bool WithStatistics>
   __device__ void fetchAll(const Arguments &a, const Tensors &tensors,
@@ -63,23 +54,40 @@ struct Feed {
   Ring<kStages> ring;
 };
 
+template <int Features>
+struct Feed {
+  __device__ auto &getOwned() { return shared.owned; }
+
+  __device__ Stage<Features> &await(unsigned tile) {
+    shared.ring.await(tile);
+    return shared.stages[tile % kStages];
+  }
+
+  __device__ void lookAhead(int) {}
+  __device__ void release(unsigned tile) { shared.ring.release(tile); }
+
+  Shared<Features> &shared;
+  Turns<2> turns;
+};
+
 template <typename Pass>
 __global__ void __launch_bounds__(Block::kThreads, 1)
     hopperAttentionGradient(const __grid_constant__ Arguments a,
                             const __grid_constant__ Tensors tensors,
                             HeadOrder order) {
-  auto &feed = getShared<Feed<Pass::kFeatures>>();
+  auto &shared = getShared<Shared<Pass::kFeatures>>();
   if (threadIdx.x == 0)
-    feed.ring.initialize(Block::kWarps);
+    shared.ring.initialize(Block::kWarps);
   __syncthreads();
   awaitEarlierKernels();
   if (Block::isFeeder()) {
     Block::giveRegisters();
     if (threadIdx.x == 32 * Block::kWarps)
-      feed.template fetchAll<Pass::kReadsStatistics>(a, tensors,
-                                                     Pass::findRoute(a, order));
+      shared.template fetchAll<Pass::kReadsStatistics>(
+          a, tensors, Pass::findRoute(a, order));
   } else {
     Block::takeRegisters();
+    Feed<Pass::kFeatures> feed{shared, Turns<2>(getWarp() / 4)};
     Pass::run(a, Pass::findRoute(a, order), feed);
   }
 }
@@ -108,9 +116,9 @@ launchHopperAttentionGradient(const AttentionGradientProblem &problem,
                       kStreamed<Pass::kFeatures>))
       return cudaErrorNotSupported;
     HeadOrder order = Pass::getOrder(a);
-    return launchEarly<Feed<Pass::kFeatures>>(hopperAttentionGradient<Pass>,
-                                              order.size(), Block::kThreads,
-                                              stream, a, tensors, order);
+    return launchEarly<Shared<Pass::kFeatures>>(hopperAttentionGradient<Pass>,
+                                                order.size(), Block::kThreads,
+                                                stream, a, tensors, order);
   });
 }
 

@@ -112,6 +112,44 @@ public:
   __device__ float getMaximum(int row) const { return maxima[row]; }
   __device__ float getTotal(int row) const { return sumQuad(totals[row]); }
 
+  /// Takes in other keys: each row's maximum and total over them, and the
+  /// result that `store` has written for them, in rows of whole pairs.
+  template <typename T, int Groups>
+  __device__ void merge(const AttentionProblem &p,
+                        float (&sums)[Bands][Groups][4],
+                        const float2 (&others)[2 * Bands], const T *result,
+                        int rows, int columns) {
+    float weights[kRows];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      float top = fmaxf(maxima[row], others[row].x);
+      float offset = top == -INFINITY ? 0 : -top;
+      decays[row] = fastExp2((maxima[row] + offset) * kLog2E);
+      weights[row] =
+          others[row].y * fastExp2((others[row].x + offset) * kLog2E);
+      totals[row] = totals[row] * decays[row] + weights[row] / 4;
+      maxima[row] = top;
+    }
+    rescale(sums);
+    int pitch = p.heads * p.valueSize, column = threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      int line = 8 * row + threadIdx.x % 32 / 4;
+      // With no weight at all, that result is NaN.
+      int end = line < rows && others[row].y != 0 ? columns : 0;
+      auto *pairs = reinterpret_cast<const uint32_t *>(
+          result + int64_t(line) * pitch + column);
+#pragma unroll
+      for (int group = 0; group < Groups; ++group) {
+        float2 pair = unpackHalves<T>(
+            8 * group + column < end ? __ldcg(pairs + 4 * group) : 0);
+        float *sum = sums[row / 2][group] + row % 2 * 2;
+        sum[0] = fmaf(pair.x, weights[row], sum[0]);
+        sum[1] = fmaf(pair.y, weights[row], sum[1]);
+      }
+    }
+  }
+
   /// Divides the sums by their totals, and writes the first `rows` and
   /// `columns` of them to one head of the output.
   template <typename T, int Groups>
