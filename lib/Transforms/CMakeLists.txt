@@ -9,20 +9,21 @@ autochunk_add_layer(
           Chunk/BuildLoops.cpp
           Chunk/Chunk.cpp
           Chunk/Concatenations.cpp
-  Chunk/Explain.cpp
+          Chunk/Explain.cpp
           Chunk/Forms.cpp
           Chunk/Iterations.cpp
           Chunk/Ladder.cpp
           Chunk/Obstacle.cpp
           Chunk/Program.cpp
           Chunk/Residency.cpp
+          Chunk/Restate.cpp
           Chunk/TileBuilder.cpp
           Fuse.cpp
           Inspect.cpp
           Pipeline.cpp
           Place.cpp
           Simplify/Activations.cpp
-  Simplify/Attention.cpp
+          Simplify/Attention.cpp
           Simplify/Canonical.cpp
           Simplify/Decoding.cpp
           Simplify/Epilogues.cpp
@@ -33,10 +34,11 @@ autochunk_add_layer(
           Simplify/LopsidedAttention.cpp
           Simplify/Masks.cpp
           Simplify/Merges.cpp
+          Simplify/Parts.cpp
           Simplify/Patches.cpp
           Simplify/Projections.cpp
           Simplify/Prologues.cpp
-  Simplify/Reductions.cpp
+          Simplify/Reductions.cpp
           Simplify/Renumber.cpp
           Simplify/Sampling.cpp
           Simplify/Simplify.cpp

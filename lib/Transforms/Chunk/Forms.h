@@ -1,9 +1,9 @@
-//===- Forms.h - A second form of a program, for tight limits -------------===//
+//===- Forms.h - Other forms of a program, for tight limits ---------------===//
 //
-// Some ops are fastest in a form that needs a dimension whole: attention its
-// keys, a scan its lines, a circular padding or a roll its rows. Where that is
-// a good part of the limit, the program is restated without them, and planned
-// too. The faster plan wins. Other limits never pay for the second form.
+// Some ops are fastest in a form that needs much at once: attention all its
+// keys, a scan its lines, any op the whole of a small batch. Where that is a
+// good part of the limit, the program is restated without them, and planned
+// too. The fastest plan wins. Other limits never pay for another form.
 //
 //===----------------------------------------------------------------------===//
 
@@ -11,10 +11,11 @@
 #define AUTOCHUNK_TRANSFORMS_CHUNK_FORMS_H
 
 #include "Residency.h"
+#include "Restate.h"
 
 namespace autochunk {
 
-/// Plans as a `Residency` does, but with the better of the forms.
+/// Plans as a `Residency` does, but with the best of the forms.
 class Forms {
 public:
   /// Adds the copies that a fused program needs before it is planned.
@@ -35,17 +36,18 @@ private:
     std::unique_ptr<Residency> residency;
   };
 
-  /// Null if nothing would be in the way of plans of about these `bytes`.
-  Residency *getSecond(int64_t bytes);
-  double getLeastSecondsOfSecond();
-  Planned adopt(Planned second);
+  /// Null if nothing that this form removes is in the way of about these
+  /// `bytes`.
+  Residency *getRestated(const Form &form, int64_t bytes);
+  double getLeastRestatedSeconds();
+  Planned adopt(Planned other);
 
   mlir::ModuleOp module;
   Target target;
   int64_t hostLimit;
   Residency first;
-  /// By the number of ops that are restated.
-  std::map<size_t, Restated> restated;
+  /// By the form, and the number of ops that are restated.
+  std::map<std::pair<const Form *, size_t>, Restated> restated;
 };
 
 } // namespace autochunk

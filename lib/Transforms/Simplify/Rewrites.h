@@ -21,7 +21,7 @@ void addAttentionRewrites(mlir::RewritePatternSet &patterns);
 /// Moves scales, biases, residuals and activations into library calls.
 void addEpilogueRewrites(mlir::RewritePatternSet &patterns);
 /// Moves gates, and the residuals after them, into products. No rewrite of
-/// products may follow.
+/// their epilogues may follow.
 void addGateRewrites(mlir::RewritePatternSet &patterns);
 /// Moves the application of a norm into the convolution after it. No rewrite of
 /// convolutions may follow.
@@ -37,6 +37,8 @@ void addUpsamplingRewrites(mlir::RewritePatternSet &patterns);
 void addChannelRewrites(mlir::RewritePatternSet &patterns);
 /// Pads the few channels of a convolution's input for tensor cores.
 void addAlignmentRewrites(mlir::RewritePatternSet &patterns);
+/// Pads the rows of products and of attention's bias to whole vectors.
+void addRowRewrites(mlir::RewritePatternSet &patterns);
 /// Splits norms and softmax into statistics and their application.
 void addReductionRewrites(mlir::RewritePatternSet &patterns);
 
@@ -46,6 +48,10 @@ void addDecodingRewrites(mlir::RewritePatternSet &patterns);
 void addLopsidedAttentionRewrites(mlir::RewritePatternSet &patterns);
 /// Spares sorts and scatters the work that their uses do not need.
 void addLineRewrites(mlir::RewritePatternSet &patterns);
+/// Looks a relative bias up once for each distance.
+void addDistanceRewrites(mlir::RewritePatternSet &patterns);
+/// Computes each by itself, where only disjoint parts of a tensor are used.
+void addPartRewrites(mlir::RewritePatternSet &patterns);
 /// Collects the rows that a circular padding repeats, as a reduction.
 void addWrapRewrites(mlir::RewritePatternSet &patterns);
 
@@ -62,6 +68,11 @@ mlir::Value scanInRuns(graph::ScanOp op, graph::GraphBuilder &b);
 mlir::Value writeOutAttention(graph::AttentionOp op, graph::GraphBuilder &b);
 mlir::Value writeOutAttention(graph::AttentionGradientOp op,
                               graph::GraphBuilder &b);
+/// As two attentions, each with half of its two or more key heads.
+mlir::Value attendByHalves(graph::AttentionOp op, graph::GraphBuilder &b);
+/// Computes one sample after another. All results have the same first
+/// dimension.
+void computeEachSample(mlir::Block &body);
 /// The dimension in which `op` is a circular padding or a short roll, if any.
 std::optional<int64_t> findWrappedDim(mlir::Operation *op);
 /// Moves those up the graph, by computing their sources past their ends.
