@@ -203,6 +203,26 @@ bool Chain::isStatistic(NodeId id) const {
          });
 }
 
+/// In a long sequence those are attention's results. A small tensor says
+/// little, as its time is that of a launch.
+std::vector<bool> Chain::findDearest() const {
+  constexpr int64_t kLeastShare = 256;
+  constexpr double kNearly = 0.7;
+  int64_t largest = 0;
+  for (NodeId id : listNodes(isForward))
+    largest = std::max(largest, joint[id].getCountedBytes());
+  std::vector<double> prices(joint.size());
+  for (NodeId id : listNodes(isForward))
+    if (int64_t bytes = joint[id].getCountedBytes();
+        bytes * kLeastShare > largest)
+      prices[id] = joint[id]->wholeCost.seconds / static_cast<double>(bytes);
+  double highest = *llvm::max_element(prices);
+  std::vector<bool> isDearest(joint.size());
+  for (auto [id, price] : llvm::enumerate(prices))
+    isDearest[id] = price > kNearly * highest;
+  return isDearest;
+}
+
 ChainSchedule Chain::keepEverything() const {
   ChainSchedule schedule;
   for (unsigned stage = 0; stage < size(); ++stage)
@@ -214,7 +234,9 @@ ChainSchedule Chain::keepEverything() const {
 
 /// Each step reads the latest run of its operands. Liveness then does what the
 /// kinds of forward run ask for, or better.
-Dataflow Chain::apply(const ChainSchedule &schedule) const {
+Dataflow Chain::apply(const ChainSchedule &schedule, bool keepsDearest) const {
+  std::vector<bool> isKept =
+      keepsDearest ? findDearest() : std::vector<bool>(joint.size());
   Dataflow dataflow{{}, {}, joint.transport, joint.heldBytes};
   std::vector<NodeId> latest(joint.size());
   bool isBackward = false;
@@ -234,7 +256,7 @@ Dataflow Chain::apply(const ChainSchedule &schedule) const {
       continue;
     }
     for (NodeId id : stages[stage].forward)
-      if (!isBackward || !(joint[id].isResult || isStatistic(id)))
+      if (!isBackward || !(joint[id].isResult || isKept[id] || isStatistic(id)))
         run(id);
   }
   for (NodeId result : joint.results)

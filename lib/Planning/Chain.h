@@ -26,8 +26,10 @@ public:
 
   /// The schedule that runs each stage once.
   ChainSchedule keepEverything() const;
-  /// The steps that `schedule` runs, less those whose results nothing reads.
-  Dataflow apply(const ChainSchedule &schedule) const;
+  /// The steps that `schedule` runs, less those whose results nothing reads. If
+  /// it `keepsDearest`, the tensors that take longest for their size run once.
+  Dataflow apply(const ChainSchedule &schedule,
+                 bool keepsDearest = false) const;
 
 private:
   struct Stage {
@@ -37,6 +39,7 @@ private:
   Dataflow extractForward() const;
   void placeBackward();
   bool isStatistic(NodeId id) const;
+  std::vector<bool> findDearest() const;
 
   const Dataflow &joint;
   /// Whether each node is given, or needed for a result that is no gradient.

@@ -19,16 +19,32 @@ Dataflow Checkpoints::keepEverything() const {
 }
 
 /// Nothing if the program would grow too long to compile.
-std::optional<Checkpoints::Option> Checkpoints::measure(const Chain &chain,
-                                                        ChainSchedule schedule,
-                                                        bool mayChunk) const {
+std::optional<Checkpoints::Option>
+Checkpoints::measure(const Chain &chain, ChainSchedule schedule, bool mayChunk,
+                     bool keepsDearest) const {
   constexpr NodeId kMostGrowth = 4;
-  Dataflow dataflow = chain.apply(schedule);
+  Dataflow dataflow = chain.apply(schedule, keepsDearest);
   if (dataflow.size() > kMostGrowth * joint.size())
     return std::nullopt;
   return Option{&chain, std::move(schedule), dataflow.getSeconds(),
                 mayChunk ? dataflow.getBytesAtCuts()[dataflow.getTurn()]
-                         : *llvm::max_element(dataflow.getBytesAtSteps())};
+                         : *llvm::max_element(dataflow.getBytesAtSteps()),
+                keepsDearest};
+}
+
+/// Adds it again with the dearest tensors kept, if that saves much.
+bool Checkpoints::addChunkedOption(const Chain &chain,
+                                   const ChainSchedule &schedule) {
+  constexpr double kLeastGain = 1.02;
+  std::optional<Option> option = measure(chain, schedule, /*mayChunk=*/true);
+  if (!option)
+    return false;
+  options.push_back(*option);
+  if (auto keeping =
+          measure(chain, schedule, /*mayChunk=*/true, /*keepsDearest=*/true);
+      keeping && kLeastGain * keeping->seconds < option->seconds)
+    options.push_back(std::move(*keeping));
+  return true;
 }
 
 /// Returns the least memory in which the step runs without chunking.
@@ -58,10 +74,9 @@ int64_t Checkpoints::addWholeOptions() {
       options.push_back(std::move(option));
 
   int64_t leastBytes = options.back().leastBytes;
-  for (ChainSchedule schedule :
+  for (const ChainSchedule &schedule :
        {chain.keepEverything(), options.back().schedule})
-    if (auto option = measure(chain, std::move(schedule), /*mayChunk=*/true))
-      options.push_back(std::move(*option));
+    addChunkedOption(chain, schedule);
   return leastBytes;
 }
 
@@ -84,9 +99,7 @@ void Checkpoints::addChunkedOptions(const Chain &chain, int64_t mostBytes) {
     if (rotor.getSeconds(slots) >= seconds)
       continue;
     seconds = rotor.getSeconds(slots);
-    if (auto option =
-            measure(chain, rotor.getSchedule(slots), /*mayChunk=*/true)) {
-      options.push_back(std::move(*option));
+    if (addChunkedOption(chain, rotor.getSchedule(slots))) {
       slots *= 2;
       ++added;
     }

@@ -27,8 +27,9 @@ public:
     /// No plan of it is looked for in less. Unless it may be chunked, that is
     /// its peak.
     int64_t leastBytes;
+    bool keepsDearest;
 
-    Dataflow apply() const { return chain->apply(schedule); }
+    Dataflow apply() const { return chain->apply(schedule, keepsDearest); }
   };
 
   explicit Checkpoints(Dataflow joint);
@@ -41,7 +42,8 @@ public:
 
 private:
   std::optional<Option> measure(const Chain &chain, ChainSchedule schedule,
-                                bool mayChunk) const;
+                                bool mayChunk, bool keepsDearest = false) const;
+  bool addChunkedOption(const Chain &chain, const ChainSchedule &schedule);
   int64_t addWholeOptions();
   void addChunkedOptions(const Chain &chain, int64_t mostBytes);
 

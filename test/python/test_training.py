@@ -208,6 +208,24 @@ def test_half_precision_is_as_close_as_pytorchs(autocast, device):
     assert relative_error(ours, truth) <= 1.5 * relative_error(theirs, truth)
 
 
+def test_long_attention_is_kept_where_its_layer_is_not(tmp_path):
+    def layer(self, x):
+        heads = self.qkv(x).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        x = x + functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+        return x + self.down(self.up(x).tanh())
+
+    def make():
+        sizes = {"qkv": (32, 96), "up": (32, 1024), "down": (1024, 32)}
+        return Function(layer, **{name: nn.Linear(*size) for name, size in sizes.items()})
+
+    model, x = nn.Sequential(*(make() for _ in range(4))), torch.randn(1, 2048, 32)
+    fast = autochunk.compile(model, (x,), max_memory="12%", training=True)
+    assert_same_step(fast, model, (x,), tolerance=1e-4)
+    autochunk.export(model, (x,), path := tmp_path / "step.mlir", weights=False, training=True)
+    command = [_native.find("bin/autochunk-opt"), path, "--target=cpu", "--max-memory=12%"]
+    assert subprocess.check_output(command, text=True).count("graph.attention ") == 4
+
+
 def test_results_may_change_but_not_weights(device):
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).to(device, torch.float64)
     x = torch.randn(3, 4, dtype=torch.float64, device=device, requires_grad=True)
