@@ -1,6 +1,7 @@
 //===- Rules.cpp - Each op's dimension rule, and its tiles ----------------===//
 
 #include "Graph/Builder.h"
+#include "autochunk/Runtime/Library/Common.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 
@@ -101,15 +102,22 @@ Rule TransposeOp::getRule() {
   return rule;
 }
 
+/// A row that is padded to whole vectors stays so in a tile.
 Rule SliceOp::getRule() {
   Rule rule = alignedRule(*this);
-  for (auto [dim, extent, start, step] :
-       llvm::enumerate(shapeOf(getInput()), getStarts(), getSteps()))
-    if (step != 1 || extent != shapeOf(*this)[dim])
-      rule.reads[0].dims[dim] = Access::mapped(dim, IndexMap{.extent = extent,
-                                                             .scale = step,
-                                                             .first = start,
-                                                             .last = start});
+  int64_t lanes = rt::cuda::kVectorBytes / byteWidth(elementOf(*this));
+  for (auto [dim, extent, size, start, step] : llvm::enumerate(
+           shapeOf(getInput()), shapeOf(*this), getStarts(), getSteps())) {
+    bool isPadded = dim + 1 == rule.resultRank && start == 0 && step == 1 &&
+                    extent == rt::roundUp(size, lanes);
+    if (step != 1 || extent != size)
+      rule.reads[0].dims[dim] =
+          Access::mapped(dim, IndexMap{.extent = extent,
+                                       .scale = step,
+                                       .first = start,
+                                       .last = start,
+                                       .domainEnd = isPadded ? size : 0});
+  }
   return rule;
 }
 

@@ -47,11 +47,21 @@ static SmallVector<BlockSize, 4> getBlocks(const rt::NormedConvProblem &) {
   return {{246, 128}};
 }
 
-/// Causal blocks differ in length, and so even out.
+/// Causal blocks differ in length, and so even out, as do those that share
+/// keys.
 static SmallVector<BlockSize, 4> getBlocks(const rt::AttentionProblem &p) {
-  if (p.causal)
+  if (p.causal || rt::cuda::canShareKeys(p))
     return {};
   return {{p.headSize <= 96 ? 192 : 128, p.headSize + p.valueSize}};
+}
+
+/// For how much of one block's time a multiprocessor idles, on average.
+static double getIdleShare(const auto &) { return 0.5; }
+
+static double getIdleShare(const rt::AttentionProblem &p) {
+  constexpr double kIdleKeys = 768;
+  return rt::cuda::canShareKeys(p) ? kIdleKeys / static_cast<double>(p.keys)
+                                   : 0.5;
 }
 
 /// The rows that would keep a GPU as long as the best `blocks` do, in whole
@@ -72,9 +82,15 @@ static double getRowsInWaves(const rt::Arithmetic &p,
   return least;
 }
 
+/// Whether a kernel computes `value` from positions alone.
+static bool readsNothing(Value value) {
+  Operation *op = value.getDefiningOp();
+  return op && llvm::all_of(op->getOperands(), readsNothing);
+}
+
 /// What one element of a kernel takes on a GPU beside its memory, in the time
 /// of one of attention's scores: a window's taps, and lookups that no vector
-/// serves.
+/// serves. One at a computed position costs little more than a tap.
 static double getEffort(KernelOp kernel) {
   constexpr double kPerTap = 1, kPerLookup = 7;
   Block &body = *kernel.getBody();
@@ -91,7 +107,9 @@ static double getEffort(KernelOp kernel) {
               std::min(share(pool), 1.0);
   for (GatherOp gather : body.getOps<GatherOp>())
     if (!body.getOps<TransposeOp>().empty() || gather.getDims().back() < 0)
-      effort += kPerLookup * std::min(share(gather), 1.0);
+      effort += (llvm::all_of(gather.getIndices(), readsNothing) ? 2 * kPerTap
+                                                                 : kPerLookup) *
+                std::min(share(gather), 1.0);
   return effort;
 }
 
@@ -197,9 +215,10 @@ StepCost CostModel::getCost(ArrayRef<Interval> loops) const {
         // A block of attention takes whole rows; others take kBlock columns.
         double blocksPerRow =
             p.softmaxPasses ? 1 : std::max(times(p.columns) / kBlock, 1.0);
-        double idleRows =
-            times(machine.multiprocessors / 2, std::min(p.rows, kBlock)) /
-            blocksPerRow;
+        double idleRows = times(machine.multiprocessors,
+                                target.isCuda() ? getIdleShare(problem) : 0.5,
+                                std::min(p.rows, kBlock)) /
+                          blocksPerRow;
         double arithmeticSeconds =
             secondsPerRow *
             (times(p.batch, llvm::alignTo(p.rows, kLeastRows)) + idleRows);

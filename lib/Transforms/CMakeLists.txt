@@ -23,9 +23,11 @@ autochunk_add_layer(
           Pipeline.cpp
           Place.cpp
           Simplify/Activations.cpp
+          Simplify/Alignment.cpp
           Simplify/Attention.cpp
           Simplify/Canonical.cpp
           Simplify/Decoding.cpp
+          Simplify/Distances.cpp
           Simplify/Epilogues.cpp
           Simplify/Gates.cpp
           Simplify/Gathers.cpp

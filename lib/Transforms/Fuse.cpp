@@ -54,9 +54,26 @@ static int64_t countTaps(Operation *op) {
   return 1;
 }
 
+/// Whether `operand` is the same for all lanes of a vector of `result`.
 static bool isPerRow(Value operand, Value result) {
+  constexpr int64_t kLeastRow = 4;
   return rankOf(operand) == 0 ||
-         (shapeOf(operand).back() == 1 && shapeOf(result).back() != 1);
+         (shapeOf(operand).back() == 1 && shapeOf(result).back() >= kLeastRow);
+}
+
+/// Whether `value` only adds a number, as a modulation's `1 + scale` does.
+static bool isShift(Value value) {
+  while (isView(value.getDefiningOp()))
+    value = value.getDefiningOp()->getOperand(0);
+  auto map = value.getDefiningOp<MapOp>();
+  return map && map.getFunction() == Function::Add &&
+         llvm::any_of(map.getInputs(), [](Value x) { return rankOf(x) == 0; });
+}
+
+/// Whether `view` is what the padding `value` has padded.
+static bool isSlicedOff(Value value, Value view) {
+  auto pad = value.getDefiningOp<PadOp>();
+  return pad && pad.getInput().getType() == view.getType();
 }
 
 /// Whether the least change to an operand can change the result by much.
@@ -227,7 +244,11 @@ void Fuser::findForks() {
 /// last frames that a causal layer carries on, those are stored and the rest
 /// can go.
 void Fuser::storeRemnants() {
-  constexpr int64_t kLeastCalls = 8, kLeastBytes = 1 << 14;
+  constexpr int64_t kLeastCalls = 8, kLeastShare = 512;
+  int64_t leastBytes = 1 << 14;
+  for (Operation &op : body)
+    if (isa<LibraryOpInterface>(op))
+      leastBytes = std::max(leastBytes, bytesOf(op.getResult(0)) / kLeastShare);
   // Time counts library calls. It has no entry for what depends on none.
   DenseMap<Operation *, int64_t> times;
   int64_t now = 0;
@@ -240,7 +261,7 @@ void Fuser::storeRemnants() {
 
   for (Operation *op : llvm::to_vector(llvm::make_pointer_range(body))) {
     if (!times.contains(op) || op->getNumResults() != 1 ||
-        bytesOf(op->getResult(0)) < kLeastBytes)
+        bytesOf(op->getResult(0)) < leastBytes)
       continue;
     auto isLate = [&](Operation *user) {
       return times.at(user) > times.at(op) + kLeastCalls;
@@ -285,7 +306,10 @@ void Fuser::storeFor(OpOperand &use) {
     views.push_back(buffer.getDefiningOp());
     buffer = views.back()->getOperand(0);
   }
-  bool isShared = !isInlined(buffer) || forks.contains(buffer.getDefiningOp());
+  // A padding that is sliced off again is there to align the rows.
+  bool isShared = !isInlined(buffer) ||
+                  forks.contains(buffer.getDefiningOp()) ||
+                  isSlicedOff(buffer, use.get());
   while (true) {
     bool storesTooMuch =
         !isShared && llvm::any_of(views, llvm::IsaPred<SliceOp>);
@@ -353,10 +377,13 @@ void Fuser::storeIfReread(Operation *op, Value operand) {
                      sizeOf(operand);
   if (isPerRow(operand, result)
           ? expression.arithmetic > kCheapPerRow
-          : expression.arithmetic > 0 || (isTable && expression.scatters)) {
+          : expression.arithmetic > (isShift(operand) ? 1 : 0) ||
+                (isTable && expression.scatters)) {
     // Each reader has its own reshape of a table that many share.
     if (auto reshape = operand.getDefiningOp<ReshapeOp>();
-        reshape && expression.arithmetic > kCheapPerRow &&
+        reshape &&
+        (expression.arithmetic > kCheapPerRow ||
+         expression.size > kIntricate) &&
         isInlined(reshape.getInput()) &&
         forks.contains(reshape.getInput().getDefiningOp())) {
       expressions.erase(operand);
@@ -474,9 +501,13 @@ void Fuser::repeatGenerators() {
       bytes += bytesOf(input);
     if (bytes * kLeastGrowth > bytesOf(kernel))
       continue;
-    for (OpOperand &use : llvm::make_early_inc_range(kernel->getUses()))
-      if (isa<AttentionOp>(use.getOwner()) && !kernel->hasOneUse())
+    for (OpOperand &use : llvm::make_early_inc_range(kernel->getUses())) {
+      Operation *reader = use.getOwner();
+      if (isa<SliceOp>(reader))
+        reader = *reader->user_begin();
+      if (isa<AttentionOp>(reader) && !kernel->hasOneUse())
         use.set(OpBuilder(use.getOwner()).clone(*kernel)->getResult(0));
+    }
   }
 }
 

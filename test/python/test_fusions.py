@@ -191,6 +191,23 @@ CASES = {
         [(2, 20, 90, 90)],
         "ConvProblem",
     ),
+    "odd width": (
+        Function(
+            lambda m, x, s: x + s * m.b(f.gelu(m.a(x))), a=linear(180, 362), b=linear(362, 180)
+        ),
+        [(2, 2400, 180), (2, 1, 180)],
+        "GatedMatmulProblem",
+    ),
+    "odd bias": (
+        Function(lambda x, b: f.scaled_dot_product_attention(x, x, x, b * 2)),
+        [(2, 3, 333, 64), (2, 1, 333, 333)],
+        "AttentionProblem",
+    ),
+    "repeated rows": (
+        Function(lambda m, x: m.a(x.expand(50, -1, -1, -1)), a=linear()),
+        [(1, 3, 7, WIDTH)],
+        r"\.m = 21\b",
+    ),
     "patches": (nn.Conv2d(3, 64, 4, 4), [(2, 3, 96, 128)], r"\.inChannels = 48"),
     "stem with steps of 1": (nn.Conv2d(3, 32, 3, 1, 1), [(2, 3, 65, 75)], "ConvProblem"),
     "narrow stem": (nn.Conv2d(3, 16, 3, 2, 1), [(4, 3, 65, 75)], "ConvProblem"),
@@ -212,6 +229,21 @@ def test_fused_result(name, limit, device, tmp_path):
         fast.save(tmp_path / "model")
         (source,) = (tmp_path / "model").rglob("program.c*")
         assert re.search(pattern, source.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("is_keys_first", [False, True])
+@pytest.mark.parametrize(
+    "distance",
+    [lambda i, j: j - i, lambda i, j: (i + 7) - j, lambda i, j: 2 * j - i, lambda i, j: j - i + i],
+)
+def test_lookup_by_distance(distance, is_keys_first, device):
+    def forward(self, x):
+        i, j = torch.arange(70, device=x.device), torch.arange(101, device=x.device)
+        d = distance(i, j[:, None]) if is_keys_first else distance(i[:, None], j)
+        return x * self.table((d > 0) * 8 + d.abs().float().sqrt().long().clamp(max=7))
+
+    model, x = Function(forward, table=nn.Embedding(16, 3)).to(device), torch.randn(3).to(device)
+    assert torch.equal(autochunk.compile(model, (x,))(x), model(x))
 
 
 @pytest.mark.parametrize("shape", [(), (3, 1, 1), (2, 1, 9, 1), (9,)], ids=str)

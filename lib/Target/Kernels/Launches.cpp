@@ -50,8 +50,10 @@ void KernelScheduler::addLaunch(KernelSource source, StringRef kind,
 }
 
 /// The result dimension along which a large input lies in memory, if that is
-/// not the result's `innermost`.
+/// not the result's `innermost`. A matrix that a batch shares counts as large:
+/// the cache serves it no faster.
 std::optional<size_t> KernelScheduler::findTransposedDim(size_t innermost) {
+  constexpr int64_t kLargeMatrix = 1 << 14;
   Position position;
   for (auto [dim, extent, begin] : llvm::enumerate(extents, origin))
     position.push_back(extent == 1
@@ -60,11 +62,12 @@ std::optional<size_t> KernelScheduler::findTransposedDim(size_t innermost) {
                                                      0, extent - 1));
   KernelBody probe(inputs, /*lanes=*/1, state);
   probe.compute(kernel.getRoot(), position);
+  int64_t least = std::min(sizeOf(kernel) / 4, kLargeMatrix);
   for (auto [number, input] : llvm::enumerate(kernel.getInputs()))
     for (const Index &address : probe.getReads(number))
       for (size_t dim = 0; dim < innermost; ++dim) {
         std::string variable = formatv("d{0}", dim);
-        if (4 * sizeOf(input) >= sizeOf(kernel) &&
+        if (sizeOf(input) >= least &&
             address.getTerm(variable).str() == variable &&
             address.dependsOn(formatv("d{0}", innermost).str()))
           return dim;

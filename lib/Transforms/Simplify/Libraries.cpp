@@ -2,13 +2,11 @@
 
 #include "Rewrites.h"
 
-#include "autochunk/Analysis/Target.h"
 #include "autochunk/Runtime/Library/Matmul.h"
 
 using namespace mlir;
 using namespace autochunk;
 using namespace autochunk::graph;
-using rt::cuda::kVectorBytes;
 
 /// Pads each spatial dimension with zeros, or crops it by a negative amount.
 static Value padOrCrop(Value input, ArrayRef<int64_t> low,
@@ -65,78 +63,6 @@ static Value absorbZeroPadding(ConvOp op, GraphBuilder &b) {
   if (!isNarrow(op, low) || !isNarrow(op, high))
     return {};
   return cloneConv(op, pad.getInput(), low, high, b);
-}
-
-static bool hasWholeVectors(Value images) {
-  return shapeOf(images).back() * byteWidth(elementOf(images)) % kVectorBytes ==
-         0;
-}
-
-/// Pads `dim`, by default the last, to whole vectors.
-static Value padChannels(Value input, GraphBuilder &b, int64_t dim = -1) {
-  Shape none(rankOf(input), 0), after = none;
-  dim = llvm::mod(dim, rankOf(input));
-  after[dim] = llvm::mod(-shapeOf(input)[dim],
-                         kVectorBytes / byteWidth(elementOf(input)));
-  return b.pad(input, none, after);
-}
-
-/// Many channels that are no whole vectors, such as 180, keep a convolution off
-/// the fast kernels. With a window, that costs far more than padded copies do.
-static Value alignManyChannels(ConvOp op, GraphBuilder &b) {
-  constexpr int64_t kManyChannels = 16, kLeastSize = 1 << 18;
-  auto isOdd = [](Value images) {
-    return shapeOf(images).back() > kManyChannels &&
-           sizeOf(images) >= kLeastSize && !hasWholeVectors(images);
-  };
-  Value input = op.getInput(), filter = op.getFilter();
-  Target target = Target::of(op->getParentOfType<ModuleOp>());
-  if (!(isOdd(input) || isOdd(op)) || !target.isCuda() ||
-      !(isHalf(elementOf(op)) || (elementOf(op).isF32() && target.convTF32)) ||
-      op->getNumOperands() != 2 || op.getActivation() != Activation::None ||
-      op.getGroups() != 1 || op.isProduct())
-    return {};
-  if (isOdd(input)) {
-    input = padChannels(input, b);
-    filter = padChannels(filter, b);
-  }
-  if (isOdd(op))
-    filter = padChannels(filter, b, 0);
-  return b.narrow(b.conv(input, filter, op.getStrides(), op.getDilations(),
-                         op.getLow(), op.getHigh()),
-                  rankOf(op) - 1, 0, shapeOf(op).back());
-}
-
-/// Whether a convolution's input is small beside its output, as an image is,
-/// and has channels that keep it off tensor cores.
-static bool isWorthPadding(Value input, Value output) {
-  constexpr int64_t kLeastGrowth = 4;
-  return !hasWholeVectors(input) && !elementOf(input).isF64() &&
-         sizeOf(input) * kLeastGrowth <= sizeOf(output);
-}
-
-static Value alignConv(ConvOp op, GraphBuilder &b) {
-  if (op.getGroups() != 1 || !isWorthPadding(op.getInput(), op))
-    return {};
-  Value input = padChannels(op.getInput(), b),
-        filter = padChannels(op.getFilter(), b);
-  auto aligned = cast<ConvOp>(b.builder.clone(*op));
-  aligned.getInputMutable().assign(input);
-  aligned.getFilterMutable().assign(filter);
-  return aligned;
-}
-
-static Value alignFilterGradient(FilterGradientOp op, GraphBuilder &b) {
-  if (op.getGroups() != 1 || op.getAccumulator() ||
-      !isWorthPadding(op.getInput(), op.getGradient()))
-    return {};
-  Value input = padChannels(op.getInput(), b);
-  Shape shape(shapeOf(op));
-  shape.back() = shapeOf(input).back();
-  Value padded = b.create<FilterGradientOp>(
-      shape, elementOf(op), input, op.getGradient(), Value(), op.getStrides(),
-      op.getDilations(), op.getLow());
-  return b.narrow(padded, rankOf(op) - 1, 0, shapeOf(op).back());
 }
 
 //===----------------------------------------------------------------------===//
@@ -347,6 +273,16 @@ static Value multiplyAndReduce(MatmulOp op, GraphBuilder &b) {
   return b.cast(b.reshape(sum, shapeOf(op)), elementOf(op));
 }
 
+/// Rows that repeat are multiplied once.
+static Value multiplyBeforeBroadcast(MatmulOp op, GraphBuilder &b) {
+  auto broadcast = op.getLhs().getDefiningOp<BroadcastOp>();
+  if (!broadcast || hasEpilogue(op) || elementOf(op) != elementOf(broadcast) ||
+      rankOf(broadcast.getInput()) == 0 ||
+      shapeOf(broadcast.getInput()).back() != shapeOf(broadcast).back())
+    return {};
+  return b.broadcast(b.matmul(broadcast.getInput(), op.getRhs()), shapeOf(op));
+}
+
 static Value flattenBatch(MatmulOp op, GraphBuilder &b) {
   constexpr int64_t kMaxBatchRank = std::size(rt::MatmulProblem{}.batch);
   if (hasEpilogue(op) || rankOf(op) <= kMaxBatchRank + 2)
@@ -371,18 +307,10 @@ void autochunk::addLibraryRewrites(RewritePatternSet &patterns) {
   addRewrite(patterns, absorbZeroPadding);
   addRewrite(patterns, lowerConvTranspose);
   addRewrite(patterns, multiplyAndReduce);
+  addRewrite(patterns, multiplyBeforeBroadcast);
   addRewrite(patterns, flattenBatch);
-}
-
-void autochunk::addChannelRewrites(RewritePatternSet &patterns) {
-  addRewrite(patterns, alignManyChannels);
 }
 
 void autochunk::addUpsamplingRewrites(RewritePatternSet &patterns) {
   addRewrite(patterns, convolveBeforeUpsampling);
-}
-
-void autochunk::addAlignmentRewrites(RewritePatternSet &patterns) {
-  addRewrite(patterns, alignConv);
-  addRewrite(patterns, alignFilterGradient);
 }

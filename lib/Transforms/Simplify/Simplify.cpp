@@ -79,6 +79,7 @@ struct Simplify : autochunk::impl::SimplifyPassBase<Simplify> {
     rewrite(*body, {addSamplingRewrites, addStatisticsRewrites});
     rewrite(*body, {addAttentionRewrites, addLibraryRewrites, addLineRewrites});
     cutLongLines(*body);
+    rewrite(*body, addDistanceRewrites);
     rewrite(*body, addDecodingRewrites);
     rewrite(*body, addLopsidedAttentionRewrites);
     if (Target::of(getOperation()).isCuda() && !keepWeightLayout)
@@ -98,6 +99,8 @@ struct Simplify : autochunk::impl::SimplifyPassBase<Simplify> {
     rewrite(*body, addReductionRewrites);
     postponeMerges(*body);
     rewrite(*body, {addGateRewrites, addPrologueRewrites});
+    if (Target::of(getOperation()).isCuda() && !isTrainingStep(*body))
+      rewrite(*body, addRowRewrites);
     noteGatherWindows(*body);
     setPhase(getOperation(), Phase::Simplified);
   }

@@ -55,3 +55,29 @@ func.func @main(%x: tensor<9xf16>) -> tensor<7xf32> {
   %2 = graph.pool sum %1 window [3] strides [1] dilations [1] low [0] : (tensor<9xf32>) -> tensor<7xf32>
   return %2 : tensor<7xf32>
 }
+
+// -----
+
+// A row of two is too short for its lanes to share a sine.
+// CHECK-LABEL: @main
+// CHECK: graph.kernel(%arg0) : (tensor<64x1xf32>) -> tensor<64x1xf32>
+// CHECK:   graph.map sin
+// CHECK: graph.kernel(
+func.func @main(%x: tensor<64x1xf32>, %y: tensor<64x2xf32>) -> tensor<64x2xf32> {
+  %0 = graph.map sin %x : (tensor<64x1xf32>) -> tensor<64x1xf32>
+  %1 = graph.map mul %0, %y : (tensor<64x1xf32>, tensor<64x2xf32>) -> tensor<64x2xf32>
+  return %1 : tensor<64x2xf32>
+}
+
+// -----
+
+// One sum for each element costs less than a launch.
+// CHECK-LABEL: @main
+// CHECK:     graph.kernel(
+// CHECK-NOT: graph.kernel(
+func.func @main(%scale: tensor<1x64xf32>, %x: tensor<512x64xf32>) -> tensor<512x64xf32> {
+  %one = graph.constant dense<1.0> : tensor<f32>
+  %0 = graph.map add %scale, %one : (tensor<1x64xf32>, tensor<f32>) -> tensor<1x64xf32>
+  %1 = graph.map mul %x, %0 : (tensor<512x64xf32>, tensor<1x64xf32>) -> tensor<512x64xf32>
+  return %1 : tensor<512x64xf32>
+}
