@@ -109,9 +109,9 @@ def test_a_tied_result_is_updated_once_at_a_run_time_position(device, tmp_path, 
 
 
 def encoder(length):
-    """Large enough for a GPU's kernels to use vectors at every length."""
+    """Large enough for a GPU's kernels to use vectors, and for its allocator to leave room."""
     layer = nn.TransformerEncoderLayer(64, 4, 256, activation="gelu", batch_first=True)
-    return layer, torch.randn(32, length, 64)
+    return layer, torch.randn(256, length, 64)
 
 
 def decoder(height):

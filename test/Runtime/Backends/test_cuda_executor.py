@@ -122,14 +122,15 @@ def test_choices_are_read_back_from_disk(tmp_path, monkeypatch, capfd):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda size: conv(f16, (2, size, 40, 64), 64, 3),
-        lambda size: conv(f16, (2, size, 40, 64), 64, 3, activation="relu", residual="apart"),
+        lambda size: conv(f16, (3, size, 40, 64), 64, 3),
+        lambda size: conv(f16, (3, size, 40, 64), 64, 3, activation="relu", residual="apart"),
         lambda size: matmul(f16, (8 * size, 256), (256, 512), bias=True),
         lambda size: attention(f16, 1, 8, 80 * size, 64),
     ],
     ids=["conv", "conv with a ReLU", "matmul", "attention"],
 )
 def test_a_new_size_takes_the_nearest_winner_and_keeps_it(make, monkeypatch, capfd):
+    """All the sizes are large enough for the same plans to compete."""
     monkeypatch.setenv("AUTOCHUNK_CUDA_LOG", "1")
 
     def run(size):
