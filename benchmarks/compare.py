@@ -83,12 +83,20 @@ ROWS = {
             "deberta": 64,
             "whisper": 32,
             "deeplab": 32,
-            # Nothing was tuned on these.
             "ltx": 161,
             "esm2": 32,
             "phi3": 4,
             "videomae": 32,
             "efficientnet_v2_s": 256,
+            "cogvideox": 49,
+            "auraflow": 2,
+            "w2v_bert": 8,
+            # Nothing was tuned on these.
+            "siglip": 64,
+            "cogview4": 2,
+            "starcoder2": 16384,
+            "spectrogram": 64,
+            "inception": 256,
         }.items()
     },
 }

@@ -15,9 +15,10 @@ from huggingface_hub import hf_hub_download
 
 import autochunk
 from autochunk import onnx_backend
+from benchmarks.example import Adapter
 from benchmarks.measure import as_step
 from benchmarks.results import markdown
-from benchmarks.workloads import Adapter, Workload
+from benchmarks.workloads import Workload
 
 #: Our call and the peer's.
 Pair: TypeAlias = tuple[Callable[[], object], Callable[[], object]]

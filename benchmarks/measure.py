@@ -124,16 +124,22 @@ def bytes_outside_allocator(device: str) -> int:
 
 
 def kernel_times(call: Callable[[], object]) -> list[dict[str, Any]]:
-    """The GPU kernels of one call, costliest first."""
+    """The GPU kernels of one call, costliest first.
+
+    A kernel may start early and wait, so its time counts from the end of the one before it.
+    """
     with profile(use_kineto=True, use_cpu=False, use_device="cuda") as profiler:
         call()
         torch.cuda.synchronize()
+    events = [e for e in profiler.kineto_results.events() if e.device_type().name == "CUDA"]
     nanoseconds: Counter[str] = Counter()
     launches: Counter[str] = Counter()
-    for event in profiler.kineto_results.events():
-        if event.device_type().name == "CUDA":
-            nanoseconds[event.name()] += event.duration_ns()
-            launches[event.name()] += 1
+    ends: Counter[int] = Counter()
+    for event in sorted(events, key=lambda e: e.end_ns()):
+        stream = event.device_resource_id()
+        nanoseconds[event.name()] += event.end_ns() - max(event.start_ns(), ends[stream])
+        launches[event.name()] += 1
+        ends[stream] = event.end_ns()
     return [
         {"kernel": name, "ms": total / 1e6, "launches": launches[name]}
         for name, total in nanoseconds.most_common()

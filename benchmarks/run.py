@@ -22,7 +22,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import autochunk
 from autochunk import _native
 from benchmarks import measure
-from benchmarks.workloads import CONVOLUTIONAL, DTYPES, USUAL_SIZES, Example, Workload, find_model
+from benchmarks.example import Example
+from benchmarks.workloads import CONVOLUTIONAL, DTYPES, USUAL_SIZES, Workload, find_model
 
 _SHARED_OPTIONS = (
     "device",

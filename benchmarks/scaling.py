@@ -13,8 +13,8 @@ import torch
 
 import autochunk
 from autochunk import _native
+from benchmarks.example import Adapter
 from benchmarks.results import markdown
-from benchmarks.workloads import Adapter
 
 
 def export_chain(count: int, size: int, path: Path) -> None:

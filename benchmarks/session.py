@@ -20,7 +20,8 @@ from autochunk import CompiledModule, MemoryLimitError
 from autochunk._api.proxy import Proxy
 from autochunk._native.options import MemoryLimit, automatic_limit
 from benchmarks import measure
-from benchmarks.workloads import CONVOLUTIONAL, Example, Workload, convert
+from benchmarks.example import Example
+from benchmarks.workloads import CONVOLUTIONAL, Workload, convert
 
 
 class Method(NamedTuple):

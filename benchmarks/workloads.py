@@ -2,29 +2,17 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint_sequential
 
-Example: TypeAlias = tuple[nn.Module, tuple[Tensor, ...]]
+from benchmarks import breadth
+from benchmarks.example import Adapter, Example, get_last_logits
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "f64": torch.float64}
-
-
-class Adapter(nn.Module):
-    """Gives a library model a plain tensors-in, tensors-out signature."""
-
-    def __init__(self, model: nn.Module, call: Callable[..., object]) -> None:
-        super().__init__()
-        self.model = model
-        self.call = call
-
-    def forward(self, *inputs: Tensor) -> object:
-        return self.call(self.model, *inputs)
 
 
 def unet(size: int) -> Example:
@@ -164,13 +152,9 @@ def _llama(layers: int) -> Any:
     return LlamaForCausalLM(config)
 
 
-def _get_last_logits(model: nn.Module, ids: Tensor) -> Any:
-    return model(ids, use_cache=False, logits_to_keep=1).logits
-
-
 def llama(size: int) -> Example:
     """Llama 1B with 8 of its 16 layers, giving the last logits of `size` tokens."""
-    return Adapter(_llama(8), _get_last_logits), (torch.randint(128256, (1, size)),)
+    return Adapter(_llama(8), get_last_logits), (torch.randint(128256, (1, size)),)
 
 
 def llama_loss(size: int, switch: bool = False) -> Example:
@@ -207,98 +191,6 @@ def convnext(size: int) -> Example:
     import timm
 
     return timm.create_model("convnext_tiny", ls_init_value=0.3), (torch.randn(size, 3, 224, 224),)
-
-
-def clip(size: int) -> Example:
-    """CLIP's ViT-L/14 with 8 of its 24 layers, on `size` images."""
-    from transformers import CLIPVisionConfig, CLIPVisionModel
-
-    widths = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
-    model = CLIPVisionModel(CLIPVisionConfig(num_hidden_layers=8, patch_size=14, **widths))
-    return Adapter(model, lambda m, x: m(x).pooler_output), (torch.randn(size, 3, 224, 224),)
-
-
-def dit(size: int) -> Example:
-    """DiT-XL/2 with 8 of its 28 layers, on `size` latents of 64 x 64."""
-    from diffusers import DiTTransformer2DModel
-
-    model = DiTTransformer2DModel(num_layers=8, sample_size=64)
-    inputs = torch.randn(size, 4, 64, 64), *torch.randint(1000, (2, size))
-    return Adapter(model, lambda m, *x: m(*x).sample), inputs
-
-
-def deberta(size: int) -> Example:
-    """DeBERTa-v3-base with 6 of its 12 layers, on `size` sequences of 512 tokens."""
-    from transformers import DebertaV2Config, DebertaV2Model
-
-    config = DebertaV2Config(
-        hidden_size=768,
-        intermediate_size=3072,
-        num_attention_heads=12,
-        num_hidden_layers=6,
-        relative_attention=True,
-        position_buckets=256,
-        position_biased_input=False,
-        pos_att_type=["p2c", "c2p"],
-        norm_rel_ebd="layer_norm",
-        share_att_key=True,
-    )
-    model = Adapter(DebertaV2Model(config), lambda m, ids: m(ids).last_hidden_state)
-    return model, (torch.randint(128000, (size, 512)),)
-
-
-def whisper(size: int) -> Example:
-    """The encoder of Whisper large with 6 of its 32 layers, on `size` clips of 30 seconds."""
-    from transformers.models.whisper.modeling_whisper import WhisperConfig, WhisperEncoder
-
-    widths = {"d_model": 1280, "encoder_ffn_dim": 5120, "encoder_attention_heads": 20}
-    model = WhisperEncoder(WhisperConfig(encoder_layers=6, num_mel_bins=128, **widths))
-    return Adapter(model, lambda m, x: m(x).last_hidden_state), (torch.randn(size, 128, 3000),)
-
-
-def deeplab(size: int) -> Example:
-    """torchvision's DeepLabV3 on ResNet-50, on `size` images of 520 x 520."""
-    from torchvision.models.segmentation import deeplabv3_resnet50
-
-    model = Adapter(deeplabv3_resnet50(weights_backbone=None), lambda m, x: m(x)["out"])
-    return model, (torch.randn(size, 3, 520, 520),)
-
-
-def ltx(size: int) -> Example:
-    """LTX-Video's transformer with 6 of its 28 blocks, on 2 x `size` frames of 512 x 768."""
-    from diffusers import LTXVideoTransformer3DModel
-
-    grid = (size + 7) // 8, 16, 24
-    model = Adapter(LTXVideoTransformer3DModel(num_layers=6), lambda m, *x: m(*x, *grid).sample)
-    latent, text = torch.randn(2, math.prod(grid), 128), torch.randn(2, 128, 4096)
-    return model, (latent, text, torch.tensor([500, 500]), torch.ones(2, 128))
-
-
-def esm2(size: int) -> Example:
-    """ESM-2 650M with 8 of its 33 layers, on `size` proteins of 1,024 residues."""
-    from transformers import EsmConfig, EsmModel
-
-    widths = {"hidden_size": 1280, "intermediate_size": 5120, "num_attention_heads": 20}
-    tokens = {"vocab_size": 33, "pad_token_id": 1, "position_embedding_type": "rotary"}
-    config = EsmConfig(num_hidden_layers=8, **tokens, **widths)
-    model = Adapter(EsmModel(config), lambda m, ids: m(ids).last_hidden_state)
-    return model, (torch.randint(4, 24, (size, 1024)),)
-
-
-def phi3(size: int) -> Example:
-    """Phi-3-mini with 4 of its 32 layers, giving the last logits of `size` x 4,096 tokens."""
-    from transformers import Phi3Config, Phi3ForCausalLM
-
-    model = Adapter(Phi3ForCausalLM(Phi3Config(num_hidden_layers=4)), _get_last_logits)
-    return model, (torch.randint(32000, (size, 4096)),)
-
-
-def videomae(size: int) -> Example:
-    """VideoMAE-B with 6 of its 12 layers, classifying `size` clips of 16 frames."""
-    from transformers import VideoMAEConfig, VideoMAEForVideoClassification
-
-    model = VideoMAEForVideoClassification(VideoMAEConfig(num_hidden_layers=6, num_labels=400))
-    return Adapter(model, lambda m, x: m(x).logits), (torch.randn(size, 16, 3, 224, 224),)
 
 
 def vit(size: int) -> Example:
@@ -363,14 +255,22 @@ BUILDERS: dict[str, Callable[..., Example]] = {
     **{f.__name__: f for f in (unet, unet_plain, vae, gpt2, bert, vit, esmfold)},
     **{f.__name__: f for f in (flux, wan, wan14b, wan_vae, volume)},
     **{f.__name__: f for f in (llama, llama_loss, t5, swin, convnext)},
-    **{f.__name__: f for f in (clip, dit, deberta, whisper, deeplab)},
-    **{f.__name__: f for f in (ltx, esm2, phi3, videomae)},
+    **{f.__name__: f for f in breadth.BUILDERS},
     **{name: functools.partial(classifier, name) for name in (*ZOO, "efficientnet_v2_s")},
 }
 #: The models whose library has a memory switch of its own.
 SWITCHED = ("vae", "esmfold", "llama_loss")
 #: The models that PyTorch runs fastest in the channels-last layout.
-CONVOLUTIONAL = ("unet", "unet_plain", "vae", "convnext", "deeplab", "efficientnet_v2_s", *ZOO)
+CONVOLUTIONAL = (
+    "unet",
+    "unet_plain",
+    "vae",
+    "convnext",
+    "deeplab",
+    "inception",
+    "efficientnet_v2_s",
+    *ZOO,
+)
 
 
 #: The models whose size is not their batch.
@@ -384,6 +284,8 @@ USUAL_SIZES = {
     "wan": 81,
     "wan14b": 81,
     "ltx": 161,
+    "cogvideox": 49,
+    "starcoder2": 16384,
     "wan_vae": 81,
     "volume": 512,
     "vit": 2048,

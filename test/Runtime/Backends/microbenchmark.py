@@ -29,7 +29,7 @@ CASES = {
     "attention vit": partial(attention, bf16, 1, 12, 16385, 64),
     "attention wan": partial(attention, bf16, 1, 12, 32760, 128),
     "attention flux": partial(attention, bf16, 1, 24, 4608, 128),
-    "attention heads of 32": partial(attention, bf16, 8, 8, 4096, 32),
+    **{f"attention rate {n}": partial(attention, bf16, 2, 16, 8192, n) for n in (32, 64, 96, 128)},
     "attention heads of 72": partial(attention, bf16, 4, 16, 4096, 72),
     "attention gemma": partial(attention, bf16, 2, 8, 8192, 256, causal=True),
     "attention bert": partial(attention, bf16, 64, 12, 512, 64),
