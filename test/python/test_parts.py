@@ -1,11 +1,15 @@
 """Under a tight limit, samples and halves of the heads are computed one after the other."""
 
+import json
+import subprocess
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as f
 
 import autochunk
+from autochunk import _native
 from support import Function, assert_matches
 
 TOKENS, WIDTH, HEAD = 3001, 128, 16
@@ -78,6 +82,19 @@ def test_attention_by_halves(options, device):
     # A GPU's allocator takes more than such tensors. Causal queries stay in one stream.
     if device == "cpu" and not {"text", "is_causal"} <= options.keys():
         assert fast.report.peak_bytes < TOKENS * (2 * WIDTH + heads * HEAD) * 4
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_more_memory_is_never_slower(batch, tmp_path):
+    inputs = torch.randn(batch, TOKENS, 2), torch.randn(TOKENS, HEAD // 2)
+    autochunk.export(Model(text=77), inputs, path := tmp_path / "model.mlir", weights=False)
+    command = [_native.find("bin/autochunk-compile"), path, "--target=cpu", "--plan-only", "--json"]
+    estimates = [
+        json.loads(subprocess.check_output([*command, f"--max-memory={share}%"]))["seconds"]
+        for share in range(100, 51, -6)
+    ]
+    assert estimates == sorted(estimates)
+    assert estimates[0] < estimates[-1]
 
 
 def denoise(self, x, label):

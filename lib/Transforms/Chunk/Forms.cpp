@@ -54,6 +54,8 @@ Forms::Forms(ModuleOp module, const Target &target, int64_t hostLimit)
       first(*getMainBody(module), target, hostLimit) {}
 
 Residency *Forms::getRestated(const Form &form, int64_t bytes) {
+  if (form.isCheap)
+    bytes = first.getUnchunkedBytes() / 2;
   size_t count = form.findOps(*getMainBody(module), bytes).size();
   if (count == 0)
     return nullptr;

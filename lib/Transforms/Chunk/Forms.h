@@ -1,9 +1,9 @@
 //===- Forms.h - Other forms of a program, for tight limits ---------------===//
 //
 // Some ops are fastest in a form that needs much at once: attention all its
-// keys, a scan its lines, any op the whole of a small batch. Where that is a
-// good part of the limit, the program is restated without them, and planned
-// too. The fastest plan wins. Other limits never pay for another form.
+// keys, a scan its lines, any op the whole of a small batch. Where that takes
+// much memory and the plan is slow, the program is restated without them, and
+// planned too. The fastest plan wins. Loose limits never pay for another form.
 //
 //===----------------------------------------------------------------------===//
 

@@ -209,8 +209,9 @@ static void separateSamples(Block &body, ArrayRef<Operation *>) {
 }
 
 ArrayRef<Form> autochunk::getForms() {
-  static constexpr Form kForms[] = {{getBytesOfOtherSamples, separateSamples},
-                                    {getBytesOfHalf, halve},
-                                    {getWholeBytes, unblock}};
+  static constexpr Form kForms[] = {
+      {getBytesOfOtherSamples, separateSamples, /*isCheap=*/true},
+      {getBytesOfHalf, halve, /*isCheap=*/true},
+      {getWholeBytes, unblock, /*isCheap=*/false}};
   return kForms;
 }

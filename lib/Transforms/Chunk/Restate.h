@@ -12,6 +12,9 @@ struct Form {
   /// The bytes that `op` would no longer need at once.
   int64_t (*getSparedBytes)(mlir::Operation *op);
   void (*restate)(mlir::Block &body, llvm::ArrayRef<mlir::Operation *> ops);
+  /// Whether it may be the faster form at loose limits too. Then all limits
+  /// must try the same program, or a larger one could get a slower plan.
+  bool isCheap;
 
   /// The ops that it spares a good part of `bytes`.
   llvm::SmallVector<mlir::Operation *> findOps(mlir::Block &body,
