@@ -82,10 +82,15 @@ static double getRowsInWaves(const rt::Arithmetic &p,
   return least;
 }
 
-/// Whether a kernel computes `value` from positions alone.
-static bool readsNothing(Value value) {
-  Operation *op = value.getDefiningOp();
-  return op && llvm::all_of(op->getOperands(), readsNothing);
+/// The values of a kernel that depend on its inputs, and not on positions
+/// alone.
+static DenseSet<Value> findLoaded(Block &body) {
+  DenseSet<Value> loaded(body.args_begin(), body.args_end());
+  for (Operation &op : body)
+    if (llvm::any_of(op.getOperands(),
+                     [&](Value x) { return loaded.contains(x); }))
+      loaded.insert_range(op.getResults());
+  return loaded;
 }
 
 /// What one element of a kernel takes on a GPU beside its memory, in the time
@@ -105,11 +110,15 @@ static double getEffort(KernelOp kernel) {
     effort += kPerTap *
               static_cast<double>(llvm::product_of(pool.getWindow())) *
               std::min(share(pool), 1.0);
-  for (GatherOp gather : body.getOps<GatherOp>())
-    if (!body.getOps<TransposeOp>().empty() || gather.getDims().back() < 0)
-      effort += (llvm::all_of(gather.getIndices(), readsNothing) ? 2 * kPerTap
-                                                                 : kPerLookup) *
-                std::min(share(gather), 1.0);
+  DenseSet<Value> loaded = findLoaded(body);
+  for (GatherOp gather : body.getOps<GatherOp>()) {
+    if (body.getOps<TransposeOp>().empty() && gather.getDims().back() >= 0)
+      continue;
+    bool loadsIndices = llvm::any_of(
+        gather.getIndices(), [&](Value x) { return loaded.contains(x); });
+    effort += (loadsIndices ? kPerLookup : 2 * kPerTap) *
+              std::min(share(gather), 1.0);
+  }
   return effort;
 }
 

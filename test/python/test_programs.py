@@ -141,6 +141,18 @@ def test_a_kernel_serves_other_extents_and_constants(device, kernels):
     assert counts == {1}
 
 
+def test_indices_from_a_long_chain_of_squares_are_planned(tmp_path):
+    def forward(table):
+        indices = torch.arange(64)
+        for _ in range(40):
+            indices = indices * indices % 61
+        return table[indices]
+
+    autochunk.export(Function(forward), (torch.randn(64),), path := tmp_path / "model.mlir")
+    command = [_native.find("bin/autochunk-compile"), path, "--arch=sm_90", "--plan-only"]
+    assert "peak memory" in subprocess.check_output(command, text=True, timeout=60)
+
+
 def test_cuda_compiles_with_no_compiler_on_the_path(tmp_path, kernels):
     model, x = mlp()
     autochunk.export(model.half(), (x.half(),), tmp_path / "model.mlir")
