@@ -119,6 +119,8 @@ struct Layout {
 
   static Layout packed(llvm::ArrayRef<int64_t> shape);
 };
+/// The value that `value` is a view of, or else itself.
+mlir::Value skipViews(mlir::Value value);
 /// Where the result of a chain of `views`, the last first, lies in a packed
 /// buffer of `shape`; or nothing if no strides describe that.
 std::optional<Layout> getLayoutThrough(llvm::ArrayRef<mlir::Operation *> views,

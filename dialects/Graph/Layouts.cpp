@@ -65,6 +65,12 @@ SmallVector<ReshapeGroup> graph::getReshapeGroups(ArrayRef<int64_t> from,
 // Views
 //===----------------------------------------------------------------------===//
 
+Value graph::skipViews(Value value) {
+  while (auto view = value.getDefiningOp<ViewOpInterface>())
+    value = view->getOperand(0);
+  return value;
+}
+
 std::optional<Layout> graph::getLayoutThrough(ArrayRef<Operation *> views,
                                               ArrayRef<int64_t> shape) {
   std::optional<Layout> layout = Layout::packed(shape);

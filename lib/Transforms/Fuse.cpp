@@ -63,9 +63,7 @@ static bool isPerRow(Value operand, Value result) {
 
 /// Whether `value` only adds a number, as a modulation's `1 + scale` does.
 static bool isShift(Value value) {
-  while (isView(value.getDefiningOp()))
-    value = value.getDefiningOp()->getOperand(0);
-  auto map = value.getDefiningOp<MapOp>();
+  auto map = skipViews(value).getDefiningOp<MapOp>();
   return map && map.getFunction() == Function::Add &&
          llvm::any_of(map.getInputs(), [](Value x) { return rankOf(x) == 0; });
 }

@@ -25,7 +25,7 @@ static LogicalResult separateForwardResults(Block &body) {
       continue;
     if (isLate(use.get()))
       return failure();
-    if (Program::getStored(use.get()).hasOneUse() &&
+    if (skipViews(use.get()).hasOneUse() &&
         llvm::all_of(Program::getViews(use.get()),
                      [](Operation *view) { return view->hasOneUse(); }))
       continue;

@@ -15,11 +15,6 @@ Program::Views Program::getViews(Value use) {
   return views;
 }
 
-Value Program::getStored(Value use) {
-  Views views = getViews(use);
-  return views.empty() ? use : views.back()->getOperand(0);
-}
-
 static bool isAlike(const Producer &a, const Producer &b) {
   auto traits = [](const Producer &p) {
     return std::tie(p.kind, p.partialWidth, p.isConstant, p.isGradient,
@@ -76,7 +71,7 @@ static Shape getLooseShape(Value value) {
 bool Program::needsPacked(OpOperand &use) const {
   Views views = getViews(use.get());
   std::optional<Layout> layout =
-      getLayoutThrough(views, getLooseShape(getStored(use.get())));
+      getLayoutThrough(views, getLooseShape(skipViews(use.get())));
   return !layout || !cast<StepOpInterface>(use.getOwner())
                          .acceptsStrides(use.getOperandNumber(),
                                          layout->strides, target.device);
@@ -165,13 +160,13 @@ Program::Program(Block &body, const Target &target, bool keepsWeights)
        llvm::enumerate(body.getTerminator()->getOperands())) {
     Gradient gradient = getGradient(body, number);
     if (isReturnedOnHost(body, number)) {
-      goals[getStored(result)] = gradient == Gradient::None
+      goals[skipViews(result)] = gradient == Gradient::None
                                      ? Transport::Goal::Output
                                      : Transport::Goal::Gradient;
       continue;
     }
     if (gradient != Gradient::None)
-      gradients.insert(getStored(result));
+      gradients.insert(skipViews(result));
     if (gradient == Gradient::OfInput)
       dataflow.heldBytes += bytesOf(result);
   }
@@ -198,7 +193,7 @@ Program::Program(Block &body, const Target &target, bool keepsWeights)
   }
   for (Value result : body.getTerminator()->getOperands())
     dataflow.results.push_back(
-        sent.lookup_or(getStored(result), getSource(result)));
+        sent.lookup_or(skipViews(result), getSource(result)));
   for (KernelOp kernel : body.getOps<KernelOp>())
     if (kernel.isAssertion())
       dataflow.results.push_back(getSource(kernel));

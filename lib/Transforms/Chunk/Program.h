@@ -33,11 +33,11 @@ public:
   const Rule &getRule(mlir::Operation *op) const { return rules.at(op); }
 
   static Views getViews(mlir::Value use);
-  /// The value behind those views.
-  static mlir::Value getStored(mlir::Value use);
 
 private:
-  NodeId getSource(mlir::Value use) const { return nodes.at(getStored(use)); }
+  NodeId getSource(mlir::Value use) const {
+    return nodes.at(graph::skipViews(use));
+  }
   void add(mlir::Value value, Producer producer,
            llvm::ArrayRef<NodeId> operands);
   void addStep(graph::StepOpInterface step);

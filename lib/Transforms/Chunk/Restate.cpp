@@ -20,7 +20,7 @@ using namespace autochunk::graph;
 static int64_t getBytesOfKeyHead(AttentionOp op) {
   int64_t bytes = 0;
   for (Value operand : {op.getKey(), op.getValue()}) {
-    Value stored = Program::getStored(operand);
+    Value stored = skipViews(operand);
     ArrayRef<int64_t> shape = shapeOf(operand).take_back(3);
     if (stored.getDefiningOp<StepOpInterface>() || originatesOnHost(stored))
       bytes += shape[0] * shape[2] * byteWidth(elementOf(operand));
@@ -42,7 +42,7 @@ static int64_t getWholeBytes(Operation *op) {
   if (auto gradient = dyn_cast<AttentionGradientOp>(op)) {
     Value bias = gradient.getBias();
     return bias && shapeOf(bias)[2] > 1 &&
-                   Program::getStored(bias).getDefiningOp<StepOpInterface>()
+                   skipViews(bias).getDefiningOp<StepOpInterface>()
                ? bytesOf(bias) / shapeOf(bias)[0] / shapeOf(bias)[1]
                : 0;
   }

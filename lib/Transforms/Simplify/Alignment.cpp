@@ -23,13 +23,17 @@ static bool hasWholeVectors(Value images) {
          0;
 }
 
+static Value padTo(Value input, int64_t dim, int64_t size, GraphBuilder &b) {
+  Shape none(rankOf(input), 0), after = none;
+  after[dim] = size - shapeOf(input)[dim];
+  return b.pad(input, none, after);
+}
+
 /// Pads `dim`, by default the last, to whole vectors.
 static Value padChannels(Value input, GraphBuilder &b, int64_t dim = -1) {
-  Shape none(rankOf(input), 0), after = none;
   dim = llvm::mod(dim, rankOf(input));
-  after[dim] = llvm::mod(-shapeOf(input)[dim],
-                         kVectorBytes / byteWidth(elementOf(input)));
-  return b.pad(input, none, after);
+  int64_t lanes = kVectorBytes / byteWidth(elementOf(input));
+  return padTo(input, dim, rt::roundUp(shapeOf(input)[dim], lanes), b);
 }
 
 /// Many channels that are no whole vectors, such as 180, keep a convolution off
@@ -90,12 +94,6 @@ static Value alignFilterGradient(FilterGradientOp op, GraphBuilder &b) {
   return b.narrow(padded, rankOf(op) - 1, 0, shapeOf(op).back());
 }
 
-static Operation *skipViews(Value value) {
-  Operation *op = value.getDefiningOp();
-  return isa_and_nonnull<ViewOpInterface>(op) ? skipViews(op->getOperand(0))
-                                              : op;
-}
-
 /// A copy pays if the product reads each of its elements often. That of a
 /// weight counts against the limit, so it must be small.
 static Value alignProduct(MatmulOp op, GraphBuilder &b) {
@@ -104,7 +102,7 @@ static Value alignProduct(MatmulOp op, GraphBuilder &b) {
   Value lhs = op.getLhs(), rhs = op.getRhs();
   int64_t depth = shapeOf(lhs).back(), columns = shapeOf(op).back();
   auto mayCopy = [&](Value operand) {
-    bool isLargeWeight = isa_and_nonnull<WeightOp>(skipViews(operand)) &&
+    bool isLargeWeight = skipViews(operand).getDefiningOp<WeightOp>() &&
                          bytesOf(operand) > kLargestWeight;
     return sizeOf(op) / kLeastSide >= sizeOf(operand) / depth && !isLargeWeight;
   };
@@ -114,16 +112,12 @@ static Value alignProduct(MatmulOp op, GraphBuilder &b) {
       !(hasWholeVectors(lhs) || mayCopy(lhs)))
     return {};
 
-  // The others, from the bias on, have the result's columns.
-  int64_t width =
-      llvm::alignTo(columns, kVectorBytes / byteWidth(elementOf(op)));
   SmallVector<Value> operands = {padChannels(lhs, b),
                                  padChannels(padChannels(rhs, b), b, -2)};
-  for (Value operand : op->getOperands().drop_front(2)) {
-    Shape none(rankOf(operand), 0), after = none;
-    after.back() = width - columns;
-    operands.push_back(b.pad(operand, none, after));
-  }
+  // The others, from the bias on, have the result's columns.
+  int64_t width = shapeOf(operands[1]).back();
+  for (Value operand : op->getOperands().drop_front(2))
+    operands.push_back(padTo(operand, rankOf(operand) - 1, width, b));
   auto aligned = cast<MatmulOp>(b.builder.clone(*op));
   aligned->setOperands(operands);
   Shape shape(shapeOf(op));
@@ -141,7 +135,7 @@ static Value alignBias(AttentionOp op, GraphBuilder &b) {
     return {};
   Value bias = op.getBiases().front();
   int64_t keys = shapeOf(bias).back();
-  Operation *source = skipViews(bias);
+  Operation *source = skipViews(bias).getDefiningOp();
   bool isComputed = source && source->hasTrait<Fusible>();
   bool isShared =
       sizeOf(bias) / keys * kLeastSharing <= sizeOf(op) / shapeOf(op).back();

@@ -53,10 +53,7 @@ std::optional<Overlay> Overlay::match(Value value) {
       shapeOf(overlay.isNew)[order[1]] != keys)
     return std::nullopt;
   // One that is computed here may have to be chunked along its keys.
-  Value origin = overlay.cache;
-  while (origin.getDefiningOp<ViewOpInterface>())
-    origin = origin.getDefiningOp()->getOperand(0);
-  if (!isa<BlockArgument>(origin))
+  if (!isa<BlockArgument>(skipViews(overlay.cache)))
     return std::nullopt;
   return overlay;
 }

@@ -326,8 +326,7 @@ static bool isBroadcastAlong(Value value, int64_t dim) {
 }
 
 static bool isGiven(Value value) {
-  while (auto view = value.getDefiningOp<ViewOpInterface>())
-    value = view->getOperand(0);
+  value = skipViews(value);
   return isa<BlockArgument>(value) || value.getDefiningOp<WeightOp>();
 }
 
